@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Extra arguments, as in `make serve ARGS="--port 8080"`.
+ARGS ?=
+
+.PHONY: install serve test lint unit integration proto bench soak gpu-check
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+serve: install
+	$(BIN)/shardline serve $(ARGS)
+
+test: lint unit integration
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+unit: install
+	HF_HUB_OFFLINE=1 $(BIN)/pytest tests --numprocesses 2 $(ARGS)
+
+integration: install
+	$(BIN)/pytest integration-tests $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks.race $(ARGS)
+
+soak: install
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+# Stubs load on any newer protobuf and on no older one, so they come from the oldest that pyproject.toml allows.
+proto:
+	$(PYTHON) -m venv .tools/proto
+	.tools/proto/bin/pip install --quiet grpcio-tools==1.71.0
+	.tools/proto/bin/python -m grpc_tools.protoc -I proto --python_out=proto --pyi_out=proto --grpc_python_out=proto \
+		proto/shardline_proto/v1/generate.proto

@@ -1,0 +1,1 @@
+"""What the launcher, the router and the shards share. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""`shardline.v1`: the stubs that `make proto` generates from generate.proto."""

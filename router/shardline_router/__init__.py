@@ -1,0 +1,1 @@
+"""The router: HTTP, text, validation and scheduling."""

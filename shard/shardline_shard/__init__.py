@@ -1,0 +1,1 @@
+"""A shard: one tensor-parallel rank of the model."""

@@ -1,0 +1,210 @@
+"""The operations that models are made of. A back end implements them; `reference.py` defines what is correct.
+
+Activations are `[rows, width]` in `Ops.activation_dtype`, with sequences end to end and unpadded. The last
+dimension is dense, but an input may be a slice of columns of a wider tensor. Index tensors are int32. A row's
+result depends on no other row, except through the cache. An op returns new tensors unless it says otherwise.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+Packed = TypeVar("Packed")
+"""A back end's own form of a `Weight`."""
+Cache = TypeVar("Cache")
+"""A back end's own form of one layer's keys and values."""
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A matrix `[outputs, inputs]` on the host, as a checkpoint gives it. Every weight format maps to this one.
+
+    When quantized, element `[o, i]` stands for `(values[o, i] - zeros[o, g]) * scales[o, g]`, where the inputs
+    fall into as many equal groups `g` as `scales` has columns.
+    """
+
+    values: Tensor
+    """float32, float16 or bfloat16; or, with scales: int8, float8_e4m3fn, or uint8 that holds two unsigned
+    4-bit values, the even input's in the low half."""
+    bias: Tensor | None = None
+    scales: Tensor | None = None
+    """float32 `[outputs, groups]`."""
+    zeros: Tensor | None = None
+    """float32 `[outputs, groups]`; None is 0."""
+    order: Tensor | None = None
+    """int32 `[inputs]`: column `i` multiplies `x[:, order[i]]`, as in GPTQ's activation order."""
+
+
+@dataclass(frozen=True, slots=True)
+class Activation:
+    function: Literal["silu", "gelu", "gelu_tanh", "relu"]
+    gated: bool = False
+    """Map `[gate | up]`, each half of the columns, to `function(gate) * up`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    weight: Tensor
+    """float32 `[width]`."""
+    eps: float
+    centered: bool = False
+    """Subtract the mean first, which makes RMS norm a layer norm."""
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """This rank's attention heads. Query head `h` reads key-value head `h // (query // kv)`."""
+
+    query: int
+    kv: int
+    width: int
+
+
+@dataclass(frozen=True, slots=True)
+class Rotation:
+    """What happens to each query and key head before attention: a norm, then a rotation by position."""
+
+    table: Tensor | None = None
+    """float32 `[positions, 2 * n]`: n cosines, then n sines. Columns `j` and `n + j` of a head turn together, and
+    those from `2 * n` on do not turn."""
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """How a query scores a key: the scaled product, the soft cap, the biases, then the masks."""
+
+    scale: float
+    causal: bool = True
+    window: int | None = None
+    """A causal query sees this many keys, its own included."""
+    soft_cap: float | None = None
+    alibi: Tensor | None = None
+    """float32 `[query heads]`: adds `slope * (key position - query position)`."""
+    distance_bias: Tensor | None = None
+    """float32 `[query heads, 2 * d + 1]`: adds entry `d + clamp(key position - query position, -d, d)`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Which rows belong to which sequence, and where its keys and values are.
+
+    A sequence may have no rows. Rows from `row_starts[-1]` on are padding, and their results mean nothing.
+    Of a sequence's `n` rows, row `i` has position `length - n + i`.
+    """
+
+    row_starts: Tensor
+    """`[sequences + 1]`"""
+    lengths: Tensor
+    """`[sequences]`: keys in the cache, this step's included."""
+    block_starts: Tensor
+    """`[sequences]`: position `p` of sequence `s` is in block `blocks[block_starts[s] + p // block_size]`."""
+    blocks: Tensor
+    max_rows: int
+    """An upper bound on the rows of one sequence."""
+
+
+@dataclass(frozen=True, slots=True)
+class LoraBank:
+    """Every adapter slot's low-rank update of one matrix, in `Ops.dtype`. Slot 0 is the base model, of rank 0."""
+
+    down: Tensor
+    """`[slots, max rank, inputs]`"""
+    up: Tensor
+    """`[slots, max rank, outputs]`"""
+    ranks: Tensor
+    """int32 `[slots]`: how many leading rows of `down[slot]` and `up[slot]` count."""
+    scales: Tensor
+    """float32 `[slots]`"""
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """How each row picks its token. All are `[rows]`, except where noted."""
+
+    temperature: Tensor
+    """float32. 0 takes the best token, and ignores the filters and the noise."""
+    top_k: Tensor
+    """int32; 0 is off."""
+    top_p: Tensor
+    """float32; 0 and 1 are off."""
+    typical_p: Tensor
+    """float32; 0 and 1 are off."""
+    keys: Tensor
+    """int32 `[rows, 2]`: the bits that select the row's noise; see `reference.gumbel`."""
+    allowed: Tensor | None = None
+    """int32 `[rows, ceil(vocabulary / 32)]`: token `t` may be chosen if bit `t % 32` of word `t // 32` is set."""
+
+
+class Ops(Protocol[Packed, Cache]):
+    name: str
+    instruction_set: str
+    device: torch.device
+    dtype: torch.dtype
+    """The type of unquantized weights."""
+    activation_dtype: torch.dtype
+    block_size: int
+    """Tokens in a cache block. Slot `s` is position `s % block_size` of block `s // block_size`."""
+
+    def pack(self, weight: Weight) -> Packed:
+        """Take a weight into the back end's layout. No reference to `weight` is kept if it was copied."""
+
+    def linear(self, x: Tensor, weight: Packed, activation: Activation | None = None) -> Tensor:
+        """`x @ weight.T + bias`. With an activation, the same bits as `activate` on that."""
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
+        """Add `scale * (x[r] @ down.T @ up)` of adapter `slots[r]` to each row of `out`, in place."""
+
+    def embed(self, ids: Tensor, weight: Packed, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
+        """`weight[ids] * scale + add`. An id outside the matrix, which another rank holds, selects zeros."""
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """Return the norm of `x + residual`, and that sum."""
+
+    def allocate_cache(self, blocks: int, heads: Heads, dtype: torch.dtype) -> Cache:
+        """Make room for one layer. On the host, no page is touched before a slot in it is written.
+
+        Slots past a sequence's length may hold anything, NaN included, and must not affect `attend`.
+        """
+
+    def rotate_and_store(
+        self, qkv: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: Cache
+    ) -> Tensor:
+        """Split rows of `[queries | keys | values]`, write keys and values to their slots, and return the queries.
+
+        `heads.query` may be 0, to store only. `qkv` may be overwritten.
+        """
+
+    def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: Cache) -> Tensor:
+        """Map `[rows, query heads * width]` to the same shape."""
+
+    def sample(self, logits: Tensor, choice: Choice) -> Tensor:
+        """Pick a token for each row of float32 logits: int32 `[rows]`. The lower id wins a tie.
+
+        `logits` is overwritten by the distribution that was sampled: its softmax is that distribution, and
+        removed tokens are -inf. Every row must allow a token whose logit is finite.
+        """
+
+    def score(self, logits: Tensor, ids: Tensor, top_n: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the logprobs of `ids`, `[rows]`, and the `top_n` best ids and their logprobs, `[rows, top_n]`.
+
+        Best first, and the lower id first among equals. A token has the same logprob in both places. Where fewer
+        than `top_n` tokens are possible, the remaining logprobs are -inf and their ids mean nothing.
+        """
+
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Record what `run` does, and return a function that does it again on the same memory, without Python.
+
+        `run` calls only these ops, makes views, and on a GPU calls torch without synchronising. Its inputs are
+        tensors that outlive the recording and whose contents change between replays. A replay's result is valid
+        until the next replay of any recording.
+        """

@@ -1,0 +1,223 @@
+"""Every op in plain torch, on any device: the definition of correct, and the slow path."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardline_shard.ops.interface import Activation, Choice, Heads, Layout, LoraBank, Norm, Rotation, Scores, Weight
+
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class KeysAndValues:
+    """Each is `[slots, kv heads, width]`."""
+
+    keys: Tensor
+    values: Tensor
+
+
+def dequantize(weight: Weight) -> Tensor:
+    """Return the float32 matrix that quantized values stand for, in their own order of inputs."""
+    values = weight.values
+    if values.dtype == torch.uint8:
+        values = torch.stack([values & 15, values >> 4], dim=-1).flatten(1)
+    if weight.scales is None:
+        return values.float()
+    groups = values.float().unflatten(1, (weight.scales.shape[1], -1))
+    if weight.zeros is not None:
+        groups = groups - weight.zeros[..., None]
+    return (groups * weight.scales[..., None]).flatten(1)
+
+
+def mix(bits: Tensor) -> Tensor:
+    """Chris Wellons's `lowbias32` permutation of 32-bit words, here held in int64."""
+    bits = bits & 0xFFFFFFFF
+    bits = (bits ^ bits >> 16) * 0x7FEB352D & 0xFFFFFFFF
+    bits = (bits ^ bits >> 15) * 0x846CA68B & 0xFFFFFFFF
+    return bits ^ bits >> 16
+
+
+def gumbel(keys: Tensor, vocabulary: int) -> Tensor:
+    """Return the noise `[rows, vocabulary]` for `keys`, `[rows, 2]`. Every back end uses this hash."""
+    first, second = keys.long().split(1, dim=1)
+    bits = mix(mix(torch.arange(vocabulary, device=keys.device) ^ first) + second)
+    # Small values win, and floats are dense there, so rare tokens get all 32 bits of resolution.
+    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
+    return -torch.log(-torch.log1p(-uniform))
+
+
+def keep_mass(logits: Tensor, badness: Tensor, mass: Tensor) -> Tensor:
+    """Keep the least bad tokens until their probability reaches `mass`, and all that tie with the last."""
+    ranked, order = badness.sort(dim=1)
+    reached = logits.softmax(dim=1).gather(1, order).cumsum(dim=1)
+    last = (reached < mass[:, None]).sum(dim=1, keepdim=True).clamp(max=logits.shape[1] - 1)
+    enabled = ((mass > 0) & (mass < 1))[:, None]
+    return logits.masked_fill(enabled & (badness > ranked.gather(1, last)), -torch.inf)
+
+
+def apply_filters(logits: Tensor, choice: Choice) -> Tensor:
+    """Apply temperature, top-k, top-p and typical-p to every row."""
+    # With the best logit at 0, no temperature is small enough to overflow it.
+    logits = logits - logits.amax(dim=1, keepdim=True)
+    logits = logits / choice.temperature.clamp(min=torch.finfo(torch.float32).tiny)[:, None]
+    top_k = torch.where(choice.top_k > 0, choice.top_k, logits.shape[1]).clamp(max=logits.shape[1]).long()
+    kth = logits.sort(dim=1, descending=True).values.gather(1, top_k[:, None] - 1)
+    logits = logits.masked_fill(logits < kth, -torch.inf)
+    logits = keep_mass(logits, -logits, choice.top_p)
+    logprobs = logits.log_softmax(dim=1)
+    entropy = -(logprobs * logprobs.exp()).nansum(dim=1, keepdim=True)
+    return keep_mass(logits, (-logprobs - entropy).abs(), choice.typical_p)
+
+
+class ReferenceOps:
+    name = "reference"
+    instruction_set = "torch"
+    block_size = 16
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = self.activation_dtype = dtype
+
+    def pack(self, weight: Weight) -> Weight:
+        def place(tensor: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
+            return None if tensor is None else tensor.to(self.device, dtype)
+
+        return Weight(
+            values=weight.values.to(self.device, self.dtype if weight.scales is None else None).contiguous(),
+            bias=place(weight.bias, self.dtype),
+            scales=place(weight.scales),
+            zeros=place(weight.zeros),
+            order=place(weight.order),
+        )
+
+    def linear(self, x: Tensor, weight: Weight, activation: Activation | None = None) -> Tensor:
+        matrix = weight.values if weight.scales is None else dequantize(weight).to(self.dtype)
+        out = functional.linear(x if weight.order is None else x[:, weight.order], matrix, weight.bias)
+        return out if activation is None else self.activate(out, activation)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        function = FUNCTIONS[activation.function]
+        if not activation.gated:
+            return function(x)
+        gate, up = x.chunk(2, dim=1)
+        return function(gate) * up
+
+    def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
+        for slot in slots.unique().tolist():
+            if rank := int(bank.ranks[slot]):
+                rows = slots == slot
+                update = x[rows].float() @ bank.down[slot, :rank].float().T @ bank.up[slot, :rank].float()
+                out[rows] += (update * bank.scales[slot]).to(out.dtype)
+
+    def embed(self, ids: Tensor, weight: Weight, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
+        inside = ids.clamp(0, len(weight.values) - 1)
+        rows = replace(
+            weight,
+            values=weight.values[inside],
+            scales=None if weight.scales is None else weight.scales[inside],
+            zeros=None if weight.zeros is None else weight.zeros[inside],
+        )
+        out = (dequantize(rows) * scale * (inside == ids)[:, None]).to(self.activation_dtype)
+        return out if add is None else out + add
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        wide = x.float()
+        if norm.centered:
+            wide = wide - wide.mean(dim=-1, keepdim=True)
+        wide = wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
+        return (wide if norm.bias is None else wide + norm.bias).to(x.dtype)
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return self.norm(total, norm), total
+
+    def allocate_cache(self, blocks: int, heads: Heads, dtype: torch.dtype) -> KeysAndValues:
+        both = torch.empty(2, blocks * self.block_size, heads.kv, heads.width, dtype=dtype, device=self.device)
+        return KeysAndValues(both[0], both[1])
+
+    def rotate_and_store(
+        self, qkv: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: KeysAndValues
+    ) -> Tensor:
+        def rotate(x: Tensor, norm: Norm | None) -> Tensor:
+            if norm is not None:
+                x = self.norm(x, norm)
+            if rotation.table is None:
+                return x
+            cos, sin = rotation.table[positions][:, None].chunk(2, dim=-1)
+            n = cos.shape[-1]
+            first, second, rest = x[..., :n], x[..., n : 2 * n], x[..., 2 * n :]
+            return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
+
+        queries, keys, values = qkv.unflatten(1, (-1, heads.width)).split([heads.query, heads.kv, heads.kv], dim=1)
+        limit = torch.finfo(cache.keys.dtype).max  # fp8 has no infinity to overflow to
+        cache.keys[slots] = rotate(keys, rotation.key_norm).float().clamp(-limit, limit).to(cache.keys.dtype)
+        cache.values[slots] = values.float().clamp(-limit, limit).to(cache.values.dtype)
+        return rotate(queries, rotation.query_norm).flatten(1)
+
+    def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: KeysAndValues) -> Tensor:
+        out = torch.zeros_like(queries)
+        row_starts, block_starts = layout.row_starts.tolist(), layout.block_starts.tolist()
+        for index, length in enumerate(layout.lengths.tolist()):
+            rows = slice(row_starts[index], row_starts[index + 1])
+            if rows.start == rows.stop:
+                continue
+            positions = torch.arange(length, device=self.device)
+            blocks = layout.blocks[block_starts[index] + positions // self.block_size]
+            slots = blocks * self.block_size + positions % self.block_size
+            keys, values = (
+                stored[slots].float().repeat_interleave(heads.query // heads.kv, dim=1)
+                for stored in (cache.keys, cache.values)
+            )
+            products = torch.einsum("qhw,khw->hqk", queries[rows].float().unflatten(1, (heads.query, -1)), keys)
+            weights = self._adjust(products, scores).softmax(dim=-1)
+            out[rows] = torch.einsum("hqk,khw->qhw", weights, values).flatten(1).to(out.dtype)
+        return out
+
+    def _adjust(self, products: Tensor, scores: Scores) -> Tensor:
+        """Turn one sequence's products `[heads, queries, keys]` into scores."""
+        _, count, length = products.shape
+        keys = torch.arange(length, device=self.device)
+        distance = keys - torch.arange(length - count, length, device=self.device)[:, None]
+        result = products * scores.scale
+        if scores.soft_cap is not None:
+            result = torch.tanh(result / scores.soft_cap) * scores.soft_cap
+        if scores.alibi is not None:
+            result = result + scores.alibi[:, None, None] * distance
+        if scores.distance_bias is not None:
+            reach = scores.distance_bias.shape[1] // 2
+            result = result + scores.distance_bias[:, distance.clamp(-reach, reach) + reach]
+        if scores.causal:
+            result = result.masked_fill(distance > 0, -torch.inf)
+        if scores.window is not None:
+            result = result.masked_fill(distance <= -scores.window, -torch.inf)
+        return result
+
+    def sample(self, logits: Tensor, choice: Choice) -> Tensor:
+        vocabulary = logits.shape[1]
+        if choice.allowed is not None:
+            tokens = torch.arange(vocabulary, device=self.device)
+            logits.masked_fill_(choice.allowed[:, tokens // 32] >> (tokens % 32) & 1 == 0, -torch.inf)
+        sampled = choice.temperature[:, None] > 0
+        if not sampled.any():
+            return logits.argmax(dim=1).int()
+        logits.copy_(torch.where(sampled, apply_filters(logits, choice), logits))
+        return (logits + gumbel(choice.keys, vocabulary) * sampled).argmax(dim=1).int()
+
+    def score(self, logits: Tensor, ids: Tensor, top_n: int) -> tuple[Tensor, Tensor, Tensor]:
+        logprobs = logits.log_softmax(dim=1)
+        candidates = logits if top_n else logits[:, :0]
+        best = candidates.sort(dim=1, descending=True, stable=True).indices[:, :top_n]
+        return logprobs.gather(1, ids.long()[:, None])[:, 0], best.int(), logprobs.gather(1, best)
+
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return run
