@@ -1,0 +1,227 @@
+"""The one request that every dialect is mapped onto, and what comes back for it."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Regex:
+    pattern: str
+
+
+@dataclass(frozen=True, slots=True)
+class JsonSchema:
+    schema: Mapping[str, Any] | bool | str
+    """The schema, or JSON text that holds it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    options: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Lark:
+    text: str
+    unenforced: Sequence[str] = ()
+    """What `grammar.lark_expression` reported for the schemas embedded in `text`."""
+
+
+Grammar = Regex | JsonSchema | Choices | Lark
+ANY_JSON_OBJECT = JsonSchema({"type": "object"})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """How tokens are chosen. The defaults are greedy with everything off; validation checks the ranges."""
+
+    temperature: float = 0.0
+    """0 is greedy, and then the seed and the three filters have no effect."""
+    top_k: int | None = None
+    top_p: float = 1.0
+    typical_p: float = 1.0
+    seed: int | None = None
+    """Taken modulo 2**64; random if absent. Further choices of the request derive theirs from it."""
+
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    relative_frequency: bool = False
+    """Divide counts by the number of tokens counted, as TGI does."""
+    repetition_skips_prompt: bool = False
+    counts_skip_prompt: bool = False
+    """Count only the output for the frequency and presence penalties, as OpenAI does."""
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    watermark: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """One prompt, and the `n` answers wanted for it."""
+
+    prompt: str | Sequence[int]
+    """Text, with image markup for a vision model, or token ids that are used as given."""
+    add_special_tokens: bool = True
+    truncate: int | None = None
+    """Keep the last so many tokens of the prompt, added special tokens included."""
+    continuation: Sequence[int] = ()
+    """Tokens forced after the prompt (for an encoder-decoder model, in the decoder) and reported in `prefill`."""
+    adapter_id: str | None = None
+
+    sampling: Sampling = field(default_factory=Sampling)
+    grammar: Grammar | None = None
+    allowed_token_ids: Sequence[int] = ()
+    n: int = 1
+    best_of: int | None = None
+    """Generate this many candidates, at least `n`, and keep the `n` with the best mean logprob."""
+
+    max_new_tokens: int | None = None
+    """None is all the room that is left. With 0 the prompt is only scored."""
+    min_new_tokens: int = 0
+    max_time: float | None = None
+    """Seconds from the first step, after which the next token ends the answer as `length`."""
+    ignore_eos: bool = False
+    eos_token_ids: Sequence[int] = ()
+    """In place of the model's own."""
+    stop: Sequence[str] = ()
+    """Found anywhere in the generated text, that of special tokens included. Empty strings are dropped."""
+    stop_token_ids: Sequence[Sequence[int]] = ()
+    """Runs of ids that end the answer as a stop string does. They stay in the text."""
+    cut_stop: bool = False
+    """End the text before a stop string, holding back what may begin one, rather than after the token that ends it."""
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text. The EOS token that ends an answer is left out in any case."""
+
+    top_n_tokens: int = 0
+    raw_logprobs: bool = False
+    """Report generated tokens under the model's own distribution, not the processed one."""
+    prompt_logprobs: bool = False
+    prompt_top_n_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Caller:
+    """Where a call came from, for its log line and its trace."""
+
+    route: str = ""
+    request_id: str = ""
+    traceparent: str | None = None
+    arrived: float = field(default_factory=time.monotonic)
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """What validation made of a request."""
+
+    token_ids: Sequence[int]
+    """After truncation, with image placeholders and without the continuation."""
+    max_new_tokens: int
+    clamped: bool
+    """The request asked for more than `max_new_tokens`, which is all the room there is."""
+    unenforced: Sequence[str]
+    """Keywords of the JSON schema that the grammar does not enforce."""
+
+
+@dataclass(slots=True)
+class Alternative:
+    id: int
+    text: str
+    """The id decoded alone."""
+    logprob: float
+    special: bool
+
+
+@dataclass(slots=True)
+class PromptToken:
+    id: int
+    text: str
+    """The id decoded alone."""
+    logprob: float | None
+    """None for the first token of a sequence, and for no other."""
+    alternatives: Sequence[Alternative] = ()
+
+
+@dataclass(slots=True)
+class Token:
+    """A generated token. `Tokenizer.token_bytes` has its bytes."""
+
+    id: int
+    text: str
+    """What decoding in context adds, special tokens rendered. Empty while a character is incomplete."""
+    content: str
+    """What the token adds to the answer, after `skip_special_tokens` and `cut_stop`. These join to `Finish.text`."""
+    logprob: float
+    special: bool
+    speculated: bool
+    alternatives: Sequence[Alternative] = ()
+
+
+class FinishReason(StrEnum):
+    LENGTH = "length"
+    EOS_TOKEN = "eos_token"
+    STOP_SEQUENCE = "stop_sequence"
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """In seconds. `total` and `first_token` count from `Caller.arrived`; `per_token` is inference time per token."""
+
+    total: float
+    validation: float
+    queue: float
+    inference: float
+    first_token: float
+    per_token: float
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: FinishReason
+    text: str
+    generated_tokens: int
+    speculated_tokens: int
+    cached_tokens: int
+    """Prompt tokens that came from the prefix cache."""
+    seed: int | None
+    """The seed that was used; None when greedy."""
+    timings: Timings
+
+
+@dataclass(slots=True)
+class Update:
+    """What one step added to one answer."""
+
+    request: int
+    """The position of the request in the call."""
+    choice: int
+    """From 0, below the request's `best_of` or else its `n`."""
+    tokens: Sequence[Token]
+    """Empty only in the one update of a request with `max_new_tokens` 0."""
+    prefill: Sequence[PromptToken] = ()
+    """All the prompt tokens that were asked for, in an answer's first update."""
+    finish: Finish | None = None
+    """Comes with the last token."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """All the updates of one choice."""
+
+    tokens: Sequence[Token]
+    prefill: Sequence[PromptToken]
+    finish: Finish
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """All the answers to one request."""
+
+    prompt: Prompt
+    answers: Sequence[Answer]
+    """`n` of them: best first if `best_of` is above `n`, else in the order of their choices."""
+    discarded: Sequence[Answer]
+    """The other `best_of` candidates, best first."""
