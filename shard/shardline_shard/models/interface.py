@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from shardline_shard.batch import Batch, Embeddings
+from shardline_shard.models.layers import Linear
 from shardline_shard.ops.interface import Heads
 
 LayerCaches = Sequence[Any]
@@ -54,6 +55,8 @@ class Model(ABC):
     """Every rank makes the same calls in the same order, since each may run collectives."""
 
     facts: Facts
+    linears: Sequence[Linear] = ()
+    """Every matrix that an adapter may change."""
 
     def encode(self, source: Source, cache: LayerCaches) -> Embeddings | None:
         """Write a source's keys and values to its blocks, or return the embeddings of its images."""

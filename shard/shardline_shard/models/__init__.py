@@ -1,0 +1,61 @@
+"""From a checkpoint's model type to the code that loads it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardline_common.errors import LaunchError
+from shardline_common.settings import ShardSettings
+from shardline_shard.checkpoint import Checkpoint
+from shardline_shard.models.bloom import load_bloom
+from shardline_shard.models.experts import Mixtral, Qwen3Moe
+from shardline_shard.models.gemma import Gemma2, Gemma3, load_gemma3_without_vision
+from shardline_shard.models.gpt2 import load_gpt2
+from shardline_shard.models.interface import Model
+from shardline_shard.models.llama import Llama, Mistral, Qwen2, Qwen3
+from shardline_shard.models.loader import Loader
+from shardline_shard.models.phi3 import Phi3
+from shardline_shard.models.quantized import weight_format
+from shardline_shard.ops.interface import Ops
+from shardline_shard.parallel import Group
+
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def building(family: type[Llama]) -> Callable[[Loader], Model]:
+    return lambda loader: family(loader).build()
+
+
+NATIVE: dict[str, Callable[[Loader], Model]] = {
+    "bloom": load_bloom,
+    "gemma2": building(Gemma2),
+    "gemma3": load_gemma3_without_vision,
+    "gemma3_text": building(Gemma3),
+    "gpt2": load_gpt2,
+    "llama": building(Llama),
+    "mistral": building(Mistral),
+    "mixtral": building(Mixtral),
+    "phi3": building(Phi3),
+    "qwen2": building(Qwen2),
+    "qwen3": building(Qwen3),
+    "qwen3_moe": building(Qwen3Moe),
+}
+
+
+def load_model(settings: ShardSettings, ops: Ops[Any, Any], group: Group) -> Model:
+    """Load this rank's share of the model in `settings.model_path`, or raise `LaunchError` with the reason."""
+    checkpoint = Checkpoint(settings.model_path)
+    loader = Loader(settings, ops, group, checkpoint, weight_format(checkpoint.config, settings.quantize))
+    if checkpoint.config["model_type"] not in NATIVE:
+        raise LaunchError(f"The model type `{checkpoint.config['model_type']}` is not supported.")
+    return NATIVE[checkpoint.config["model_type"]](loader)
+
+
+def checkpoint_dtype(model_path: str) -> torch.dtype:
+    """Return the type of the largest unquantized tensor. Configs often leave it out, or name another."""
+    checkpoint = Checkpoint(model_path)
+    names = sorted(checkpoint, key=lambda name: -math.prod(checkpoint.shape(name)))
+    types = (checkpoint.view(name).dtype for name in names if name.endswith(".weight"))
+    return next((dtype for dtype in types if dtype in FLOAT_TYPES), torch.float32)

@@ -1,0 +1,71 @@
+"""Mixtures of experts: Mixtral and Qwen3-MoE."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardline_shard.models.layers import FeedForward, Linear, Mlp, Part
+from shardline_shard.models.llama import Llama, Mistral, Qwen3
+from shardline_shard.models.loader import activation
+from shardline_shard.parallel import Group
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """Each rank holds a slice of every expert, so the load is even whatever the routing."""
+
+    group: Group
+    router: Linear
+    experts: Sequence[Mlp]
+    active: int
+    renormalize: bool
+
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        scores = self.router(x, adapters).float()
+        best, chosen = scores.topk(self.active, dim=1)
+        weights = best.softmax(dim=1) if self.renormalize else scores.softmax(dim=1).gather(1, chosen)
+        order = chosen.flatten().argsort(stable=True)
+        counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
+        groups = zip(self.experts, (order // self.active).split(counts), weights.take(order).split(counts), strict=True)
+        out = torch.zeros_like(x, dtype=torch.float32)
+        # A row adds up its experts in the order of their numbers, whichever rows are beside it.
+        for expert, rows, weight in groups:
+            if len(rows):
+                slots = None if adapters is None else adapters[rows]
+                out.index_add_(0, rows, expert.down(expert.up(x[rows], slots), slots) * weight[:, None])
+        return self.group.all_reduce(out.to(x.dtype))
+
+
+def load_experts(model: Llama, module: str, names: tuple[str, str, str], inner: int, renormalize: bool) -> Experts:
+    """`names` are those of an expert's gate, up and down projections."""
+    loader, config, width = model.loader, model.config, model.width
+    count = config.get("num_experts") or config["num_local_experts"]
+    router = loader.linear([Part(f"{module}.gate", (count, width), [range(count)], range(width), exact=True)])
+    gated = activation(config["hidden_act"], gated=True)
+    modules = ([f"{module}.experts.{index}.{name}" for name in names] for index in range(count))
+    experts = [loader.mlp([gate, up], down, width, inner, gated) for gate, up, down in modules]
+    return Experts(loader.group, router, experts, config["num_experts_per_tok"], renormalize)
+
+
+class Mixtral(Mistral):
+    defaults = Mistral.defaults | {"rms_norm_eps": 1e-5, "rope_theta": 1_000_000.0, "sliding_window": None}
+
+    def mlp(self, layer: str, index: int) -> FeedForward:
+        inner = self.config["intermediate_size"]
+        return load_experts(self, f"{layer}.block_sparse_moe", ("w1", "w3", "w2"), inner, renormalize=True)
+
+
+class Qwen3Moe(Qwen3):
+    defaults = Qwen3.defaults | {"head_dim": None, "decoder_sparse_step": 1, "norm_topk_prob": False}
+
+    def slides_by_default(self, index: int) -> bool:
+        return True
+
+    def mlp(self, layer: str, index: int) -> FeedForward:
+        config = self.config
+        if index in (config.get("mlp_only_layers") or ()) or (index + 1) % config["decoder_sparse_step"]:
+            return super().mlp(layer, index)
+        names = ("gate_proj", "up_proj", "down_proj")
+        return load_experts(self, f"{layer}.mlp", names, config["moe_intermediate_size"], config["norm_topk_prob"])

@@ -1,0 +1,174 @@
+"""Builds this rank's layers from a checkpoint's modules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from shardline_common.errors import LaunchError
+from shardline_common.settings import ShardSettings
+from shardline_shard.checkpoint import Checkpoint
+from shardline_shard.models.layers import Attention, Linear, Mlp, Part, Vocabulary
+from shardline_shard.models.quantized import WeightFormat, concatenate
+from shardline_shard.ops.interface import Activation, Heads, Norm, Ops, Rotation, Scores, Weight
+from shardline_shard.parallel import Group, split_heads, split_range
+
+ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu"]] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+NO_ROTATION = Rotation()
+
+
+def activation(name: str, *, gated: bool = False) -> Activation:
+    if name not in ACTIVATIONS:
+        raise LaunchError(f"The activation `{name}` is not supported; these are: {', '.join(ACTIVATIONS)}.")
+    return Activation(ACTIVATIONS[name], gated)
+
+
+def dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def shifted(span: range, offset: int) -> range:
+    return range(span.start + offset, span.stop + offset)
+
+
+@dataclass(frozen=True, slots=True)
+class HeadSplit:
+    """A model's attention heads, and which of them this rank has."""
+
+    total: Heads
+    query: range
+    kv: range
+
+    @property
+    def local(self) -> Heads:
+        return Heads(len(self.query), len(self.kv), self.total.width)
+
+    def columns(self, heads: range) -> range:
+        return range(heads.start * self.total.width, heads.stop * self.total.width)
+
+    def separate(self, query: str, key: str, value: str, inputs: int) -> list[Part]:
+        """Return the parts of `[queries | keys | values]`, where each is a module."""
+        total = self.total
+        shares = [(query, total.query, self.query), (key, total.kv, self.kv), (value, total.kv, self.kv)]
+        return [
+            Part(module, (count * total.width, inputs), [self.columns(heads)], range(inputs))
+            for module, count, heads in shares
+        ]
+
+    def fused(self, module: str, inputs: int, *, transposed: bool = False) -> list[Part]:
+        """The same, where one module has all queries, then all keys, then all values."""
+        query, kv = self.total.query, self.total.kv
+        outputs = [self.columns(heads) for heads in (self.query, shifted(self.kv, query), shifted(self.kv, query + kv))]
+        return [Part(module, ((query + 2 * kv) * self.total.width, inputs), outputs, range(inputs), transposed)]
+
+    def output(self, module: str, outputs: int, *, transposed: bool = False) -> Part:
+        shape = (outputs, self.total.query * self.total.width)
+        return Part(module, shape, [range(outputs)], self.columns(self.query), transposed)
+
+
+@dataclass(frozen=True, slots=True)
+class Loader:
+    """A model must not keep its loader, which keeps the checkpoint open."""
+
+    settings: ShardSettings
+    ops: Ops[Any, Any]
+    group: Group
+    checkpoint: Checkpoint
+    format: WeightFormat
+    linears: list[Linear] = field(default_factory=list)
+    """All that have been built."""
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.ops.device, torch.float32).contiguous()
+
+    def norm(self, module: str, eps: float, *, centered: bool = False, offset: float = 0.0) -> Norm:
+        """`offset` is added to the stored weight."""
+        weight = self.place(self.checkpoint.read(f"{module}.weight")) + offset
+        bias = self.place(self.checkpoint.read(f"{module}.bias")) if f"{module}.bias" in self.checkpoint else None
+        return Norm(weight, eps, centered, bias)
+
+    def pack(self, parts: Sequence[Part]) -> Any:
+        """Return one matrix whose outputs are those of `parts`, end to end."""
+        weight = concatenate([self._read(part) for part in parts])
+        if len(parts) == 1:
+            # A back end may keep what it is given, and a view would keep its file mapped.
+            copies = {name: getattr(weight, name) for name in ("values", "bias", "scales", "zeros")}
+            weight = replace(weight, **{name: dense_copy(view) for name, view in copies.items() if view is not None})
+        return self.ops.pack(weight)
+
+    def _read(self, part: Part) -> Weight:
+        name, expected = f"{part.module}.weight", part.shape[::-1] if part.transposed else part.shape
+        if name in self.checkpoint and (found := self.checkpoint.shape(name)) != expected:
+            raise LaunchError(f"`{name}` has shape {list(found)}, but the model's config implies {list(expected)}.")
+        reader = WeightFormat() if part.exact and self.settings.quantize else self.format
+        weight = reader.read(self.checkpoint, part.module, part.rows, part.columns, part.transposed)
+        # Of the ranks that share a matrix's inputs only the first has the bias, so that their sum has it once.
+        if f"{part.module}.bias" in self.checkpoint and part.inputs.start == 0:
+            return replace(weight, bias=self.checkpoint.view(f"{part.module}.bias")[part.rows])
+        return weight
+
+    def linear(self, parts: Sequence[Part], activation: Activation | None = None) -> Linear:
+        self.linears.append(Linear(self.ops, self.pack(parts), parts, activation))
+        return self.linears[-1]
+
+    def split_heads(self, query: int, kv: int, width: int) -> HeadSplit:
+        share = split_heads(query, kv, self.group.size)[self.group.rank]
+        return HeadSplit(Heads(query, kv, width), share.query, share.kv)
+
+    def attention(
+        self, heads: HeadSplit, qkv: Sequence[Part], out: Part, scores: Scores, rotation: Rotation = NO_ROTATION
+    ) -> Attention:
+        return Attention(self.ops, self.group, self.linear(qkv), self.linear([out]), heads.local, scores, rotation)
+
+    def split_inner(self, inner: int) -> range:
+        """Return this rank's share of an MLP's inner width."""
+        shares = split_range(inner, self.group.size, self.format.granule)
+        if not all(shares):
+            shares = split_range(inner, self.group.size)
+        return shares[self.group.rank]
+
+    def mlp(
+        self, up: Sequence[str], down: str, width: int, inner: int, activation: Activation, *, transposed: bool = False
+    ) -> Mlp:
+        """`up` is one module or, when gated, either the gate's and the other or one that holds both."""
+        share = self.split_inner(inner)
+        if activation.gated and len(up) == 1:
+            parts = [Part(up[0], (2 * inner, width), [share, shifted(share, inner)], range(width), transposed)]
+        else:
+            parts = [Part(module, (inner, width), [share], range(width), transposed) for module in up]
+        down_part = Part(down, (width, inner), [range(width)], share, transposed)
+        return Mlp(self.group, self.linear(parts, activation), self.linear([down_part]))
+
+    def vocabulary(self, module: str, size: int, width: int) -> Vocabulary:
+        each = -(-size // self.group.size)
+        tokens = range(size)[self.group.rank * each :][:each]
+        weight = self.pack([Part(module, (size, width), [tokens], range(width))])
+        return Vocabulary(self.ops, self.group, weight, size, tokens)
+
+    def vocabularies(
+        self, embedding: str, head: str, size: int, width: int, *, tied: bool
+    ) -> tuple[Vocabulary, Vocabulary]:
+        """Return the token embedding and the output head, which are one matrix when tied."""
+        names = [f"{module}.weight" for module in (embedding, head)]
+        if tied and all(name in self.checkpoint for name in names):
+            # As in transformers, a stored head that differs from the embedding wins over the config.
+            tied = torch.equal(*(self.checkpoint.view(name)[:1024].float() for name in names))
+        elif tied and names[1] in self.checkpoint:
+            embedding = head
+        table = self.vocabulary(embedding, size, width)
+        return table, table if tied else self.vocabulary(head, size, width)
+
+    def refuse_rope_scaling(self) -> None:
+        if self.settings.rope_scaling or self.settings.rope_factor is not None:
+            model_type = self.checkpoint.config["model_type"]
+            raise LaunchError(f"--rope-scaling and --rope-factor do not apply: {model_type} has no rotary positions.")

@@ -1,0 +1,110 @@
+"""Tiny random checkpoints, written by transformers, with an offline byte-level tokenizer."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+SPECIAL_TOKENS = ["<pad>", "</s>", "<s>"]
+PAD, EOS, BOS = range(3)
+VOCAB_SIZE = len(SPECIAL_TOKENS) + 256
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+# Three KV heads and an odd vocabulary do not divide over two ranks.
+DECODER: dict[str, Any] = {
+    "hidden_size": 96,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 1024,
+}
+GEMMA = DECODER | {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 12}
+NATIVE: dict[str, dict[str, Any]] = {
+    "llama": DECODER,
+    "mistral": DECODER | {"sliding_window": 12},
+    "qwen2": DECODER
+    | {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1, "tie_word_embeddings": True},
+    "qwen3": DECODER | {"head_dim": 32},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 8.0},
+    "gemma3_text": GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": DECODER | {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 1024},
+    "mixtral": DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": DECODER
+    | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "mlp_only_layers": [0]},
+    "gpt2": {"n_embd": 96, "n_layer": 2, "n_head": 3, "n_positions": 1024},
+    "bloom": {"hidden_size": 96, "n_layer": 2, "n_head": 6},
+    "t5": {
+        "d_model": 64,
+        "d_kv": 16,
+        "d_ff": 128,
+        "num_layers": 3,
+        "num_decoder_layers": 2,
+        "num_heads": 3,
+        "relative_attention_num_buckets": 16,
+        "relative_attention_max_distance": 24,
+        "decoder_start_token_id": PAD,
+    },
+}
+EVEN = DECODER | {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+def write_tokenizer(directory: Path, *, append_eos: bool = False) -> None:
+    """Write a tokenizer with the special tokens, then one token for each byte."""
+    tokens = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    if append_eos:
+        tokenizer.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", EOS)])
+    tokenizer.save(str(directory / "tokenizer.json"))
+    config = dict(zip(["pad_token", "eos_token", "bos_token"], SPECIAL_TOKENS, strict=True))
+    config |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": CHAT_TEMPLATE}
+    (directory / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+@torch.no_grad()
+def randomize(model: torch.nn.Module, seed: int) -> None:
+    """Replace the usual initial weights, under which attention is flat and every norm and bias is trivial."""
+    generator = torch.Generator().manual_seed(seed)
+    unscaled_attention = model.config.model_type == "t5"
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.dim() == 1:
+            parameter.add_(0.2 * noise) if name.endswith("weight") else parameter.copy_(0.2 * noise)
+        else:
+            gain = 0.4 if unscaled_attention and name.endswith(".q.weight") else 1.5
+            parameter.copy_(noise * gain * parameter.shape[-1] ** -0.5)
+
+
+def tiny_checkpoint(
+    family: str, directory: Path, *, seed: int = 0, dtype: torch.dtype = torch.float32, **config: Any
+) -> Path:
+    """Write a model of the transformers model type `family` to `directory`. `config` overrides its settings."""
+    tokens = {"vocab_size": VOCAB_SIZE, "pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
+    settings = transformers.AutoConfig.for_model(family, **(tokens | NATIVE.get(family, EVEN) | config))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = auto_class(settings).from_config(settings)
+    randomize(model, seed)
+    transformers.logging.disable_progress_bar()
+    model.to(dtype).save_pretrained(directory)
+    write_tokenizer(directory, append_eos=settings.is_encoder_decoder)
+    return directory
+
+
+def auto_class(config: Any) -> Any:
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def stock_model(path: Path, **overrides: Any) -> Any:
+    """Load a checkpoint as transformers runs it, in float32. Only its eager attention applies soft caps."""
+    config = transformers.AutoConfig.from_pretrained(path, **overrides)
+    return auto_class(config).from_pretrained(path, config=config, dtype=torch.float32, attn_implementation="eager")
