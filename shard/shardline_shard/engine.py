@@ -1,0 +1,203 @@
+"""One step, for every model: apply the deltas, encode, fill the grants, run the model, sample, accept."""
+
+import math
+import time
+from array import array
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.generation import Outcome, Sample, to_generation
+from shardline_shard.parallel import Group
+from shardline_shard.runner import Runner
+from shardline_shard.sampling.sampler import NOT_FINITE, Sampler
+from shardline_shard.sampling.scoring import score_prompt
+from shardline_shard.sequence import Chunk, Sequence
+from shardline_shard.speculation.drafter import Drafter
+from shardline_shard.transfer import upload
+
+# How long a step that admits a grammar waits for it, which is enough for most, and how long an idle step does.
+GRAMMAR_PATIENCE = 0.002
+IDLE_PATIENCE = 0.02
+
+
+@dataclass(slots=True)
+class Step:
+    number: int
+    started_ns: int
+    outcomes: dict[Sequence, Outcome]
+    chunks: list[Chunk] = field(default_factory=list)
+    """Those that sample."""
+    hidden: Tensor | None = None
+    logits: Tensor | None = None
+    """One row of `hidden` and of `logits` for each sample."""
+    decode_rows: int = 0
+    """The rows of a step in which all are sampled, else 0."""
+    launched_ns: int = 0
+    finished_ns: int = 0
+
+    def to_response(self) -> pb.StepResponse:
+        return pb.StepResponse(
+            step=self.number,
+            generations=[to_generation(outcome) for outcome in self.outcomes.values()],
+            forward_ns=self.finished_ns - self.launched_ns,
+            total_ns=self.finished_ns - self.started_ns,
+        )
+
+
+class Engine:
+    """Every rank runs one. Rank 0 also has the sampler and the drafter, and decides which rows all of them run.
+
+    A step has two halves, so that a caller can do other work while a GPU runs: `launch`, then `finish`.
+    """
+
+    def __init__(self, runner: Runner, group: Group, sampler: Sampler | None, drafter: Drafter | None = None) -> None:
+        self.runner, self.group, self.drafter = runner, group, drafter
+        self._sampler = sampler
+        self._sequences: dict[int, Sequence] = {}
+        self._reported: set[Sequence] = set()
+        self._idle = False
+
+    def step(self, request: pb.StepRequest) -> pb.StepResponse:
+        return self.finish(self.launch(request)).to_response()
+
+    @torch.no_grad()
+    def launch(self, request: pb.StepRequest) -> Step:
+        step = Step(request.step, time.perf_counter_ns(), {})
+        grants = self._apply(request)
+        chunks = []
+        if self._sampler is not None:
+            step.outcomes = {s: Outcome(s.request_id) for s, _ in grants if s not in self._reported}
+            patience = IDLE_PATIENCE if self._idle else GRAMMAR_PATIENCE if request.admit else 0
+            chunks = self._fill(grants, self._sampler, patience)
+        if self.group.size > 1:
+            chunks = self._share(grants, chunks)
+        self._idle = not chunks
+        step.launched_ns = time.perf_counter_ns()
+        if chunks:
+            self._run(step, chunks)
+        return step
+
+    @torch.no_grad()
+    def finish(self, step: Step) -> Step:
+        if self._sampler is not None and step.hidden is not None and step.logits is not None:
+            accepted = self._sampler.sample(step.chunks, step.logits)
+            for chunk, samples in zip(step.chunks, accepted, strict=True):
+                self._record(step.outcomes[chunk.sequence], chunk, samples)
+            if self.drafter is not None:
+                seconds = (time.perf_counter_ns() - step.launched_ns) / 1e9
+                self.drafter.observe(step.chunks, accepted, step.hidden, step.decode_rows, seconds)
+        step.hidden = step.logits = None
+        for sequence, outcome in step.outcomes.items():
+            outcome.computed = sequence.computed
+            if sequence.finish:
+                outcome.finish, outcome.error = sequence.finish, sequence.error
+                self._reported.add(sequence)
+        step.finished_ns = time.perf_counter_ns()
+        return step
+
+    def _apply(self, request: pb.StepRequest) -> list[tuple[Sequence, int]]:
+        """Release, admit and extend sequences, and return the grants. Every rank does the same here."""
+        for request_id in request.release:
+            sequence = self._sequences.pop(request_id)
+            self._reported.discard(sequence)
+            if self._sampler is not None:
+                self._sampler.release(sequence)
+        for admit in request.admit:
+            # A copy, or the sequence would keep the whole request alive, with the images of others.
+            sequence = self._sequences[admit.request_id] = Sequence(pb.Admit.FromString(admit.SerializeToString()))
+            sequence.check(self.runner.model.facts.vocab_size)
+            if self._sampler is not None and not sequence.finish:
+                self._sampler.admit(sequence)
+        grants = []
+        for grant in request.grants:
+            sequence = self._sequences[grant.request_id]
+            if new_blocks := grant.new_blocks:
+                sequence.blocks.extend(new_blocks)
+            if not sequence.encoded:
+                self._encode(sequence)
+            grants.append((sequence, grant.max_rows))
+        return grants
+
+    def _encode(self, sequence: Sequence) -> None:
+        sequence.encoded = True
+        try:
+            if not sequence.finish:
+                sequence.embeddings = self.runner.encode(sequence.source)
+        except ValueError as error:  # the input's fault, so every rank raises it
+            sequence.fail(str(error))
+
+    def _fill(self, grants: list[tuple[Sequence, int]], sampler: Sampler, patience: float) -> list[Chunk]:
+        """Fill each grant with tokens that are not computed yet, then with drafts."""
+        waiting = sampler.waiting(patience)
+        chunks, spare = [], []
+        for sequence, max_rows in grants:
+            length = len(sequence.tokens)
+            # The last row chooses a token, so it is held back until the grammar is there.
+            stop = min(sequence.computed + max_rows, length - (sequence in waiting))
+            if sequence.finish or stop <= sequence.computed:
+                continue
+            samples = int(stop == length < sequence.max_length)
+            chunks.append(Chunk(sequence, sequence.computed, sequence.tokens[sequence.computed : stop], samples))
+            spare.append(sequence.computed + max_rows - stop if samples else 0)
+        if self.drafter is not None:
+            for chunk, drafts in self.drafter.propose(chunks, spare):
+                chunk.add_drafts(sampler.trim(chunk.sequence, drafts))
+        return chunks
+
+    def _share(self, grants: list[tuple[Sequence, int]], chunks: list[Chunk]) -> list[Chunk]:
+        """Give every rank the chunks of rank 0, in the step's one broadcast: three numbers and the ids of each grant."""
+        message = np.zeros(sum(3 + max_rows for _, max_rows in grants), np.int32)
+        own = {chunk.sequence: chunk for chunk in chunks}
+        parts = np.split(message, np.cumsum([3 + max_rows for _, max_rows in grants]))
+        for (sequence, _), part in zip(grants, parts, strict=False):
+            if chunk := own.get(sequence):
+                count = len(chunk.token_ids)
+                part[: 3 + count] = [chunk.start, count, chunk.samples, *chunk.token_ids]
+        if grants:
+            self.group.broadcast(torch.from_numpy(message))
+        if self.group.rank == 0:
+            return chunks
+        return [
+            Chunk(sequence, int(part[0]), array("i", part[3 : 3 + part[1]].tobytes()), int(part[2]))
+            for (sequence, _), part in zip(grants, parts, strict=False)
+            if part[1]
+        ]
+
+    def _run(self, step: Step, chunks: list[Chunk]) -> None:
+        model, ops = self.runner.model, self.runner.ops
+        hidden = self.runner.forward(chunks)
+        sampled_rows: list[int] = []
+        end = rows = 0
+        for chunk in chunks:
+            sequence, outputs = chunk.sequence, chunk.outputs
+            if sequence.prefill_from is not None and chunk.scored:
+                prefill = score_prompt(model, ops, chunk, hidden[end : end + outputs], self._sampler is not None)
+                if not all(math.isfinite(sample.logprob) for sample in prefill):
+                    sequence.fail(NOT_FINITE)
+                elif prefill:
+                    step.outcomes[sequence].prefill = prefill
+            end += outputs
+            rows += len(chunk.token_ids)
+            sequence.computed = chunk.stop - len(chunk.drafts)
+            if chunk.samples:
+                step.chunks.append(chunk)
+                sampled_rows += range(end - chunk.samples, end)
+            elif sequence.computed == sequence.max_length and not sequence.finish:
+                sequence.finish = pb.FINISH_REASON_LENGTH
+        if sampled_rows:
+            step.decode_rows = rows if len(sampled_rows) == rows else 0
+            step.hidden = hidden if len(sampled_rows) == end else hidden[upload(np.array(sampled_rows), ops.device)]
+            step.logits = model.logits(step.hidden)
+
+    @staticmethod
+    def _record(outcome: Outcome, chunk: Chunk, samples: list[Sample]) -> None:
+        outcome.samples = samples
+        if chunk.drafts and samples:
+            # All but the last sample equalled their drafts, so their rows are in the cache.
+            chunk.sequence.computed += len(samples) - 1
+            outcome.drafts_proposed = len(chunk.drafts)
+            outcome.drafts_accepted = sum(s.id == draft for s, draft in zip(samples, chunk.drafts, strict=False))

@@ -1,0 +1,90 @@
+"""A model with its cache: chunks in, hidden states out, through a recording where one fits."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardline_shard.batch import Embeddings
+from shardline_shard.models.interface import Model, Source
+from shardline_shard.ops.interface import Ops
+from shardline_shard.sequence import Chunk
+from shardline_shard.staging import Shape, Staging, embeddings_of
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capacity:
+    """The most that a step or the cache has to hold."""
+
+    rows: int
+    sequences: int
+    drafts: int
+    length: int
+    """Tokens in one sequence."""
+    blocks: int
+    cache_dtype: torch.dtype
+    buckets: tuple[int, ...] = ()
+    """The row counts, ascending, to which decode and verification steps are padded and for which they are recorded."""
+
+
+class Runner:
+    def __init__(self, model: Model, ops: Ops[Any, Any], capacity: Capacity) -> None:
+        self.model, self.ops, self.capacity = model, ops, capacity
+        facts = model.facts
+        # One more block, which the router does not know, takes the keys and values of padding rows.
+        self._cache = [
+            ops.allocate_cache(capacity.blocks + 1, heads, capacity.cache_dtype) for heads in facts.cache_heads
+        ]
+        # Tables may share blocks, hold a source as well, and run ahead of their sequence. The warm-up has more sequences.
+        table = 2 * (capacity.length + capacity.rows) // ops.block_size + 4
+        self._staging = Staging(
+            ops.device,
+            rows=max((capacity.rows, *capacity.buckets)),
+            blocks=capacity.sequences * table + 2 * capacity.rows,
+            block_size=ops.block_size,
+            scratch_block=capacity.blocks,
+            has_source=facts.decoder_start_token_id is not None,
+        )
+        self._buckets = capacity.buckets if facts.capturable else ()
+        self._recordings: dict[Shape, Callable[[], Tensor]] = {}
+
+    def encode(self, source: Source) -> Embeddings | None:
+        embeddings = self.model.encode(source, self._cache)
+        return None if embeddings is None else Embeddings(embeddings.places.cpu(), embeddings.values)
+
+    def forward(self, chunks: list[Chunk]) -> Tensor:
+        """Return the hidden states of the chunks' outputs, which are valid until the next call of any runner."""
+        shape = Shape.of(chunks)
+        embeddings = embeddings_of(chunks, self.ops.device)
+        padded = self._bucket(shape) if embeddings is None else None
+        self._staging.write(chunks, padded or shape)
+        if padded is None:
+            return self.model.forward(self._staging.batch(shape, embeddings), self._cache)
+        return self._recording(padded)()[: shape.rows]
+
+    def record_all(self, idle: Chunk, adapters: bool) -> None:
+        """Record every shape now and not at its first use. `idle` is one row whose result nobody needs."""
+        for rows in reversed(self._buckets):  # the smaller then fit in the memory of the largest
+            for max_rows in {1, min(rows, 1 + self.capacity.drafts)}:
+                for with_adapters in {False, adapters}:
+                    shape = Shape(rows, rows, max_rows, rows, with_adapters)
+                    self._staging.write([idle], shape)
+                    self._recording(shape)
+
+    def _bucket(self, shape: Shape) -> Shape | None:
+        index = bisect_left(self._buckets, shape.rows)
+        longest = 1 + self.capacity.drafts
+        if shape.outputs < shape.rows or shape.max_rows > longest or index == len(self._buckets):
+            return None
+        rows = self._buckets[index]
+        return Shape(rows, rows, 1 if shape.max_rows == 1 else min(rows, longest), rows, shape.adapters)
+
+    def _recording(self, shape: Shape) -> Callable[[], Tensor]:
+        if shape not in self._recordings:
+            batch = self._staging.batch(shape)
+            self._recordings[shape] = self.ops.capture(partial(self.model.forward, batch, self._cache))
+        return self._recordings[shape]

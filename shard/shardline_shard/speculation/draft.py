@@ -1,0 +1,96 @@
+"""Drafts from a small model, which keeps its own cache under the same block ids and samples with the same noise."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from shardline_shard.ops.interface import Ops
+from shardline_shard.runner import Runner
+from shardline_shard.sampling.choice import knobs_of, make_choice
+from shardline_shard.sequence import Chunk, Sequence
+from shardline_shard.speculation.interface import Luck
+from shardline_shard.transfer import download
+
+# Reading a prompt is repaid only by the tokens that follow it: at most this many rows for each.
+ROWS_PER_TOKEN_LEFT = 8
+
+
+def guess(ops: Ops[Any, Any], logits: Tensor, sequences: list[Sequence], ahead: list[int]) -> list[int]:
+    """Sample as each sequence will when it is `ahead` tokens further on, leaving out penalties and constraints."""
+    knobs = [knobs_of(sequence.admit.sampling) for sequence in sequences]
+    indices = [sequence.generated + offset for sequence, offset in zip(sequences, ahead, strict=True)]
+    (ids,) = download(ops.sample(logits.contiguous(), make_choice(knobs, indices, ops.device)))
+    return [min(max(token, 0), logits.shape[1] - 1) for token in ids]  # broken logits give a wrong guess, no more
+
+
+@dataclass(slots=True)
+class Progress:
+    computed: int = 0
+    """Tokens in the draft model's cache. It catches up only when drafts are wanted, so an idle one costs nothing."""
+    guesses: list[int] = field(default_factory=list)
+    luck: Luck = field(default_factory=lambda: Luck((0.7,)))
+
+
+class DraftModelSpeculator:
+    name = "draft"
+
+    def __init__(self, runner: Runner, vocabulary: int) -> None:
+        """The two models share a tokenizer, but may pad their vocabularies differently; `vocabulary` is the target's."""
+        self.runner, self._vocabulary = runner, vocabulary
+        self._progress: WeakKeyDictionary[Sequence, Progress] = WeakKeyDictionary()
+
+    def chances(self, sequence: Sequence, limit: int) -> list[float]:
+        progress = self._progress.get(sequence) or self._progress.setdefault(sequence, Progress())
+        if len(sequence.tokens) - progress.computed > ROWS_PER_TOKEN_LEFT * sequence.room or sequence.admit.images:
+            return []
+        positions = self.runner.model.facts.max_positions or sequence.max_length
+        return progress.luck.chances(0, min(limit, positions - len(sequence.tokens)))
+
+    def draft(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
+        wanted = dict(zip(sequences, counts, strict=True))
+        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in sequences}
+        chunks = self._catch_up(sequences)
+        while chunks:
+            hidden = self.runner.forward(chunks)
+            for chunk in chunks:
+                self._progress[chunk.sequence].computed = min(chunk.stop, len(chunk.sequence.tokens))
+            sampled = [chunk for chunk in chunks if chunk.samples]
+            if not sampled:
+                break
+            logits = self.runner.model.logits(hidden)[:, : self._vocabulary]
+            owners = [chunk.sequence for chunk in sampled]
+            tokens = guess(self.runner.ops, logits, owners, [len(drafts[sequence]) for sequence in owners])
+            chunks = []
+            for chunk, token in zip(sampled, tokens, strict=True):
+                drafts[chunk.sequence].append(token)
+                if len(drafts[chunk.sequence]) < wanted[chunk.sequence]:
+                    chunks.append(Chunk(chunk.sequence, chunk.stop, array("i", [token]), samples=1))
+        for sequence, guesses in drafts.items():
+            self._progress[sequence].guesses = guesses
+        return list(drafts.values())
+
+    def _catch_up(self, sequences: list[Sequence]) -> list[Chunk]:
+        """Return one step's worth of the tokens that the draft model has not seen, the nearly current first.
+
+        It rewrites blocks from the prefix cache too, which may or may not have its keys yet, with the same values.
+        """
+        chunks, rows = [], self.runner.capacity.rows
+        for sequence in sorted(sequences, key=lambda s: len(s.tokens) - self._progress[s].computed):
+            start = self._progress[sequence].computed
+            if tokens := sequence.tokens[start : start + rows]:
+                if start == 0 and sequence.source.token_ids:
+                    self.runner.encode(sequence.source)
+                chunks.append(Chunk(sequence, start, tokens, samples=int(start + len(tokens) == len(sequence.tokens))))
+                rows -= len(tokens)
+        return chunks
+
+    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
+        progress = self._progress.get(sequence)
+        if progress is not None and progress.guesses:
+            right = progress.luck.record(0, progress.guesses, tokens)
+            # The last guess was never fed back, and the last token has to be run to draft from it.
+            progress.computed += min(right, len(progress.guesses) - 1, len(tokens) - 1)
+            progress.guesses = []

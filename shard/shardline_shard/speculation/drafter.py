@@ -1,0 +1,72 @@
+"""How many drafts each sequence gets: as many as raise the tokens per second of the whole step, perhaps none."""
+
+import time
+from collections import Counter
+
+import numpy as np
+from torch import Tensor
+
+from shardline_shard.generation import Sample
+from shardline_shard.sequence import Chunk
+from shardline_shard.speculation.costs import Costs
+from shardline_shard.speculation.interface import Speculator
+
+# Bounds the logits of a step, whatever the number of sequences.
+MAX_STEP_DRAFTS = 256
+# Chances and costs are estimates, so a gain smaller than this is not worth the risk.
+MARGIN = 1.03
+
+
+def choose_counts(chances: list[list[float]], rows: int, costs: Costs) -> Counter[int]:
+    """Return the drafts for each list of `chances`, in a step that has `rows` rows without them.
+
+    A certain row is worth 1 and a draft its chance. Chances fall along a run, so taking the best first takes a
+    leading part of each.
+    """
+    ranked = sorted(
+        (-chance, depth, owner) for owner, run in enumerate(chances) for depth, chance in enumerate(run, start=1)
+    )[:MAX_STEP_DRAFTS]
+    if not ranked:
+        return Counter()
+    negated, depths, owners = zip(*ranked, strict=True)
+    worth = rows - np.cumsum((0, *negated))
+    seconds = costs.seconds(rows + np.arange(len(worth))) + costs.draft_seconds * np.maximum.accumulate((0, *depths))
+    rates = worth / seconds
+    rates[0] *= MARGIN
+    return Counter(owners[: rates.argmax()])
+
+
+class Drafter:
+    def __init__(self, speculator: Speculator, max_drafts: int, costs: Costs) -> None:
+        self.speculator = speculator
+        self._max_drafts, self._costs = max_drafts, costs
+
+    def propose(self, chunks: list[Chunk], spare_rows: list[int]) -> list[tuple[Chunk, list[int]]]:
+        """Return drafts for some of the chunks, within the rows that their grants have to spare."""
+        chances = []
+        for chunk, spare in zip(chunks, spare_rows, strict=True):
+            # The sample after the last draft is emitted too, so the last token allowed needs no draft.
+            limit = min(spare, self._max_drafts, chunk.sequence.room - 1)
+            chances.append(self.speculator.chances(chunk.sequence, limit) if limit > 0 else [])
+        counts = choose_counts(chances, sum([len(chunk.token_ids) for chunk in chunks]), self._costs)
+        if not counts:
+            return []
+        chosen = [chunks[owner] for owner in counts]
+        started = time.perf_counter()
+        drafts = self.speculator.draft([chunk.sequence for chunk in chosen], list(counts.values()))
+        if depth := max(map(len, drafts)):
+            self._costs.record_drafting(depth, time.perf_counter() - started)
+        return list(zip(chosen, drafts, strict=True))
+
+    def observe(
+        self, chunks: list[Chunk], accepted: list[list[Sample]], hidden: Tensor, decode_rows: int, seconds: float
+    ) -> None:
+        """Learn from a step whose sampled rows had the states `hidden`. Only steps without prompt rows are timed."""
+        if decode_rows:
+            self._costs.record_step(decode_rows, seconds)
+        first = 0
+        for chunk, samples in zip(chunks, accepted, strict=True):
+            if not chunk.sequence.finish:
+                tokens = [sample.id for sample in samples]
+                self.speculator.observe(chunk.sequence, chunk.drafts, tokens, hidden, first + len(tokens) - 1)
+            first += chunk.samples

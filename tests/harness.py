@@ -1,0 +1,171 @@
+"""The real engine in this process, with its ranks as threads, driven by a plain stand-in for the router.
+
+with Shards(checkpoint, ranks=2) as shards:
+    (answer,) = shards.generate([request([1, 2, 3], max_new_tokens=8)])
+"""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import distributed
+
+from shardline_common.settings import ShardSettings
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.models import load_model
+from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.parallel import Group
+from shardline_shard.service import describe
+from shardline_shard.speculation.costs import Costs
+from shardline_shard.startup import Assembly
+
+
+class FreeRows(Costs):
+    """Drafts cost nothing, so what is drafted does not depend on the clock."""
+
+    def __init__(self):
+        super().__init__(free_rows=1)
+
+    def seconds(self, rows):
+        return np.ones(len(rows))
+
+    def record_drafting(self, depth, seconds):
+        pass
+
+
+def cpu_ops(dtype=torch.float32):
+    from shardline_shard.ops.cpu import CpuOps
+
+    return CpuOps(dtype, threads=1)
+
+
+def reference_ops(dtype=torch.float32):
+    return ReferenceOps(torch.device("cpu"), dtype)
+
+
+def request(token_ids, max_new_tokens=8, *, eos=(), top_n=0, prefill=False, grammar="", **fields):
+    """An Admit without its id. Keywords go to whichever of Admit, Sampling, Limits, Scoring and Constraint has them."""
+    parts = {
+        "sampling": {},
+        "limits": {"max_new_tokens": max_new_tokens, "eos_token_ids": eos},
+        "scoring": {"top_n_tokens": top_n} | ({"prefill_from": 1} if prefill else {}),
+        "constraint": {"grammar": grammar},
+    }
+    for name in list(fields):
+        for part, values in parts.items():
+            if name in pb.Admit.DESCRIPTOR.fields_by_name[part].message_type.fields_by_name:
+                values[name] = fields.pop(name)
+    return pb.Admit(token_ids=token_ids, prompt_length=len(token_ids), **parts, **fields)
+
+
+@dataclass
+class Answer:
+    generations: list = field(default_factory=list)
+
+    def _joined(self, pick):
+        return [item for generation in self.generations for item in pick(generation)]
+
+    @property
+    def ids(self):
+        return self._joined(lambda g: g.tokens.ids)
+
+    @property
+    def logprobs(self):
+        return self._joined(lambda g: g.tokens.logprobs)
+
+    @property
+    def top(self):
+        """For each token, its alternatives as (id, logprob)."""
+        return self._joined(lambda g: [list(zip(t.ids, t.logprobs, strict=True)) for t in g.top_tokens])
+
+    @property
+    def prefill_logprobs(self):
+        return self._joined(lambda g: g.prefill_tokens.logprobs)
+
+    @property
+    def drafts_accepted(self):
+        return sum(generation.drafts_accepted for generation in self.generations)
+
+    @property
+    def finish(self):
+        return self.generations[-1].finish if self.generations else pb.FINISH_REASON_UNFINISHED
+
+    @property
+    def error(self):
+        return self.generations[-1].error
+
+    @property
+    def content(self):
+        """All that a client could see, for comparing bit for bit."""
+        return self.ids, self.logprobs, self.top, self.prefill_logprobs, self.finish
+
+
+class Shards:
+    """`make_ops` is called once for each rank. Other keywords are `ShardSettings`; speculation is off unless asked for."""
+
+    def __init__(self, model_path, ranks=1, make_ops=cpu_ops, blocks=256, **settings):
+        defaults = {"tokenizer_path": str(Path(model_path) / "tokenizer.json"), "speculate": 0, "dtype": "float32"}
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        store = distributed.HashStore()
+        self._threads = ThreadPoolExecutor(ranks)
+        self.adapters = [None] * ranks
+
+        def join(rank):
+            return Group(distributed.ProcessGroupGloo(store, rank, ranks, timedelta(seconds=60)))
+
+        def start(rank):
+            own = ShardSettings(model_path=str(model_path), rank=rank, world_size=ranks, **(defaults | settings))
+            ops = make_ops()
+            model = load_model(own, ops, groups[rank])
+            if own.max_loaded_adapters:
+                from shardline_shard.lora import Adapters
+
+                self.adapters[rank] = Adapters(model, ops, groups[rank], own)
+            return Assembly(own, model, ops, groups[rank]).engine(blocks, FreeRows())
+
+        groups = [Group()] if ranks == 1 else list(self._threads.map(join, range(ranks)))
+        self.engines = self.on_every_rank(start, range(ranks))
+        self.info = describe(self.engines[0], settings.get("max_loaded_adapters", 0))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._threads.shutdown(wait=False)
+
+    def on_every_rank(self, function, items):
+        return list((map if len(items) == 1 else self._threads.map)(function, items))
+
+    def load_adapter(self, slot, path):
+        self.on_every_rank(lambda adapters: adapters.load(slot, Path(path).name, str(path)), self.adapters)
+
+    def step(self, message):
+        return self.on_every_rank(lambda engine: engine.step(message), self.engines)[0]
+
+    def generate(self, requests, chunk=None):
+        """Run the requests together to their ends, with at most `chunk` rows for each in a step."""
+        info, free = self.info, iter(reversed(range(self.info.num_blocks)))
+        rows = min(chunk or info.max_step_rows, info.max_step_rows // len(requests))
+        admits, answers = [pb.Admit() for _ in requests], [Answer() for _ in requests]
+        for index, (admit, given) in enumerate(zip(admits, requests, strict=True)):
+            admit.CopyFrom(given)
+            admit.request_id = index
+            admit.source_blocks.extend(next(free) for _ in range(0, len(admit.source_ids), info.block_size))
+        computed, capacity = [0] * len(admits), [0] * len(admits)
+        message = pb.StepRequest(admit=admits)
+        while running := [index for index, answer in enumerate(answers) if not answer.finish]:
+            for index in running:
+                count = min(rows, max(len(admits[index].token_ids) - computed[index], 1) + info.max_drafts)
+                new = [next(free) for _ in range(capacity[index], computed[index] + count, info.block_size)]
+                capacity[index] += len(new) * info.block_size
+                message.grants.add(request_id=index, max_rows=count, new_blocks=new)
+            for generation in self.step(message).generations:
+                answers[generation.request_id].generations.append(generation)
+                computed[generation.request_id] = generation.computed
+            message = pb.StepRequest()
+        self.step(pb.StepRequest(release=range(len(admits))))
+        return answers
