@@ -1,0 +1,35 @@
+"""How much memory this process can still take, inside a container as well."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+# The limit, the usage, and the entries of memory.stat for cached files, which the kernel gives up on demand.
+_VERSION_2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))
+_VERSION_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that neither the machine nor any cgroup above this process would refuse."""
+    return min([psutil.virtual_memory().available, *_room_in_cgroups(root)])
+
+
+def _room_in_cgroups(root: Path) -> Iterator[int]:
+    try:
+        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, name in memberships:
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        limit, usage, cached = _VERSION_1 if controllers else _VERSION_2
+        group = PurePosixPath(name.lstrip("/"))
+        # A container sees its own group at the top of the mount, whatever its name is outside.
+        for level in (group, *group.parents):
+            directory = root / "sys/fs/cgroup" / controllers / level
+            with suppress(OSError, ValueError):  # No such level, or "max" for no limit.
+                stat = dict(line.split() for line in (directory / "memory.stat").read_text().splitlines())
+                used = int((directory / usage).read_text()) - sum(int(stat.get(entry, 0)) for entry in cached)
+                yield max(int((directory / limit).read_text()) - used, 0)

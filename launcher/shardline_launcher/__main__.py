@@ -1,0 +1,5 @@
+import sys
+
+from shardline_launcher.cli import main
+
+sys.exit(main())
