@@ -1,0 +1,228 @@
+"""Seeded random problems for each kernel, and their comparison with the reference.
+
+A check runs ops on the same inputs whatever the back end, and returns the results that should agree.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardline_shard.ops.cuda.tiles import ceil_div
+from shardline_shard.ops.interface import (
+    Activation,
+    Choice,
+    Heads,
+    Layout,
+    LoraBank,
+    Norm,
+    Ops,
+    Rotation,
+    Scores,
+    Weight,
+)
+from shardline_shard.ops.reference import ReferenceOps
+
+# Results are of the order of 1. These allow for a few roundings; a wrong index or mask is far outside them.
+TOLERANCES = {torch.float32: 2e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
+
+
+class Inputs:
+    """Makes tensors for a back end, with contents that depend on the seed alone."""
+
+    def __init__(self, ops: Ops[Any, Any], seed: int) -> None:
+        self.ops = ops
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def floats(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=self.generator) * scale).to(self.ops.device)
+
+    def activations(self, rows: int, width: int) -> Tensor:
+        """A slice of the columns of a wider tensor."""
+        return self.floats(rows, width + 16).to(self.ops.activation_dtype)[:, 16:]
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.generator).int().to(self.ops.device)
+
+    def indices(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.ops.device)
+
+    def norm(self, width: int, centered: bool = False) -> Norm:
+        return Norm(1 + self.floats(width, scale=0.2), 1e-5, centered, self.floats(width) if centered else None)
+
+    def weight(self, outputs: int, inputs: int, dtype: torch.dtype | None, groups: int, extras: bool) -> Weight:
+        """A matrix that keeps the size of its input. `extras` adds a bias, zeros and an order."""
+        values, scales, zeros = self.floats(outputs, inputs), None, None
+        if dtype is None:
+            values = values / math.sqrt(inputs)
+        else:
+            if dtype == torch.uint8:
+                values, spread = self.integers(0, 256, outputs, inputs // 2), 8
+            elif dtype == torch.int8:
+                values, spread = self.integers(-128, 128, outputs, inputs), 74
+            else:
+                values, spread = values * 30, 30
+            values = values.cpu().to(dtype)
+            scales = (1 + self.floats(outputs, groups, scale=0.2)) / (spread * math.sqrt(inputs))
+            zeros = self.integers(0, 16, outputs, groups).float() if extras else None
+        if not extras:
+            return Weight(values, scales=scales)
+        return Weight(
+            values, self.floats(outputs), scales, zeros, torch.randperm(inputs, generator=self.generator).int()
+        )
+
+    def layout(self, shapes: Sequence[tuple[int, int]], blocks: int) -> tuple[Layout, Tensor, Tensor]:
+        """Scatter sequences of `(rows, length)` over the cache. Also return every key's position and slot."""
+        size = self.ops.block_size
+        table = torch.randperm(blocks, generator=self.generator).tolist()
+        starts = [0, *accumulate(ceil_div(length, size) for _, length in shapes)]
+        places = [(start, p) for start, (_, length) in zip(starts, shapes, strict=False) for p in range(length)]
+        layout = Layout(
+            row_starts=self.indices([0, *accumulate(rows for rows, _ in shapes)]),
+            lengths=self.indices([length for _, length in shapes]),
+            block_starts=self.indices(starts[:-1]),
+            blocks=self.indices(table),
+            max_rows=max(rows for rows, _ in shapes),
+        )
+        slots = [table[start + p // size] * size + p % size for start, p in places]
+        return layout, self.indices([p for _, p in places]), self.indices(slots)
+
+
+Check = Callable[[Inputs], Sequence[Tensor]]
+
+
+def check_norm(inputs: Inputs, width: int, centered: bool) -> list[Tensor]:
+    x, residual, norm = inputs.activations(3, width), inputs.activations(3, width), inputs.norm(width, centered)
+    return [inputs.ops.norm(x, norm), *inputs.ops.add_norm(x, residual, norm)]
+
+
+def check_activation(inputs: Inputs, width: int, activation: Activation) -> list[Tensor]:
+    return [inputs.ops.activate(inputs.activations(3, width), activation)]
+
+
+def check_matrix(
+    inputs: Inputs,
+    rows: Sequence[int],
+    shape: tuple[int, int],
+    dtype: torch.dtype | None = None,
+    groups: int = 1,
+    extras: bool = False,
+) -> list[Tensor]:
+    """Multiply each number of rows by a matrix, and look up some of its rows and some that it lacks."""
+    ops, (outputs, width) = inputs.ops, shape
+    matrix = ops.pack(inputs.weight(outputs, width, dtype, groups, extras))
+    ids = inputs.indices([outputs - 1, -1, 0, outputs])
+    embedded = ops.embed(ids, matrix, math.sqrt(width), inputs.activations(4, width) if extras else None)
+    return [embedded, *(ops.linear(inputs.activations(count, width), matrix) for count in rows)]
+
+
+def check_lora(inputs: Inputs, slots: Sequence[int], ranks: Sequence[int], shape: tuple[int, int]) -> list[Tensor]:
+    ops, (outputs, width), most = inputs.ops, shape, max(ranks)
+    down = inputs.floats(len(ranks), most, width, scale=width**-0.5).to(ops.dtype)
+    up = inputs.floats(len(ranks), most, outputs, scale=most**-0.5).to(ops.dtype)
+    for slot, rank in enumerate(ranks):
+        down[slot, rank:] = up[slot, rank:] = torch.nan
+    bank = LoraBank(down, up, inputs.indices(ranks), 1 + inputs.floats(len(ranks), scale=0.3))
+    out = inputs.activations(len(slots), outputs + 16)
+    ops.add_lora(out[:, :outputs], inputs.activations(len(slots), width), bank, inputs.indices(slots))
+    return [out]
+
+
+def check_attention(
+    inputs: Inputs,
+    shapes: Sequence[tuple[int, int]],
+    heads: Heads,
+    cache_dtype: torch.dtype | None = None,
+    turning: int = 0,
+    centered: bool | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    alibi: bool = False,
+    reach: int = 0,
+) -> list[Tensor]:
+    """Store sequences of `(rows, length)` in a cache full of NaN, and attend to them, with two rows of padding.
+
+    `turning` columns are rotated, after a norm unless `centered` is None.
+    """
+    ops = inputs.ops
+    blocks = sum(ceil_div(length, ops.block_size) for _, length in shapes) + 1
+    layout, positions, slots = inputs.layout(shapes, blocks)
+    cache = ops.allocate_cache(blocks, heads, cache_dtype or ops.activation_dtype)
+    for stored in (cache.keys, cache.values):
+        stored.view(torch.uint8).fill_(0xFF)
+    angles = inputs.floats(max(length for _, length in shapes), turning // 2, scale=3)
+    norms = (None if centered is None else inputs.norm(heads.width, centered) for _ in range(2))
+    rotation = Rotation(torch.cat([angles.cos(), angles.sin()], dim=1) if turning else None, *norms)
+    qkv = inputs.activations(len(slots), (heads.query + 2 * heads.kv) * heads.width)
+    rotated = ops.rotate_and_store(qkv, positions, slots, heads, rotation, cache)
+
+    slopes = inputs.floats(heads.query, scale=0.1).abs() if alibi else None
+    bias = inputs.floats(heads.query, 2 * reach + 1) if reach else None
+    scores = Scores(heads.width**-0.5, causal, window, soft_cap, slopes, bias)
+    rows = sum(rows for rows, _ in shapes)
+    queries = inputs.activations(rows + 2, heads.query * heads.width)
+    return [rotated, ops.attend(queries, heads, scores, layout, cache)[:rows]]
+
+
+def check_sampling(inputs: Inputs, vocabulary: int, masked: bool) -> list[Tensor]:
+    """Sample with each filter alone and all together, then score what is left."""
+    settings = [(0, 3, 0.5, 0), (1, 0, 1, 1), (0.8, 40, 0, 0), (0.7, 0, 0.8, 0), (1, 0, 0, 0.4), (1.3, 90, 0.9, 0.7)]
+    temperature, top_k, top_p, typical_p = torch.tensor(settings, device=inputs.ops.device).T
+    rows = len(settings)
+    keys = inputs.integers(-(2**31), 2**31, rows, 2)
+    allowed = inputs.integers(-(2**31), 2**31, rows, ceil_div(vocabulary, 32)) if masked else None
+    # Coarse logits make ties, and keep each filter's edge clear of rounding.
+    logits = (inputs.floats(rows, vocabulary, scale=12).round() / 4).float()
+    tokens = inputs.ops.sample(logits, Choice(temperature, top_k.int(), top_p, typical_p, keys, allowed))
+    logprobs, top_ids, top_logprobs = inputs.ops.score(logits, tokens, 4)
+    return [tokens, logits.log_softmax(dim=1), logprobs, top_ids * top_logprobs.isfinite(), top_logprobs]
+
+
+MIXED_BATCH = ((1, 150), (37, 70), (0, 0), (4, 21))
+
+# One case for each kernel and number format, because every variant costs a compilation at the first start.
+START_UP_CHECKS: dict[str, Check] = {
+    "norm": partial(check_norm, width=4096, centered=False),
+    "activation": partial(check_activation, width=2560, activation=Activation("silu", gated=True)),
+    "attention": partial(check_attention, shapes=MIXED_BATCH, heads=Heads(8, 2, 128), turning=128, window=100),
+    "attention with an fp8 cache and biases": partial(
+        check_attention,
+        shapes=MIXED_BATCH,
+        heads=Heads(2, 2, 64),
+        cache_dtype=torch.float8_e4m3fn,
+        soft_cap=5.0,
+        alibi=True,
+        reach=16,
+    ),
+    "embedding": partial(check_matrix, rows=[], shape=(96, 256)),
+    "int8 weights": partial(check_matrix, rows=[3, 140], shape=(96, 256), dtype=torch.int8),
+    "int4 weights": partial(check_matrix, rows=[3, 40], shape=(96, 256), dtype=torch.uint8, groups=2, extras=True),
+    "fp8 weights": partial(check_matrix, rows=[3], shape=(96, 256), dtype=torch.float8_e4m3fn),
+    "adapters": partial(check_lora, slots=[1] * 14 + [0, 2, 1, 2], ranks=[0, 64, 5], shape=(160, 256)),
+    "sampling": partial(check_sampling, vocabulary=9001, masked=False),
+    "sampling under a mask": partial(check_sampling, vocabulary=9001, masked=True),
+}
+
+
+def compare(ops: Ops[Any, Any], check: Check, seed: int = 0) -> None:
+    """Raise AssertionError unless `ops` agrees with the reference, which runs on the CPU."""
+    expected = check(Inputs(ReferenceOps(torch.device("cpu"), ops.dtype), seed))
+    for result, wanted in zip(check(Inputs(ops, seed)), expected, strict=True):
+        tolerance = TOLERANCES.get(wanted.dtype, 0)
+        torch.testing.assert_close(result.cpu(), wanted, rtol=tolerance, atol=tolerance)
+
+
+def verify(ops: Ops[Any, Any]) -> list[str]:
+    """Return a line for each kernel that differs from the reference, or does not compile or run."""
+    mismatches = []
+    for name, check in START_UP_CHECKS.items():
+        try:
+            compare(ops, check)
+        except Exception as error:
+            mismatches.append(f"{name}: {type(error).__name__}: {' '.join(str(error).split())}")
+    return mismatches

@@ -1,0 +1,93 @@
+"""How work is cut into programs: a fixed table, since autotuning would stall a server and vary between ranks.
+
+Every entry fits in 99 kB of shared memory, the least that a GPU from sm_80 on gives a program.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    capability: int
+    """80 for sm_80."""
+    processors: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> Self:
+        if device.type != "cuda":
+            # The interpreter runs one program at a time.
+            return cls(capability=80, processors=1)
+        properties = torch.cuda.get_device_properties(device)
+        return cls(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+    def splits(self, programs: int, most: int) -> int:
+        """Into how many parts to cut the work of each of `programs`, so that every processor has several."""
+        return max(1, min(most, ceil_div(4 * self.processors, programs)))
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionTile:
+    pairs: int
+    """Pairs of a row and a query head."""
+    keys: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True, slots=True)
+class ProductTile:
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+# By the most bytes in a padded head: the tile for sequences with few rows, and the tile for those with many.
+ATTENTION_TILES = {
+    128: (AttentionTile(16, 64, warps=4, stages=3), AttentionTile(128, 64, warps=4, stages=3)),
+    256: (AttentionTile(16, 64, warps=4, stages=3), AttentionTile(128, 64, warps=8, stages=3)),
+    512: (AttentionTile(16, 32, warps=4, stages=3), AttentionTile(64, 32, warps=8, stages=2)),
+    1024: (AttentionTile(16, 16, warps=4, stages=2), AttentionTile(32, 16, warps=8, stages=2)),
+    2048: (AttentionTile(16, 16, warps=8, stages=1), AttentionTile(16, 16, warps=8, stages=1)),
+}
+
+PRODUCT_TILES = (
+    ProductTile(16, 64, 128, warps=4, stages=4),
+    ProductTile(64, 64, 64, warps=4, stages=4),
+    ProductTile(128, 128, 64, warps=8, stages=3),
+)
+
+
+def attention_tiles(width: int, dtype: torch.dtype) -> tuple[AttentionTile, AttentionTile]:
+    for size, tiles in ATTENTION_TILES.items():
+        if padded(width) * dtype.itemsize <= size:
+            return tiles
+    raise ValueError(f"attention heads of width {width} in {dtype} are too wide; use --disable-custom-kernels")
+
+
+def product_tile(rows: int, dtype: torch.dtype) -> ProductTile:
+    if rows <= 16 or dtype == torch.float32:  # without tensor cores a larger tile gains nothing
+        return PRODUCT_TILES[0]
+    return PRODUCT_TILES[1 if rows <= 128 else 2]
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def padded(count: int) -> int:
+    """The least side of a tile that holds `count`: a power of two, and 16 or more for the tensor cores."""
+    return max(16, 1 << (count - 1).bit_length())
+
+
+def row_stride(matrix: Tensor) -> int:
+    """The distance between rows. Kernels take the columns to be adjacent, so anything else is refused."""
+    rows, columns = matrix.stride()
+    if columns != 1 and matrix.shape[1] > 1:
+        raise ValueError(f"the last dimension must be dense, but the strides are {matrix.stride()}")
+    return rows
