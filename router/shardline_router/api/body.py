@@ -1,6 +1,6 @@
 """What all request bodies share: null means absent, and unknown fields are ignored but reported."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
@@ -24,6 +24,7 @@ def _listed(value: object) -> object:
 Integer = Annotated[int, Field(ge=-(2**63), le=2**64 - 1), BeforeValidator(_refuse_boolean)]
 """Takes `20`, `20.0` and `"20"`, but neither `20.5` nor `true`."""
 Number = Annotated[float, BeforeValidator(_refuse_boolean)]
+Integers = Annotated[list[Integer], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True), BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 """A list of strings, or one string that stands for a list of one."""
 
@@ -49,6 +50,14 @@ def check(value: Any, schema: TypeAdapter[Any]) -> Any:
         problems = error.errors(include_url=False)[:MOST_PROBLEMS_NAMED]
         message = "; ".join(dict.fromkeys(_describe(problem, value) for problem in problems))
         raise InvalidRequest(message, param=_path(problems[0], value) or None) from None
+
+
+def refuse_unsupported(body: Body, neutral: Mapping[str, object]) -> None:
+    """Refuse each named field unless it is absent or has the value that turns its feature off."""
+    for name, off in neutral.items():
+        if getattr(body, name) not in (None, off):
+            advice = "leave it out" if off is None else f"leave it out or send {off}"
+            raise InvalidRequest(f"`{name}` is not supported; {advice}", name)
 
 
 def unknown_fields(body: object, prefix: str = "") -> Iterator[str]:

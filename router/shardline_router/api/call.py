@@ -16,6 +16,7 @@ from aiohttp import web
 
 from shardline_router.api.errors import ErrorFormat, to_api_error, to_request_error
 from shardline_router.api.events import KEEP_ALIVE, KEEP_ALIVE_SECONDS, STREAM_HEADERS, event
+from shardline_router.errors import InvalidRequest
 from shardline_router.request import Caller, Prompt, Request, Result
 
 if TYPE_CHECKING:
@@ -73,6 +74,13 @@ class Call:
             results = await stream.results()
         self._add_timings(results)
         return results
+
+    def check_batch_size(self, name: str, size: int) -> None:
+        """Refuse a list of prompts that is empty or too long."""
+        if size == 0:
+            raise InvalidRequest(f"`{name}` cannot be empty", name)
+        if size > (most := self.settings.max_client_batch_size):
+            raise InvalidRequest(f"`{name}` supports up to {most} entries (--max-client-batch-size). Given: {size}", name)
 
     def json(self, payload: object, status: int = 200) -> web.Response:
         body = orjson.dumps(payload)
@@ -162,4 +170,5 @@ def _listing(names: Iterable[str]) -> str:
 
 
 def _compute_type(service: "Service") -> str:
-    return header_text(f"{len(service.info.addresses)}-{service.info.device}".lower().replace(" ", "-"))
+    device = service.info.device_name if service.info.device == "cuda" else service.info.device
+    return header_text(f"{len(service.info.addresses)}-{device}".lower().replace(" ", "-"))

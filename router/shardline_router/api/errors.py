@@ -43,8 +43,8 @@ def to_request_error(error: ApiError) -> RequestError:
 
 @dataclass(frozen=True)
 class ErrorFormat:
-    model: type[BaseModel]
-    """Documents the body."""
+    model: Any
+    """The type of the body, for the OpenAPI document."""
     render: Callable[[ApiError], tuple[int, dict[str, Any]]]
     """Gives the status and the body. A stream that has begun sends the body as its last event."""
 

@@ -1,11 +1,11 @@
 """Routes that only tokenize: TGI's `/tokenize`, and the three that lm-eval looks for."""
 
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 from aiohttp import web
 from pydantic import BaseModel, Field, model_validator
 
-from shardline_router.api.body import Body, Integer
+from shardline_router.api.body import Body, Integers
 from shardline_router.api.call import Call
 from shardline_router.api.routes import Route
 from shardline_router.errors import InvalidRequest
@@ -40,7 +40,7 @@ class TokenIds(BaseModel):
 
 
 class DetokenizeRequest(Body):
-    tokens: Annotated[list[Integer], Field(fail_fast=True)]
+    tokens: Integers
     skip_special_tokens: bool = False
 
 
