@@ -165,7 +165,7 @@ def _explaining(name: str, revision: str | None) -> Iterator[None]:
         raise LaunchError(f"{name!r} is neither a directory nor a Hub id of the form owner/name.") from None
     except errors.GatedRepoError:
         raise LaunchError(
-            f"{name} is gated. Accept its terms at {constants.ENDPOINT}/{name}, and set HF_TOKEN to that account's token."
+            f"{name} is gated. Accept its terms at {constants.ENDPOINT}/{name}, and set HF_TOKEN to your token."
         ) from None
     except errors.RevisionNotFoundError:
         raise LaunchError(f"{name} has no revision {revision!r}. Check --revision.") from None

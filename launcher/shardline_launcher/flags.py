@@ -2,6 +2,7 @@
 
 A field that has the name of a field in `shardline_common.settings` is passed on to that process.
 """
+# ruff: noqa: RUF009  (`flag` gives each instance a copy of the default)
 
 from collections.abc import Callable, Iterator
 from copy import copy
