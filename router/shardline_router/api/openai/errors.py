@@ -1,0 +1,33 @@
+"""OpenAI's statuses and error object, with TGI's `error_type` beside it, so that both kinds of client understand."""
+
+from typing import Any
+
+from shardline_router.api.errors import ApiError, ErrorFormat
+from shardline_router.api.openai.replies import OpenAIErrorReply
+from shardline_router.errors import InvalidRequest, PromptTooLong
+
+_STATUSES = {422: 400, 424: 500}
+_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+
+
+class BatchSizeExceeded(InvalidRequest):
+    error_type = "batch size exceeded"
+
+
+class SuffixNotSupported(InvalidRequest):
+    error_type = "suffix not supported"
+
+
+def _render(error: ApiError) -> tuple[int, dict[str, Any]]:
+    status = _STATUSES.get(error.status, error.status)
+    message, code = error.message, _CODES.get(status)
+    if isinstance(error.cause, PromptTooLong):
+        # LiteLLM and LangChain recognise an overflow by these phrases, and not by the code.
+        message = f"The prompt is too long (length limit exceeded): {error.cause.detail}"
+        code = "context_length_exceeded"
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    details = {"message": message, "type": kind, "param": error.param, "code": code}
+    return status, {"error": details, "error_type": error.error_type}
+
+
+ERRORS = ErrorFormat(OpenAIErrorReply, _render)

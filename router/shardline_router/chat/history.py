@@ -1,0 +1,135 @@
+"""Rewrites OpenAI's messages into what a given template can render. The messages handed in are left as they are."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from shardline_router.chat.abilities import Abilities
+from shardline_router.chat.formats import CallFormat, ToolCall, generic_result
+from shardline_router.chat.template import Message
+
+
+def with_native_calls(messages: Sequence[Message], form: CallFormat, parallel: bool) -> list[Message]:
+    """Give calls the shape that templates expect: arguments as an object, and ids of the length they insist on."""
+    rewritten = []
+    for message in messages:
+        message = dict(message)
+        if "tool_calls" in message:
+            message["tool_calls"] = [
+                {**call, "id": _call_id(call["id"], form), "function": _parsed(call["function"])}
+                for call in message["tool_calls"]
+            ]
+        if "tool_call_id" in message:
+            message["tool_call_id"] = _call_id(message["tool_call_id"], form)
+        rewritten.append(message)
+    return rewritten if parallel else _one_call_a_message(rewritten)
+
+
+def with_calls_as_text(messages: Sequence[Message], form: CallFormat) -> list[Message]:
+    """Write calls as the model would have written them, and their results as what the user said next."""
+    rewritten: list[Message] = []
+    names: dict[str, str] = {}
+    follows_result = False
+    for message in messages:
+        is_result = message["role"] == "tool"
+        if "tool_calls" in message:
+            names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
+            text = form.write([_as_text(call["function"]) for call in message["tool_calls"]])
+            message = {name: value for name, value in message.items() if name != "tool_calls"}
+            message["content"] = joined(message["content"], "\n", text)
+        elif is_result:
+            label = generic_result(names.get(message.get("tool_call_id", ""), message.get("name")))
+            message = {"role": "user", "content": joined(label, " ", message["content"])}
+        # Many templates insist that the user and the assistant take turns.
+        if (
+            message["role"] == "user"
+            and (is_result or follows_result)
+            and rewritten
+            and rewritten[-1]["role"] == "user"
+        ):
+            message = {"role": "user", "content": joined(rewritten.pop()["content"], "\n", message["content"])}
+        rewritten.append(message)
+        follows_result = is_result
+    return rewritten
+
+
+def with_instructions(messages: Sequence[Message], instructions: str, system_role: bool) -> list[Message]:
+    first, *rest = messages
+    if first["role"] in ("system", "developer"):
+        return [{**first, "content": joined(first["content"], "\n\n", instructions)}, *rest]
+    if system_role:
+        return [{"role": "system", "content": instructions}, *messages]
+    return [{**first, "content": joined(instructions, "\n\n", first["content"])}, *rest]
+
+
+def for_template(message: Message, abilities: Abilities) -> Message:
+    """Settle the role and the form of the content. Images that the template does not know become markup."""
+    content = message["content"]
+    has_images = not isinstance(content, str) and any(part["type"] == "image" for part in content)
+    if abilities.needs_parts or (has_images and abilities.image_token):
+        content = _parts(content)
+    elif not isinstance(content, str):
+        content = "".join(part["text"] if part["type"] == "text" else image_markup(part["url"]) for part in content)
+    role = "system" if message["role"] == "developer" and not abilities.developer_role else message["role"]
+    # Some templates know reasoning by this name.
+    thinking = {"thinking": message["reasoning_content"]} if "reasoning_content" in message else {}
+    return {**message, **thinking, "role": role, "content": content}
+
+
+def image_markup(url: str) -> str:
+    return f"![]({url.replace(')', '%29')})"
+
+
+def joined(first: str | list[Any], separator: str, second: str | list[Any]) -> str | list[Any]:
+    """Join two contents, each a text or a list of parts."""
+    if not first or not second:
+        return first or second
+    if isinstance(first, str) and isinstance(second, str):
+        return first + separator + second
+    return [*_parts(first), *_parts(separator), *_parts(second)]
+
+
+def _parts(content: str | list[Any]) -> list[Any]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _parsed(function: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(function["arguments"], str):
+        return function
+    try:
+        return {**function, "arguments": json.loads(function["arguments"] or "{}")}
+    except (ValueError, RecursionError):
+        # A call that was cut off is still part of the conversation.
+        return function
+
+
+def _as_text(function: dict[str, Any]) -> ToolCall:
+    arguments = function["arguments"] or "{}"
+    return ToolCall(
+        function["name"], arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    )
+
+
+def _call_id(given: str, form: CallFormat) -> str:
+    if form.id_length is None or (len(given) == form.id_length and given.isalnum()):
+        return given
+    return hashlib.sha256(given.encode()).hexdigest()[: form.id_length]
+
+
+def _one_call_a_message(messages: Sequence[Message]) -> list[Message]:
+    """Split parallel calls into a message each, followed by its result."""
+    rewritten: list[Message] = []
+    waiting: dict[str, Message] = {}
+    for message in messages:
+        if message["role"] != "tool":
+            rewritten += waiting.values()
+            waiting = {}
+        if len(calls := message.get("tool_calls", ())) > 1:
+            rewritten.append({**message, "tool_calls": calls[:1]})
+            waiting = {call["id"]: {"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]}
+            continue
+        if message.get("tool_call_id") in waiting:
+            rewritten.append(waiting.pop(message["tool_call_id"]))
+        rewritten.append(message)
+    return rewritten + list(waiting.values())
