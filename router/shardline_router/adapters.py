@@ -57,9 +57,9 @@ class Adapters:
     def names(self) -> list[str]:
         return self._sources.names()
 
-    def knows(self, name: str) -> bool:
+    async def knows(self, name: str) -> bool:
         """Whether `name` is an adapter's, or could be that of one on the Hub."""
-        return self._sources.knows(name)
+        return await asyncio.to_thread(self._sources.knows, name)
 
     async def preload(self) -> None:
         """Load every listed adapter once, so that a bad one stops the launch."""

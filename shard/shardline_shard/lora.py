@@ -1,0 +1,84 @@
+"""Adapter slots: room for low-rank updates beside every linear layer, which can be filled while steps run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardline_common.settings import ShardSettings
+from shardline_shard.lora_files import Update, read_adapter
+from shardline_shard.models.interface import Model
+from shardline_shard.models.layers import Part
+from shardline_shard.ops.interface import LoraBank, Ops
+from shardline_shard.parallel import Group
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    part: Part
+    bank: LoraBank
+
+
+class Adapters:
+    """Gives a bank to each part of the model's linears. Create it before any step is recorded.
+
+    An update is split as its matrix is. Where ranks divide the outputs, each has all of `down` and its rows of `up`;
+    where they divide the inputs, its columns of `down` and all of `up`, and the layer's own all-reduce adds them up.
+    """
+
+    def __init__(self, model: Model, ops: Ops[Any, Any], group: Group, settings: ShardSettings) -> None:
+        self._slots, self._max_rank, self._dtype = settings.max_loaded_adapters, settings.max_lora_rank, ops.dtype
+        self._targets: list[Target] = []
+        count = sum(len(linear.parts) for linear in model.linears)
+        # A row for each bank, so that one write switches a slot in all of them.
+        self._ranks = torch.zeros(count, self._slots + 1, dtype=torch.int32, device=ops.device)
+        self._scales = torch.zeros(count, self._slots + 1, device=ops.device)
+
+        def room(width: int) -> Tensor:
+            # On the host, a page takes no memory until an adapter is written to it.
+            return torch.empty(self._slots + 1, self._max_rank, width, dtype=ops.dtype, device=ops.device)
+
+        for linear in model.linears:
+            start = 0
+            for part in linear.parts:
+                index, outputs = len(self._targets), sum(map(len, part.outputs))
+                bank = LoraBank(room(len(part.inputs)), room(outputs), self._ranks[index], self._scales[index])
+                self._targets.append(Target(part, bank))
+                linear.lora.append((slice(start, start + outputs), bank))
+                start += outputs
+        self._shapes = {target.part.module: target.part.shape for target in self._targets}
+
+    @torch.inference_mode()
+    def load(self, slot: int, name: str, path: str) -> None:
+        """Fill a slot that no sequence uses, from any thread. For a bad adapter, empty it and raise ValueError."""
+        if not 1 <= slot <= self._slots:
+            raise ValueError(f"there is no adapter slot {slot}; they run from 1 to {self._slots}")
+        self._ranks[:, slot] = 0
+        try:
+            updates = {module: self._checked(module, update) for module, update in read_adapter(Path(path)).items()}
+        except ValueError as error:
+            raise ValueError(f"adapter {name!r} cannot be served: {error}") from error
+        ranks, scales = [0] * len(self._targets), [0.0] * len(self._targets)
+        for index, target in enumerate(self._targets):
+            if (update := updates.get(target.part.module)) is not None:
+                ranks[index], scales[index] = len(update.down), update.scale
+                target.bank.down[slot, : ranks[index]] = update.down[:, target.part.columns]
+                target.bank.up[slot, : ranks[index]] = update.up[target.part.rows].T
+        self._scales[:, slot] = torch.tensor(scales)
+        self._ranks[:, slot] = torch.tensor(ranks)
+
+    def _checked(self, module: str, update: Update) -> Update:
+        """Return the update in the model's type. All of it is checked, so that every rank decides alike."""
+        if module not in self._shapes:
+            kinds = sorted({known.rpartition(".")[2] for known in self._shapes})
+            raise ValueError(f"it changes {module}, but adapters apply only to this model's {', '.join(kinds)} layers")
+        if (shape := (len(update.up), update.down.shape[1])) != self._shapes[module]:
+            raise ValueError(f"it is for another model: its {module} is {shape}, and this one's {self._shapes[module]}")
+        if len(update.down) > self._max_rank:
+            raise ValueError(f"its {module} has rank {len(update.down)}, above --max-lora-rank {self._max_rank}")
+        down, up = update.down.to(self._dtype), update.up.to(self._dtype)
+        if not (down.isfinite().all() and up.isfinite().all()):
+            raise ValueError(f"its weights for {module} are not all finite in {self._dtype}")
+        return Update(down, up, update.scale)

@@ -1,0 +1,128 @@
+"""Reading a LoRA adapter in PEFT's layout. Everything that cannot be served exactly raises ValueError."""
+
+import json
+import math
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import regex
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+UNSUPPORTED = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "lora_bias",
+    "modules_to_save",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_bdlora",
+    "use_dora",
+    "use_qalora",
+)
+CHANGES_THE_BASE = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
+"""Adapters that were initialised so belong to base weights that the initialisation changed."""
+TENSOR_NAME = regex.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+PATTERN_SECONDS = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """Adds `scale * up @ down` to a matrix."""
+
+    down: Tensor
+    """`[rank, inputs]`"""
+    up: Tensor
+    """`[outputs, rank]`"""
+    scale: float
+
+
+def read_adapter(directory: Path) -> dict[str, Update]:
+    """Return the update of each module that the adapter changes, by the module's name."""
+    config = _read_config(directory / "adapter_config.json")
+    halves: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in _read_tensors(directory).items():
+        if (match := TENSOR_NAME.fullmatch(name)) is None:
+            raise ValueError(f"it has the tensor {name}, but only lora_A and lora_B of linear layers are supported")
+        if not (isinstance(tensor, Tensor) and tensor.ndim == 2 and tensor.is_floating_point()):
+            raise ValueError(f"{name} is not a floating-point matrix")
+        halves.setdefault(match[1], {})[match[2]] = tensor
+    if not halves:
+        raise ValueError("it has no tensors")
+    return {module: _update(module, pair, config) for module, pair in halves.items()}
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"{file.name} cannot be read: {getattr(error, 'strerror', error)}") from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{file.name} does not hold a JSON object")
+    if config.get("peft_type", "LORA") != "LORA":
+        raise ValueError(f"its peft_type is {config['peft_type']}, and only LORA is supported")
+    for feature in UNSUPPORTED:
+        if config.get(feature):
+            raise ValueError(f"it sets {feature}, which is not supported")
+    if config.get("bias", "none") != "none":
+        raise ValueError("it trains the model's biases, which is not supported")
+    if str(start := config.get("init_lora_weights")).lower().startswith(CHANGES_THE_BASE):
+        raise ValueError(f"it was initialised with {start}, which changes the base model; convert it to plain LoRA")
+    return config
+
+
+def _read_tensors(directory: Path) -> Mapping[str, Any]:
+    safe, pickled = directory / "adapter_model.safetensors", directory / "adapter_model.bin"
+    if not (safe.is_file() or pickled.is_file()):
+        raise ValueError(f"it has neither {safe.name} nor {pickled.name}")
+    try:
+        if safe.is_file():
+            # Not mapped: a file that is overwritten under a mapping would end the whole process.
+            with safe_open(safe, "pt", backend="pread") as file:
+                return {name: file.get_tensor(name) for name in file.offset_keys()}
+        tensors = torch.load(pickled, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(f"{pickled.name} is damaged, or holds more than tensors") from error
+    except (OSError, EOFError, LookupError, RuntimeError, SafetensorError) as error:
+        raise ValueError(f"its weights cannot be read: {error}") from error
+    if not (isinstance(tensors, Mapping) and all(isinstance(name, str) for name in tensors)):
+        raise ValueError(f"{pickled.name} does not hold tensors by name")
+    return tensors
+
+
+def _update(module: str, pair: Mapping[str, Tensor], config: Mapping[str, Any]) -> Update:
+    if len(pair) != 2:
+        raise ValueError(f"it has only one of lora_A and lora_B for {module}")
+    down, up = pair["A"], pair["B"]
+    rank = _setting(config, "r", "rank_pattern", module)
+    if not 0 < rank == down.shape[0] == up.shape[1]:
+        raise ValueError(
+            f"its config gives {module} rank {rank:g}, but lora_A is {list(down.shape)} and lora_B {list(up.shape)}"
+        )
+    alpha = _setting(config, "lora_alpha", "alpha_pattern", module)
+    return Update(down, up, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+
+
+def _setting(config: Mapping[str, Any], general: str, by_module: str, module: str) -> float:
+    """Return the value of the first pattern that matches whole components at the end of the module's name."""
+    patterns = config.get(by_module) or {}
+    if not isinstance(patterns, dict):
+        raise ValueError(f"its {by_module} is not a JSON object")
+    value = patterns.get(module, config.get(general, 8))
+    for pattern in patterns:
+        try:
+            # Unlike `re`, this has a time limit and lets the engine's thread run meanwhile.
+            if regex.match(rf"(.*\.)?({pattern})$", module, timeout=PATTERN_SECONDS, concurrent=True):
+                value = patterns[pattern]
+                break
+        except (regex.error, TimeoutError, RecursionError) as error:
+            raise ValueError(f"{pattern!r} in its {by_module} cannot be matched: {error}") from error
+    if not isinstance(value, int | float) or not abs(value) <= torch.finfo(torch.float32).max:
+        raise ValueError(f"its {general} for {module} is {value!r}, which is not a finite number")
+    return float(value)
