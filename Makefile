@@ -26,6 +26,7 @@ unit: install
 	HF_HUB_OFFLINE=1 $(BIN)/pytest tests --numprocesses 2 $(ARGS)
 
 integration: install
+	$(BIN)/python -m tests.clients
 	$(BIN)/pytest integration-tests $(ARGS)
 
 bench: install

@@ -6,20 +6,24 @@ with Shards(checkpoint, ranks=2) as shards:
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
+from queue import SimpleQueue
 
+import grpc
 import numpy as np
 import torch
 from torch import distributed
 
 from shardline_common.settings import ShardSettings
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_proto.v1.generate_pb2_grpc import GenerateStub
 from shardline_shard.models import load_model
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.parallel import Group
-from shardline_shard.service import describe
+from shardline_shard.service import SECRET_METADATA, GenerateService, describe, make_server
 from shardline_shard.speculation.costs import Costs
 from shardline_shard.startup import Assembly
 
@@ -105,7 +109,7 @@ class Answer:
 
 
 class Shards:
-    """`make_ops` is called once for each rank. Other keywords are `ShardSettings`; speculation is off unless asked for."""
+    """`make_ops` is called for each rank. Other keywords are `ShardSettings`; speculation is off unless asked for."""
 
     def __init__(self, model_path, ranks=1, make_ops=cpu_ops, blocks=256, **settings):
         defaults = {"tokenizer_path": str(Path(model_path) / "tokenizer.json"), "speculate": 0, "dtype": "float32"}
@@ -169,3 +173,33 @@ class Shards:
             message = pb.StepRequest()
         self.step(pb.StepRequest(release=range(len(admits))))
         return answers
+
+
+class ServedShards(Shards):
+    """The same, with each rank behind the real gRPC service."""
+
+    def __init__(self, model_path, secret=None, **arguments):
+        super().__init__(model_path, **arguments)
+        self._exits = ExitStack()
+        self._outboxes = [SimpleQueue() for _ in self.engines]
+        self.services = [GenerateService(engine, self.info, secret=secret) for engine in self.engines]
+        self.stubs, self.streams = [], []
+        for service, outbox in zip(self.services, self._outboxes, strict=True):
+            server, port = make_server(service, "127.0.0.1:0")
+            server.start()
+            channel = self._exits.enter_context(grpc.insecure_channel(f"127.0.0.1:{port}"))
+            self._exits.callback(lambda server=server: server.stop(grace=10).wait())
+            self.stubs.append(GenerateStub(channel))
+            metadata = [] if secret is None else [(SECRET_METADATA, secret)]
+            self.streams.append(self.stubs[-1].Step(iter(outbox.get, None), metadata=metadata))
+
+    def __exit__(self, *details):
+        for outbox in self._outboxes:
+            outbox.put(None)
+        self._exits.close()
+        super().__exit__(*details)
+
+    def step(self, message):
+        for outbox in self._outboxes:
+            outbox.put(message)
+        return next(self.streams[0])

@@ -149,7 +149,7 @@ class Engine:
         return chunks
 
     def _share(self, grants: list[tuple[Sequence, int]], chunks: list[Chunk]) -> list[Chunk]:
-        """Give every rank the chunks of rank 0, in the step's one broadcast: three numbers and the ids of each grant."""
+        """Give every rank the chunks of rank 0, in the step's one broadcast: for each grant, three numbers and ids."""
         message = np.zeros(sum(3 + max_rows for _, max_rows in grants), np.int32)
         own = {chunk.sequence: chunk for chunk in chunks}
         parts = np.split(message, np.cumsum([3 + max_rows for _, max_rows in grants]))

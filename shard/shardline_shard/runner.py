@@ -28,7 +28,7 @@ class Capacity:
     blocks: int
     cache_dtype: torch.dtype
     buckets: tuple[int, ...] = ()
-    """The row counts, ascending, to which decode and verification steps are padded and for which they are recorded."""
+    """The ascending row counts that are recorded. Decode and verification steps are padded to the next one."""
 
 
 class Runner:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from shardline_common.errors import LaunchError
+from shardline_common.memory import available_memory
 from shardline_common.settings import ShardSettings
 from shardline_shard import warmup
 from shardline_shard.engine import Engine
-from shardline_shard.memory import free_gpu_bytes, free_host_bytes
 from shardline_shard.models import load_model
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import Ops
@@ -132,7 +132,7 @@ def host_room(assembly: Assembly) -> int:
     settings, capacity = assembly.settings, assembly.capacity(0)
     assembly.group.gather_text("")  # wait until the weights of every rank count as used
     logits = 3 * 4 * assembly.model.facts.vocab_size * warmup.most_samples(capacity.sequences, capacity.drafts)
-    return int(HOST_SHARE * (free_host_bytes() - HOST_RESERVE - logits) / settings.local_world_size)
+    return int(HOST_SHARE * (available_memory() - HOST_RESERVE - logits) / settings.local_world_size)
 
 
 def gpu_room(assembly: Assembly) -> int:
@@ -140,11 +140,12 @@ def gpu_room(assembly: Assembly) -> int:
     settings = assembly.settings
     trial = assembly.engine(blocks=1)
     warmup.run_largest(trial, adapters=settings.max_loaded_adapters > 0)
-    free = free_gpu_bytes(assembly.ops.device, settings.cuda_memory_fraction)
+    free, total = torch.cuda.mem_get_info(assembly.ops.device)  # what torch holds for reuse counts as taken
     del trial
     gc.collect()
     torch.cuda.empty_cache()
-    return free - GPU_RESERVE - VISION_RESERVE * assembly.model.facts.accepts_images
+    left_to_others = int((1 - settings.cuda_memory_fraction) * total)
+    return free - left_to_others - GPU_RESERVE - VISION_RESERVE * assembly.model.facts.accepts_images
 
 
 def count_blocks(assembly: Assembly, room: int) -> int:

@@ -38,7 +38,7 @@ class DraftModelSpeculator:
     name = "draft"
 
     def __init__(self, runner: Runner, vocabulary: int) -> None:
-        """The two models share a tokenizer, but may pad their vocabularies differently; `vocabulary` is the target's."""
+        """The models share a tokenizer, but may pad their vocabularies differently; `vocabulary` is the target's."""
         self.runner, self._vocabulary = runner, vocabulary
         self._progress: WeakKeyDictionary[Sequence, Progress] = WeakKeyDictionary()
 

@@ -32,7 +32,7 @@ class Luck:
         self._weights = [self.PRIOR_WEIGHT] * len(priors)
 
     def chances(self, first: int, count: int) -> list[float]:
-        """The chances of a run of guesses in situations `first`, `first + 1`, ...; the last one stands for all later."""
+        """The chances of a run of guesses in situations `first`, `first + 1`, ...; the last stands for all later."""
         chances, chance, last = [], 1.0, len(self._rates) - 1
         for situation in range(first, first + count):
             chance *= self._rates[min(situation, last)]
