@@ -30,6 +30,10 @@ class Children:
     def names(self) -> list[str]:
         return list(self._processes)
 
+    def set_default(self, variable: str, value: str) -> None:
+        """Give later children a variable, unless the operator has set it."""
+        self._environment.setdefault(variable, value)
+
     def start(self, command: Command) -> None:
         """Call this from the main thread: Linux sends the parent-death signal when the spawning thread ends."""
         ours, theirs = socket.socketpair()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from shardline_common import logs
 from shardline_common.errors import LaunchError
-from shardline_launcher import host, plan
+from shardline_launcher import bench, host, plan
 from shardline_launcher.flags import Options
 from shardline_launcher.options import UsageError, add_flags, read_options, settle
 from shardline_launcher.supervisor import Supervisor
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 _VARIABLES_NOTE = "Each flag also reads the environment variable of its name: --max-total-tokens is MAX_TOTAL_TOKENS."
 _SERVE = "Download a model if need be, and serve it over HTTP."
 _DOWNLOAD = "Fill the cache with what `shardline serve` needs for the same flags, and exit."
+_BENCH = "Measure a running server at several numbers of concurrent clients."
 _SAGEMAKER_PORT = "8080"
 
 
@@ -36,8 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     _describe(download, _DOWNLOAD)
     download.add_argument("model", nargs="?", metavar="MODEL_ID", help="The same as --model-id.")
     download.usage = "%(prog)s [MODEL_ID] [flags]"
+    bench.add_flags(commands.add_parser("bench", help=_BENCH, description=_BENCH))
 
     arguments = parser.parse_args(argv)
+    if arguments.command == "bench":
+        return bench.run(arguments)
     if arguments.command == "download" and arguments.model:
         arguments.model_id = arguments.model
     return _run(serve if arguments.command == "serve" else download, arguments, os.environ)

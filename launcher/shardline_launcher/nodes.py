@@ -14,6 +14,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from shardline_launcher import host
 from shardline_launcher.events import Events, Failed, Received
 from shardline_launcher.flags import Options
@@ -35,6 +37,7 @@ class _Link:
             if hasattr(socket, name):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         self.connection = connection
+        self.local_address: str = connection.getsockname()[0]
         self._lines = connection.makefile("rb")
 
     def send(self, message: dict[str, Any]) -> None:
@@ -76,6 +79,12 @@ class Nodes:
         if address in ("localhost", "127.0.0.1", "::1"):
             return "127.0.0.1" if address == "localhost" else address
         return "::" if ":" in address else "0.0.0.0"
+
+    def interface(self) -> str | None:
+        """The network interface over which the peers were reached."""
+        addresses = {link.local_address for link in self._links.values()}
+        owners = {name for name, bound in psutil.net_if_addrs().items() if addresses & {item.address for item in bound}}
+        return owners.pop() if len(owners) == 1 else None
 
     def send(self, **message: Any) -> None:
         """Tell every peer, also those that join later."""

@@ -106,6 +106,9 @@ class Supervisor:
             _check_agreement(terms, self._terms)
             self._rendezvous_port = host.check_port(self._nodes.bind_address, 0, "--master-addr")
             self._nodes.send(rendezvous_port=self._rendezvous_port)
+        # Left alone, gloo offers the address of the host's name, which is often a loopback address.
+        if interface := self._nodes.interface():
+            self._children.set_default("GLOO_SOCKET_IFNAME", interface)
         return f"tcp://{host.authority(options.master_addr, self._rendezvous_port or 0)}"
 
     def _wait(self, done: Callable[[], bool], waiting_for: str | None = None) -> None:

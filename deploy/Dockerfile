@@ -1,0 +1,39 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t shardline .
+#   docker build -f deploy/Dockerfile -t shardline:cpu --build-arg DEVICE=cpu .
+ARG DEVICE=cuda
+
+FROM python:3.11-slim-bookworm AS base
+ENV PATH=/opt/shardline/bin:$PATH
+
+FROM base AS build
+ARG DEVICE
+ENV PIP_NO_CACHE_DIR=1
+RUN apt-get update && apt-get install --yes --no-install-recommends g++
+RUN python -m venv /opt/shardline
+WORKDIR /source
+COPY constraints.txt .
+# torch gets a layer of its own, which a change to the source leaves alone. Its default build brings CUDA, NCCL and Triton.
+RUN if [ "$DEVICE" = cpu ]; then index="--extra-index-url https://download.pytorch.org/whl/cpu"; fi \
+    && pip install --constraint constraints.txt $index torch
+COPY . .
+# Installing succeeds without the C++ kernels, and an image must not.
+RUN pip install --constraint constraints.txt . \
+    && python -P -c "import torch; from shardline_shard.ops.cpu import CpuOps; CpuOps(torch.float32)"
+
+FROM base AS cpu
+
+FROM base AS cuda
+# Triton compiles a small C launcher for each kernel at run time.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Where Google's device plugin mounts the driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+FROM ${DEVICE}
+COPY --from=build /opt/shardline /opt/shardline
+# The cache, the port and the user are those of TGI's image, so that its volumes and probes fit. Any user can run it.
+RUN install --directory --mode 1777 /data
+ENV HF_HOME=/data PORT=80
+EXPOSE 80
+ENTRYPOINT ["text-generation-launcher"]
