@@ -1,0 +1,73 @@
+"""The router process: connect to the shards, serve until told to stop, drain."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+from collections.abc import Awaitable
+
+import uvloop
+
+from shardline_common import lifeline, logs
+from shardline_common.errors import LaunchError
+from shardline_common.settings import RouterSettings
+from shardline_router.api.server import serving
+from shardline_router.service import Service
+from shardline_router.shards import GrpcShards
+from shardline_router.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+async def run(settings: RouterSettings) -> None:
+    tokenizer = Tokenizer(settings)
+    shards = await GrpcShards.connect(settings.shard_address)
+    try:
+        async with Service(settings, tokenizer, shards) as service:
+            await serve(service)
+        if service.failure:
+            raise LaunchError(f"The server cannot go on: {service.failure}.")
+        await shards.finish()
+    finally:
+        await shards.close()
+
+
+async def serve(service: Service) -> None:
+    # Until now there was nothing to drain, and the signals had their default effect.
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serving(service):
+        # What exists by now lives for ever. Scanning it in every full collection would pause all the streams.
+        gc.freeze()
+        limits = service.limits
+        logger.info(
+            "Connected",
+            extra={"max_input_tokens": limits.max_input_tokens, "max_total_tokens": limits.max_total_tokens},
+        )
+        lifeline.report_ready()
+        await first_of(stop.wait(), service.stopped())
+        if not service.failure:
+            logger.info("Draining: finishing the requests that were accepted")
+            await first_of(service.drain(), service.stopped())
+
+
+async def first_of(*waits: Awaitable[object]) -> None:
+    _, pending = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+
+
+def main() -> None:
+    lifeline.exit_with_launcher()
+    settings = RouterSettings.from_environment()
+    logs.configure(settings, "router")
+    # Each text is encoded on a worker thread already; a second pool would only take cores from the model.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    with lifeline.reporting_failure():
+        uvloop.run(run(settings))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""The blocks of the KV cache: who uses them, which prefixes they hold, and which to give up first."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+def block_hash(parent: bytes, token_ids: Sequence[int], salt: bytes) -> bytes:
+    """Name a full block by all that its keys and values depend on. A collision would leak one prompt into another."""
+    return hashlib.sha256(parent + array("I", token_ids).tobytes() + salt).digest()
+
+
+class BlockPool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._references: dict[int, int] = {}
+        self._untouched = 0  # blocks from this id on have never been used, and take no memory yet
+        self._empty: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # published and unused; least recently used first
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._references)
+
+    @property
+    def cached(self) -> int:
+        """Blocks that nobody uses, kept for their prefix."""
+        return len(self._idle)
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._references)
+
+    def allocate(self, count: int) -> list[int]:
+        """Take `count` blocks, at most `available`. Prefixes are evicted last."""
+        blocks = [self._take() for _ in range(count)]
+        self._references.update(dict.fromkeys(blocks, 1))
+        return blocks
+
+    def match(self, hashes: Sequence[bytes]) -> list[int]:
+        """The published blocks for as many leading `hashes` as have one."""
+        blocks = []
+        for name in hashes:
+            block = self._by_hash.get(name)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def count_idle(self, blocks: Sequence[int]) -> int:
+        """By how much sharing these would lower `available`."""
+        return sum(block in self._idle for block in blocks)
+
+    def share(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._references[block] = self._references.get(block, 0) + 1
+
+    def publish(self, block: int, name: bytes) -> None:
+        """Offer a full block to later sequences, unless another block already holds the same."""
+        if name not in self._by_hash:
+            self._by_hash[name] = block
+            self._hashes[block] = name
+
+    def free(self, blocks: Sequence[int]) -> None:
+        # Backwards, so that a prefix is evicted from its end and what is left of it can still be matched.
+        for block in reversed(blocks):
+            self._references[block] -= 1
+            if self._references[block]:
+                continue
+            del self._references[block]
+            if block in self._hashes:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+
+    def _take(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        if self._untouched < self.size:
+            self._untouched += 1
+            return self._untouched - 1
+        block, _ = self._idle.popitem(last=False)
+        del self._by_hash[self._hashes.pop(block)]
+        return block
