@@ -67,7 +67,7 @@ def template_source(service: Service) -> str | None:
 
 
 async def _request(call: Call, body: ChatRequest) -> tuple[Request, Turn]:
-    shared = shared_request(call, body)
+    shared = await shared_request(call, body)
     turn = await call.service.offload(_turn, call.service, body)
     request = replace(
         shared,

@@ -8,7 +8,7 @@ from shardline_router.request import ANY_JSON_OBJECT, Grammar, JsonSchema, Regex
 MOST_BIAS = 100
 
 
-def shared_request(call: Call, body: GenerationBody, *, may_only_score: bool = False) -> Request:
+async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bool = False) -> Request:
     """Return the request without its prompt. The service checks the ranges that all dialects have in common."""
     if body.stream and (body.best_of or 0) > body.n:
         raise InvalidRequest(
@@ -16,9 +16,10 @@ def shared_request(call: Call, body: GenerationBody, *, may_only_score: bool = F
         )
     if isinstance(body.logit_bias, list) and body.logit_bias:
         call.ignore(["logit_bias"])
+    is_adapter = body.model and body.model != call.settings.model_id and await call.service.adapters.knows(body.model)
     return Request(
         prompt="",
-        adapter_id=body.model if body.model and call.service.adapters.knows(body.model) else None,
+        adapter_id=body.model if is_adapter else None,
         sampling=_sampling(body),
         grammar=answer_grammar(body),
         n=body.n,

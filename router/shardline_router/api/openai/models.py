@@ -15,7 +15,7 @@ async def list_models(call: Call) -> web.Response:
 
 async def retrieve_model(call: Call) -> web.Response:
     name = call.http.match_info["model"]
-    if name != call.settings.model_id and not call.service.adapters.knows(name):
+    if name != call.settings.model_id and not await call.service.adapters.knows(name):
         raise ApiError(404, "not_found", f"There is no model {name[:200]!r} here; /v1/models lists them", "model")
     return call.json(_card(call, name))
 

@@ -19,7 +19,7 @@ from shardline_router.tokenizer import Tokenizer
 
 
 async def completions(call: Call, body: CompletionRequest) -> web.StreamResponse:
-    requests = _requests(call, body)
+    requests = await _requests(call, body)
     envelope = Envelope(call, requests, id_prefix="cmpl", kind="text_completion")
     writers: dict[int, _ChoiceWriter] = {}
 
@@ -48,7 +48,7 @@ async def completions(call: Call, body: CompletionRequest) -> web.StreamResponse
     return envelope.reply(results, await call.service.offload(whole, results) if is_large else whole(results))
 
 
-def _requests(call: Call, body: CompletionRequest) -> list[Request]:
+async def _requests(call: Call, body: CompletionRequest) -> list[Request]:
     if body.suffix:
         raise SuffixNotSupported("`suffix` is not supported; write the model's infilling tokens in `prompt`", "suffix")
     if not body.prompt:
@@ -61,7 +61,7 @@ def _requests(call: Call, body: CompletionRequest) -> list[Request]:
         )
     if not all(prompts):
         raise InvalidRequest("no prompt in `prompt` can be empty", "prompt")
-    shared = shared_request(call, body, may_only_score=body.echo)
+    shared = await shared_request(call, body, may_only_score=body.echo)
     scores_prompt = body.echo and body.logprobs is not None
     return [
         replace(
