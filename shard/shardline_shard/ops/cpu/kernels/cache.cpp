@@ -1,0 +1,53 @@
+// Rotating queries and keys, and writing keys and values to their slots.
+#include "cache.h"
+
+#include "pointwise.h"
+
+namespace {
+
+void rotate(const RotateAndStore& call, Index row, float* head, const Norm& norm) {
+    if (norm.weight) normalize(head, head, call.cache.width, norm);
+    if (!call.table.data) return;
+    const float* angles = call.table[call.positions[row]];
+    const Index n = call.turning;
+    for_vectors(n, [&](Index i, int count) INLINED {
+        const Floats cos = load(angles + i, count), sin = load(angles + n + i, count);
+        const Floats first = load(head + i, count), second = load(head + n + i, count);
+        store(head + i, first * cos - second * sin, count);
+        store(head + n + i, second * cos + first * sin, count);
+    });
+}
+
+template <class T>
+void store_head(const Cache& cache, Index slot, Index head, const float* key, const float* value) {
+    constexpr int DEPTH = Pages<T>::DEPTH;
+    const Pages<T> pages(cache);
+    const Index place = slot % BLOCK;
+    T* keys = pages.keys(slot / BLOCK, head) + place * DEPTH;
+    T* values = pages.values(slot / BLOCK, head) + place / DEPTH * DEPTH * pages.width + place % DEPTH;
+    for (Index i = 0; i < pages.width; i += LANES) {
+        T narrow[LANES];
+        store(narrow, load(key + i, cache.width - i));
+        for (int j = 0; j < LANES; j += DEPTH) std::memcpy(keys + (i + j) * BLOCK, narrow + j, DEPTH * sizeof(T));
+        store(narrow, load(value + i, cache.width - i));
+        for (int j = 0; j < LANES; j++) values[(i + j) * DEPTH] = narrow[j];
+    }
+}
+
+}  // namespace
+
+template <>
+void execute(Pool& pool, const RotateAndStore& call) {
+    const Index width = call.cache.width, kv_heads = call.cache.kv_heads;
+    pool.for_rows(call.rows, (call.query_heads + 8 * kv_heads) * width, [&](Index row) {
+        float* queries = call.qkv[row];
+        for (Index head = 0; head < call.query_heads; head++) rotate(call, row, queries + head * width, call.query_norm);
+        for (Index head = 0; head < kv_heads; head++) {
+            float* key = queries + (call.query_heads + head) * width;
+            rotate(call, row, key, call.key_norm);
+            with_type(call.cache.type, [&](auto type) {
+                store_head<decltype(type)>(call.cache, call.slots[row], head, key, key + kv_heads * width);
+            });
+        }
+    });
+}

@@ -1,0 +1,192 @@
+// The arguments of each kernel. `ops.py` writes them as 64-bit words in this order, so every field is 64 bits wide.
+// `ops/interface.py` says what the ops compute.
+#pragma once
+
+#include "pool.h"
+
+template <class T>
+struct Rows {
+    T* data;
+    Index stride;
+    T* operator[](Index row) const { return data + row * stride; }
+};
+
+enum class Type : Index { F32, BF16, F16, E4M3, E5M2, INT8, INT4, BF12 };
+
+// Call `visit` with a value of the floating-point type that `type` names.
+template <class Visit>
+INLINE void with_type(Type type, Visit visit) {
+    switch (type) {
+        case Type::BF16: return visit(Bf16{});
+        case Type::F16: return visit(Half{});
+        case Type::E4M3: return visit(E4m3{});
+        case Type::E5M2: return visit(E5m2{});
+        default: return visit(float{});
+    }
+}
+
+// A weight too small for BF12; see matrix.h.
+struct Stray {
+    uint32_t input : 27, column : 5;
+    float value;
+};
+
+struct Matrix {
+    Type type;
+    Index outputs, inputs;
+    Index groups;  // of inputs that share a scale; 0 without scales
+    Index exact;   // whether to keep activations in float32 when the values are integers
+    char* panels;
+    const float* scales;  // [panels, groups, PANEL]
+    const float* zeros;   // the same, or null
+    const float* bias;
+    const int32_t* order;
+    const int32_t* stray_starts;  // [panels + 1]
+    Stray* strays;
+};
+
+struct Survey {
+    Rows<const uint16_t> values;
+    Index outputs, inputs;
+    float* scales;
+    int32_t* strays;
+};
+
+struct Pack {
+    Matrix matrix;
+    Rows<const char> values;
+};
+
+struct Activation {
+    enum class Function : Index { NONE, SILU, GELU, GELU_TANH, RELU } function;
+    Index gated;
+};
+
+struct Linear {
+    Index rows;
+    Rows<float> out;
+    Rows<const float> x;
+    Matrix matrix;
+    Activation activation;  // if gated, each half must be whole panels
+};
+
+struct Embed {
+    Index rows;
+    Rows<float> out;
+    const int32_t* ids;
+    Matrix matrix;
+    double scale;
+    Rows<const float> add;
+};
+
+struct Activate {
+    Index rows, width;
+    Rows<float> out;
+    Rows<const float> x;
+    Activation activation;
+};
+
+struct AddLora {
+    Index rows, outputs, inputs;
+    Rows<float> out;
+    Rows<const float> x;
+    Type type;
+    const void* down;
+    Index down_slot_stride, down_stride;
+    const void* up;
+    Index up_slot_stride, up_stride;
+    const int32_t* ranks;
+    const float* scales;
+    const int32_t* slots;
+};
+
+struct Norm {
+    const float* weight;  // null for no norm
+    const float* bias;
+    double eps;
+    Index centered;
+};
+
+struct Normalize {
+    Index rows, width;
+    Rows<float> out;
+    Rows<const float> x;
+    Norm norm;
+    Rows<const float> residual;  // may be null
+    Rows<float> total;
+};
+
+struct Cache {
+    Type type;
+    char* data;
+    Index kv_heads, width;
+};
+
+struct RotateAndStore {
+    Index rows, query_heads;
+    Rows<float> qkv;  // queries and keys are rotated in place
+    const int32_t* positions;
+    const int32_t* slots;
+    Rows<const float> table;
+    Index turning;  // pairs of columns
+    Norm query_norm, key_norm;
+    Cache cache;
+};
+
+struct Attend {
+    Index rows, query_heads;
+    Rows<float> out;
+    Rows<const float> queries;
+    Cache cache;
+    double scale, soft_cap;  // a cap or a window of 0 is off
+    Index causal, window;
+    const float* alibi;
+    Rows<const float> distance_bias;
+    Index reach;
+    Index sequences;
+    const int32_t* row_starts;
+    const int32_t* lengths;
+    const int32_t* block_starts;
+    const int32_t* blocks;
+};
+
+struct Sample {
+    Index rows, vocabulary;
+    int32_t* out;
+    Rows<float> logits;
+    const float* temperature;
+    const int32_t* top_k;
+    const float* top_p;
+    const float* typical_p;
+    Rows<const uint32_t> keys;
+    Rows<const uint32_t> allowed;
+};
+
+struct Score {
+    Index rows, vocabulary, top_n;
+    Rows<const float> logits;
+    const int32_t* ids;
+    float* logprobs;
+    Rows<int32_t> top_ids;
+    Rows<float> top_logprobs;
+};
+
+// Loops that do nothing but read memory, or multiply and add: the limits that the other kernels are measured against.
+struct ReadMemory {
+    const char* data;
+    Index bytes;
+};
+
+struct MultiplyAdd {
+    Type type;
+    Index count;
+};
+
+// In the order of `native.KERNELS`.
+template <class... Calls>
+struct CallList {};
+using AllCalls = CallList<Survey, Pack, Linear, Embed, Activate, AddLora, Normalize, RotateAndStore, Attend, Sample,
+                          Score, ReadMemory, MultiplyAdd>;
+
+template <class Call>
+void execute(Pool& pool, const Call& call);

@@ -1,0 +1,103 @@
+// How weights lie in memory.
+//
+// A matrix is cut into panels of PANEL outputs, with inputs padded to a multiple of PADDING. A panel is read front to
+// back, and a lane always belongs to one output, which therefore adds up its products in the order of the inputs.
+// A panel is a series of units. Each format below says how many bytes and inputs a unit has; its `decode` calls
+// `use(step, left, right)` with the two vectors of operands for each step through those inputs.
+#pragma once
+
+#include "calls.h"
+
+constexpr int PANEL = 2 * LANES, PADDING = 64, VECTOR = sizeof(Words);
+
+INLINE Index padded_inputs(const Matrix& matrix) { return round_up(matrix.inputs, PADDING); }
+
+INLINE Index bits_of(Type type) {
+    constexpr Index bits[] = {32, 16, 16, 8, 8, 8, 4, 12};
+    return bits[Index(type)];
+}
+
+INLINE Index panel_bytes(const Matrix& matrix) { return padded_inputs(matrix) * PANEL * bits_of(matrix.type) / 8; }
+INLINE char* panel_at(const Matrix& matrix, Index panel) { return matrix.panels + panel * panel_bytes(matrix); }
+
+// [inputs, PANEL] of T.
+template <class T>
+struct Plain {
+    using Math = Product<float>;
+    static constexpr int INPUTS = 2, BYTES = 2 * PANEL * sizeof(T);
+
+    template <class Use>
+    static INLINE void decode(const char* unit, Use use) {
+        const T* values = reinterpret_cast<const T*>(unit);
+        use(0, load(values), load(values + LANES));
+        use(1, load(values + PANEL), load(values + PANEL + LANES));
+    }
+};
+
+// [inputs / 2, PANEL, 2] of bfloat16.
+struct Bf16Pairs {
+    using Math = Product<Bf16>;
+    static constexpr int INPUTS = 2, BYTES = 2 * VECTOR;
+
+    template <class Use>
+    static INLINE void decode(const char* unit, Use use) {
+        use_pairs(0, read<Words>(unit), read<Words>(unit + VECTOR), use);
+    }
+
+    template <class Use>
+    static INLINE void use_pairs(int pair, Words left, Words right, Use use) {
+        if constexpr (BF16_DEPTH == 2) {
+            use(pair, left, right);
+        } else {
+            use(2 * pair, Floats(left << 16), Floats(right << 16));
+            use(2 * pair + 1, Floats(left & 0xFFFF0000), Floats(right & 0xFFFF0000));
+        }
+    }
+};
+
+// bfloat16 without loss in 12 bits. Divided by a power of two, its scale, nearly every weight of an output lies in
+// [2^-15, 2), where the top four bits of the exponent are 0111. Three vectors of pairs carry a fourth in those bits.
+// The one weight in thousands that is smaller is stored as STAND_IN, and listed as a `Stray`.
+struct Bf12 {
+    using Math = Product<Bf16>;
+    static constexpr int INPUTS = 4, BYTES = 3 * VECTOR;
+    static constexpr uint32_t SPARE = 0x78007800, FIXED = 0x38003800;
+    static constexpr float STAND_IN = 0x1p-15f;
+
+    static INLINE void encode(char* unit, const Words (&pairs)[4]) {
+        const Words last = pairs[3], top = (last & 0x80008000) >> 1 | (last & 0x07000700) << 3;
+        write(unit, (pairs[0] & ~SPARE) | (last << 11 & SPARE));
+        write(unit + VECTOR, (pairs[1] & ~SPARE) | (last << 7 & SPARE));
+        write(unit + 2 * VECTOR, (pairs[2] & ~SPARE) | top);
+    }
+
+    template <class Use>
+    static INLINE void decode(const char* unit, Use use) {
+        const Words a = read<Words>(unit), b = read<Words>(unit + VECTOR), c = read<Words>(unit + 2 * VECTOR);
+        Bf16Pairs::use_pairs(0, (a & ~SPARE) | FIXED, (b & ~SPARE) | FIXED, use);
+        const Words last = (a & SPARE) >> 11 | (b & SPARE) >> 7 | (c >> 3 & 0x07000700) | (c << 1 & 0x80008000);
+        Bf16Pairs::use_pairs(1, (c & ~SPARE) | FIXED, last | FIXED, use);
+    }
+};
+
+// [inputs / INPUTS, PANEL] of words, which hold unsigned integers: the values plus OFFSET. A shift and a mask leave
+// INTEGER_DEPTH consecutive inputs in the fields that an integer multiply-add reads.
+template <int BITS>
+struct Integers {
+    static constexpr int INPUTS = 32 / BITS, BYTES = 2 * VECTOR, OFFSET = 1 << (BITS - 1);
+    static constexpr uint32_t FIELD = (1 << BITS) - 1, FIELDS = FIELD * (INTEGER_DEPTH == 4 ? 0x01010101 : 0x00010001);
+
+    static constexpr int shift_of(int input) {
+        return input % INTEGER_DEPTH * (32 / INTEGER_DEPTH) + input / INTEGER_DEPTH * BITS;
+    }
+
+    template <class Use>
+    static INLINE void decode(const char* unit, Use use) {
+        const Words left = read<Words>(unit), right = read<Words>(unit + VECTOR);
+        UNROLLED for (int step = 0; step < INPUTS / INTEGER_DEPTH; step++)
+            use(step, left >> step * BITS & FIELDS, right >> step * BITS & FIELDS);
+    }
+};
+
+// Write the weights that half a panel stands for as floats, one vector for each input, `stride` floats apart.
+void unpack(const Matrix& matrix, Index panel, int half, float* out, Index stride);

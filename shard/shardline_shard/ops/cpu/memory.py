@@ -1,0 +1,77 @@
+"""Memory for weights, the cache and activations: page-aligned, on huge pages, and untouched until it is used."""
+
+import mmap
+import weakref
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+HUGE_PAGE = 2 << 20
+Bytes = NDArray[np.uint8]
+
+
+def reserve(size: int) -> Bytes:
+    """Map zeroed memory, which goes back to the system with its last view."""
+    mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = np.frombuffer(mapping, np.uint8)
+    start = -memory.ctypes.data % HUGE_PAGE
+    if size >= HUGE_PAGE:
+        with suppress(AttributeError, OSError):  # a system without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return memory[start : start + size]
+
+
+class Arena:
+    """Lays allocations end to end, so that small ones share huge pages."""
+
+    REGION = 64 << 20
+
+    def __init__(self) -> None:
+        self._left: Bytes = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> Bytes:
+        if size > self.REGION // 2:
+            return reserve(size)
+        if size > len(self._left):
+            self._left = reserve(self.REGION)
+        taken, self._left = self._left[:size], self._left[size + -size % 64 :]
+        return taken
+
+
+@dataclass(slots=True)
+class _Buffer:
+    memory: Bytes
+    user: weakref.ref[NDArray[np.float32]] | None = None
+
+
+class Buffers:
+    """Float32 matrices whose memory is used again once no tensor views it.
+
+    The allocator would hand large ones back to the system, and fault their pages in again for the next layer.
+    """
+
+    def __init__(self) -> None:
+        self._arena = Arena()
+        self._by_size: defaultdict[int, list[_Buffer]] = defaultdict(list)
+
+    def take(self, rows: int, width: int) -> Tensor:
+        size = 1 << max(4 * rows * width - 1, 4095).bit_length()
+        buffers = self._by_size[size]
+        for buffer in buffers:
+            if buffer.user is None or buffer.user() is None:
+                break
+        else:
+            buffers.append(buffer := _Buffer(self._arena.take(size)))
+        array: NDArray[np.float32] = np.ndarray((rows, width), np.float32, buffer.memory)
+        buffer.user = weakref.ref(array)  # the tensor's storage keeps the array alive
+        return torch.from_numpy(array)
+
+    def release_all(self) -> None:
+        for buffers in self._by_size.values():
+            for buffer in buffers:
+                buffer.user = None
