@@ -6,7 +6,7 @@ turns into a well-formed call as soon as it announces one, is all said here.
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,7 @@ class Calls:
 def reply_grammar(
     shape: ReplyShape, answer: Grammar | None, calls: Calls | None, marker_ids: Mapping[str, int]
 ) -> Grammar | None:
-    """`marker_ids` has the markers that the grammar engine takes for special tokens, which no text matches."""
+    """`marker_ids` has the markers that are tokens of their own. No text matches a special token."""
     if calls is None and (answer is None or shape.thinking is Thinking.NEVER):
         return answer
     rules = _Rules(marker_ids)
@@ -42,7 +42,7 @@ def reply_grammar(
     if calls is None or not calls.required:
         options.append("TEXT?" if answer is None else rules.embed(answer))
     if calls is not None and shape.call_format is not None:
-        options += rules.calls(calls, shape.call_format, after="TEXT" if is_free else "")
+        options.append(rules.calls(calls, shape.call_format, after="TEXT" if is_free else ""))
     body = rules.add(" | ".join(options))
 
     if shape.thinking is Thinking.NEVER:
@@ -104,26 +104,23 @@ class _Rules:
         # Free text can also spell the marker out, and a reader of the text cannot tell the difference.
         return f"({after}? {self.literal(text)} | {self.spelled(text, after)})"
 
-    def calls(self, calls: Calls, form: CallFormat, after: str) -> list[str]:
-        """The ways to write calls, after the terminal `after`."""
+    def calls(self, calls: Calls, form: CallFormat, after: str) -> str:
+        """One call or several, after the terminal `after`."""
         endings = {
             name: f"{self.embed(_arguments_schema(name, parameters))} {self.literal(form.tail)}"
             for name, parameters in calls.parameters.items()
         }
-        call = self.add(" | ".join(f"{self.literal(form.head(name))} {ending}" for name, ending in endings.items()))
-        more = f"({self.literal(form.separator)} {call})* " if calls.parallel else ""
-        rest = more + self.literal(form.closing)
 
-        opening = " | ".join(filter(None, map(self.literal, form.openings)))
-        options = [f"{self.marker(form.marker, after)} {f'({opening})' if opening else ''} {call} {rest}"]
+        def call(leads: Sequence[str], write: Callable[[str], str]) -> str:
+            # The lexer never backtracks, so what leads up to the arguments is one literal.
+            ways = (f"{write(lead + form.head(name))} {ending}" for lead in leads for name, ending in endings.items())
+            return self.add(" | ".join(ways))
+
+        first = f"{self.marker(form.marker, after)} {call(form.openings, self.literal)}"
         if form.marker_is_optional:
-            first = " | ".join(
-                f"{self.spelled(opening + form.head(name), after)} {ending}"
-                for opening in form.openings
-                for name, ending in endings.items()
-            )
-            options.append(f"({first}) {rest}")
-        return options
+            first += f" | {call(form.openings, lambda text: self.spelled(text, after))}"
+        more = f"{call([form.separator], self.literal)}*" if calls.parallel else ""
+        return f"({first}) {more} {self.literal(form.closing)}"
 
 
 def _quote(text: str) -> str:

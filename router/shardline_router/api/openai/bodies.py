@@ -49,7 +49,7 @@ class GenerationBody(Body):
     best_of: Integer | None = None
     """Generate this many candidates and return the `n` with the best mean logprob."""
 
-    temperature: Number = 1.0
+    temperature: Annotated[Number, Field(ge=0)] = 1.0
     """0 is greedy."""
     top_p: Annotated[Number, Field(ge=0, le=1)] = 1.0
     """0 is greedy, and 1 is off."""

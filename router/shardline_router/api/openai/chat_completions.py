@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from shardline_router.api.call import Call
 from shardline_router.api.openai.bodies import ChatMessage, ChatRequest, ImagePart, Part, Tool
 from shardline_router.api.openai.envelope import Envelope
-from shardline_router.api.openai.mapping import answer_grammar, shared_request
+from shardline_router.api.openai.mapping import alternatives, answer_grammar, shared_request
 from shardline_router.api.openai.messages import MessageWriter
 from shardline_router.api.tokens import TokenSpan, tokenize_response
 from shardline_router.chat.grammar import Calls
@@ -75,7 +75,7 @@ async def _request(call: Call, body: ChatRequest) -> tuple[Request, Turn]:
         add_special_tokens=False,  # the template has written them
         grammar=turn.grammar,
         skip_special_tokens=not turn.marker_ids,
-        top_n_tokens=body.top_logprobs,
+        top_n_tokens=alternatives(call, "top_logprobs", body.top_logprobs),
     )
     return request, turn
 

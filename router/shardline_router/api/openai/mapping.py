@@ -5,8 +5,6 @@ from shardline_router.api.openai.bodies import GenerationBody
 from shardline_router.errors import InvalidRequest
 from shardline_router.request import ANY_JSON_OBJECT, Grammar, JsonSchema, Regex, Request, Sampling
 
-MOST_BIAS = 100
-
 
 async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bool = False) -> Request:
     """Return the request without its prompt. The service checks the ranges that all dialects have in common."""
@@ -33,6 +31,12 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
     )
 
 
+def alternatives(call: Call, name: str, count: int) -> int:
+    if count > (limit := call.settings.max_top_n_tokens):
+        raise InvalidRequest(f"`{name}` must be at most {limit} (--max-top-n-tokens). Given: {count}", name)
+    return count
+
+
 def _max_new_tokens(body: GenerationBody, least: int) -> int | None:
     name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     limit: int | None = getattr(body, name)
@@ -43,8 +47,8 @@ def _max_new_tokens(body: GenerationBody, least: int) -> int | None:
 
 def _sampling(body: GenerationBody) -> Sampling:
     return Sampling(
-        # A nucleus without mass holds the best token alone. A negative temperature is still to be refused.
-        temperature=body.temperature if body.top_p else min(body.temperature, 0.0),
+        # A nucleus without mass holds the best token alone.
+        temperature=body.temperature if body.top_p else 0.0,
         top_p=body.top_p or 1.0,
         top_k=body.top_k if body.top_k > 0 else None,
         seed=body.seed,
@@ -57,11 +61,9 @@ def _sampling(body: GenerationBody) -> Sampling:
 
 
 def _logit_bias(given: dict[str, float]) -> dict[int, float]:
-    for key, bias in given.items():
+    for key in given:
         if not (key.isdecimal() and len(key) <= 10):
             raise InvalidRequest(f"the keys of `logit_bias` must be token ids. Given: {key[:40]!r}", "logit_bias")
-        if abs(bias) > MOST_BIAS:
-            raise InvalidRequest(f"`logit_bias` must be from -{MOST_BIAS} to {MOST_BIAS}. Given: {bias}", "logit_bias")
     return {int(key): bias for key, bias in given.items()}
 
 

@@ -12,7 +12,7 @@ from shardline_router.api.openai.bodies import CompletionRequest
 from shardline_router.api.openai.envelope import Choice, Envelope, finish_reason
 from shardline_router.api.openai.errors import BatchSizeExceeded, SuffixNotSupported
 from shardline_router.api.openai.logprobs import completion_logprobs
-from shardline_router.api.openai.mapping import shared_request
+from shardline_router.api.openai.mapping import alternatives, shared_request
 from shardline_router.errors import InvalidRequest
 from shardline_router.request import Finish, PromptToken, Request, Result, Token, Update
 from shardline_router.tokenizer import Tokenizer
@@ -62,14 +62,15 @@ async def _requests(call: Call, body: CompletionRequest) -> list[Request]:
     if not all(prompts):
         raise InvalidRequest("no prompt in `prompt` can be empty", "prompt")
     shared = await shared_request(call, body, may_only_score=body.echo)
+    top_n = alternatives(call, "logprobs", body.logprobs or 0)
     scores_prompt = body.echo and body.logprobs is not None
     return [
         replace(
             shared,
             prompt=prompt,
-            top_n_tokens=body.logprobs or 0,
+            top_n_tokens=top_n,
             prompt_logprobs=scores_prompt,
-            prompt_top_n_tokens=(body.logprobs or 0) if scores_prompt else 0,
+            prompt_top_n_tokens=top_n if scores_prompt else 0,
         )
         for prompt in prompts
     ]
