@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 SPECIAL_TOKENS = ["<pad>", "</s>", "<s>"]
@@ -53,6 +54,33 @@ NATIVE: dict[str, dict[str, Any]] = {
     },
 }
 EVEN = DECODER | {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+EXPERTS = EVEN | {"num_experts": 4, "num_experts_per_tok": 2}
+FALLBACK: dict[str, dict[str, Any]] = {
+    "cohere": EVEN | {"logit_scale": 0.5},
+    "cohere2": EVEN
+    | {"logit_scale": 0.5, "sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma": EVEN | {"head_dim": 32},
+    "glm4": EVEN | {"head_dim": 16},
+    "gpt_bigcode": {"n_embd": 64, "n_layer": 2, "n_head": 4},
+    "gpt_neox": EVEN | {"num_key_value_heads": None},
+    "granite": EVEN | {"logits_scaling": 2.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.2},
+    "olmo": EVEN | {"clip_qkv": 2.0},
+    "olmo2": EVEN,
+    "olmoe": EXPERTS,
+    "opt": EVEN | {"ffn_dim": 128, "word_embed_proj_dim": 32},
+    "persimmon": EVEN,
+    "phi": EVEN,
+    "qwen2_moe": EXPERTS
+    | {
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 64,
+        "use_sliding_window": True,
+        "sliding_window": 12,
+    },
+    "smollm3": EVEN | {"no_rope_layers": [1, 0]},
+    "stablelm": EVEN,
+    "starcoder2": EVEN | {"sliding_window": 12},
+}
 
 
 def write_tokenizer(directory: Path, *, append_eos: bool = False) -> None:
@@ -77,8 +105,13 @@ def randomize(model: torch.nn.Module, seed: int) -> None:
     unscaled_attention = model.config.model_type == "t5"
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.dim() == 1:
-            parameter.add_(0.2 * noise) if name.endswith("weight") else parameter.copy_(0.2 * noise)
+        if name.endswith("bias"):
+            parameter.copy_(0.2 * noise)
+        elif parameter.dim() == 1 and name.endswith("weight"):
+            # A norm's gain starts at 1, however it is stored. Mixed signs keep a tied head from echoing its input.
+            parameter.add_(noise.sign() * 0.8 + noise * 0.25 - 1)
+        elif parameter.dim() <= 1:
+            parameter.add_(0.1 * noise)
         else:
             gain = 0.4 if unscaled_attention and name.endswith(".q.weight") else 1.5
             parameter.copy_(noise * gain * parameter.shape[-1] ** -0.5)
@@ -89,7 +122,7 @@ def tiny_checkpoint(
 ) -> Path:
     """Write a model of the transformers model type `family` to `directory`. `config` overrides its settings."""
     tokens = {"vocab_size": VOCAB_SIZE, "pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
-    settings = transformers.AutoConfig.for_model(family, **(tokens | NATIVE.get(family, EVEN) | config))
+    settings = transformers.AutoConfig.for_model(family, **(tokens | (NATIVE | FALLBACK).get(family, EVEN) | config))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = auto_class(settings).from_config(settings)
@@ -108,3 +141,21 @@ def stock_model(path: Path, **overrides: Any) -> Any:
     """Load a checkpoint as transformers runs it, in float32. Only its eager attention applies soft caps."""
     config = transformers.AutoConfig.from_pretrained(path, **overrides)
     return auto_class(config).from_pretrained(path, config=config, dtype=torch.float32, attn_implementation="eager")
+
+
+def edit_config(path: Path, *removed: str, **changed: Any) -> Path:
+    config = json.loads((path / "config.json").read_text())
+    (path / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in removed} | changed))
+    return path
+
+
+def rewrite_as_pickles(path: Path, count: int = 1, **options: Any) -> None:
+    """Replace model.safetensors by pytorch_model.bin, or by `count` shards and their index."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(path / "model.safetensors").items()}
+    (path / "model.safetensors").unlink()
+    files = [f"pytorch_model-{index}.bin" for index in range(count)] if count > 1 else ["pytorch_model.bin"]
+    places = {name: files[index % count] for index, name in enumerate(tensors)}
+    for file in files:
+        torch.save({name: tensor for name, tensor in tensors.items() if places[name] == file}, path / file, **options)
+    if count > 1:
+        (path / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))

@@ -3,7 +3,7 @@
 import json
 import pickle
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -99,6 +99,17 @@ class Checkpoint:
         for name in [name for name in self if name.startswith(stored_as) and not name.startswith(prefix)]:
             self._sources.setdefault(prefix + name.removeprefix(stored_as), self._sources[name])
             self._shapes.setdefault(prefix + name.removeprefix(stored_as), self._shapes[name])
+
+    @contextmanager
+    def borrowing(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        """Hold `tensors` for a while, in front of those in the files."""
+        own = self._sources, self._shapes
+        self._sources = self._sources | dict(tensors)
+        self._shapes = self._shapes | {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        try:
+            yield
+        finally:
+            self._sources, self._shapes = own
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from importlib import import_module
+from typing import Any, cast
 
 import torch
 
-from shardline_common.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard.checkpoint import Checkpoint
 from shardline_shard.models.bloom import load_bloom
@@ -18,6 +18,7 @@ from shardline_shard.models.llama import Llama, Mistral, Qwen2, Qwen3
 from shardline_shard.models.loader import Loader
 from shardline_shard.models.phi3 import Phi3
 from shardline_shard.models.quantized import weight_format
+from shardline_shard.models.t5 import T5
 from shardline_shard.ops.interface import Ops
 from shardline_shard.parallel import Group
 
@@ -28,12 +29,18 @@ def building(family: type[Llama]) -> Callable[[Loader], Model]:
     return lambda loader: family(loader).build()
 
 
+def importing(module: str) -> Callable[[Loader], Model]:
+    """For modules that need transformers, which takes seconds to import."""
+    return lambda loader: cast(Model, import_module(f"{__name__}.{module}").load(loader))
+
+
 NATIVE: dict[str, Callable[[Loader], Model]] = {
     "bloom": load_bloom,
     "gemma2": building(Gemma2),
     "gemma3": load_gemma3_without_vision,
     "gemma3_text": building(Gemma3),
     "gpt2": load_gpt2,
+    "idefics3": importing("smolvlm"),
     "llama": building(Llama),
     "mistral": building(Mistral),
     "mixtral": building(Mixtral),
@@ -41,6 +48,8 @@ NATIVE: dict[str, Callable[[Loader], Model]] = {
     "qwen2": building(Qwen2),
     "qwen3": building(Qwen3),
     "qwen3_moe": building(Qwen3Moe),
+    "smolvlm": importing("smolvlm"),
+    "t5": T5,
 }
 
 
@@ -48,14 +57,16 @@ def load_model(settings: ShardSettings, ops: Ops[Any, Any], group: Group) -> Mod
     """Load this rank's share of the model in `settings.model_path`, or raise `LaunchError` with the reason."""
     checkpoint = Checkpoint(settings.model_path)
     loader = Loader(settings, ops, group, checkpoint, weight_format(checkpoint.config, settings.quantize))
-    if checkpoint.config["model_type"] not in NATIVE:
-        raise LaunchError(f"The model type `{checkpoint.config['model_type']}` is not supported.")
-    return NATIVE[checkpoint.config["model_type"]](loader)
+    return NATIVE.get(checkpoint.config["model_type"], importing("fallback"))(loader)
 
 
 def checkpoint_dtype(model_path: str) -> torch.dtype:
-    """Return the type of the largest unquantized tensor. Configs often leave it out, or name another."""
+    """Return the type of the largest unquantized tensor. Configs often leave it out, or name another.
+
+    T5 overflows float16, so such a checkpoint counts as float32.
+    """
     checkpoint = Checkpoint(model_path)
     names = sorted(checkpoint, key=lambda name: -math.prod(checkpoint.shape(name)))
     types = (checkpoint.view(name).dtype for name in names if name.endswith(".weight"))
-    return next((dtype for dtype in types if dtype in FLOAT_TYPES), torch.float32)
+    dtype = next((dtype for dtype in types if dtype in FLOAT_TYPES), torch.float32)
+    return torch.float32 if dtype == torch.float16 and checkpoint.config["model_type"] == "t5" else dtype

@@ -1,14 +1,14 @@
 """The one decoder stack. A family is a function that fills it with layers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from shardline_shard.batch import Batch
 from shardline_shard.models.interface import Facts, LayerCaches, Model
-from shardline_shard.models.layers import Attention, FeedForward, Mlp, Vocabulary
+from shardline_shard.models.layers import Attention, CrossAttention, FeedForward, Mlp, Vocabulary
 from shardline_shard.models.loader import Loader
 from shardline_shard.ops.interface import Norm, Ops
 
@@ -21,6 +21,7 @@ class Block:
     mlp: FeedForward
     attention_output_norm: Norm | None = None
     mlp_output_norm: Norm | None = None
+    cross_attention: CrossAttention | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +87,11 @@ class Decoder(Model):
                 if len(rows) == 0:
                     return residual
             update = block.attention.attend(queries, layout, adapters, layer_cache)
+            if (cross := block.cross_attention) is not None:
+                assert batch.source_layout is not None
+                source = replace(batch.source_layout, row_starts=layout.row_starts, max_rows=layout.max_rows)
+                x, residual = self.ops.add_norm(update, residual, cross.norm)
+                update = cross(x, source, adapters, layer_cache)
             x, residual = self._add(update, block.attention_output_norm, residual, block.mlp_norm)
             x, residual = self._add(block.mlp(x, adapters), block.mlp_output_norm, residual, next_norm)
         return x

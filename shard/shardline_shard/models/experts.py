@@ -1,15 +1,31 @@
 """Mixtures of experts: Mixtral and Qwen3-MoE."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from shardline_shard.models.layers import FeedForward, Linear, Mlp, Part
+from shardline_shard.models.layers import FeedForward, Linear, Part
 from shardline_shard.models.llama import Llama, Mistral, Qwen3
 from shardline_shard.models.loader import activation
 from shardline_shard.parallel import Group
+
+
+def mix_experts(
+    experts: Sequence[FeedForward], x: Tensor, chosen: Tensor, weights: Tensor, adapters: Tensor | None
+) -> Tensor:
+    """Run each expert once, on all rows that chose it. `chosen` and `weights` are `[rows, active experts]`."""
+    order = chosen.flatten().argsort(stable=True)
+    counts = chosen.flatten().bincount(minlength=len(experts)).tolist()
+    groups = zip(experts, (order // chosen.shape[1]).split(counts), weights.take(order).split(counts), strict=True)
+    out = torch.zeros_like(x, dtype=torch.float32)
+    # A row adds up its experts in the order of their numbers, whichever rows are beside it.
+    for expert, rows, weight in groups:
+        if len(rows):
+            update = expert(x[rows], None if adapters is None else adapters[rows])
+            out.index_add_(0, rows, update * weight[:, None].float())
+    return out.to(x.dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +34,7 @@ class Experts:
 
     group: Group
     router: Linear
-    experts: Sequence[Mlp]
+    experts: Sequence[FeedForward]
     active: int
     renormalize: bool
 
@@ -26,16 +42,7 @@ class Experts:
         scores = self.router(x, adapters).float()
         best, chosen = scores.topk(self.active, dim=1)
         weights = best.softmax(dim=1) if self.renormalize else scores.softmax(dim=1).gather(1, chosen)
-        order = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
-        groups = zip(self.experts, (order // self.active).split(counts), weights.take(order).split(counts), strict=True)
-        out = torch.zeros_like(x, dtype=torch.float32)
-        # A row adds up its experts in the order of their numbers, whichever rows are beside it.
-        for expert, rows, weight in groups:
-            if len(rows):
-                slots = None if adapters is None else adapters[rows]
-                out.index_add_(0, rows, expert.down(expert.up(x[rows], slots), slots) * weight[:, None])
-        return self.group.all_reduce(out.to(x.dtype))
+        return self.group.all_reduce(mix_experts(self.experts, x, chosen, weights, adapters))
 
 
 def load_experts(model: Llama, module: str, names: tuple[str, str, str], inner: int, renormalize: bool) -> Experts:
@@ -46,7 +53,9 @@ def load_experts(model: Llama, module: str, names: tuple[str, str, str], inner: 
     gated = activation(config["hidden_act"], gated=True)
     modules = ([f"{module}.experts.{index}.{name}" for name in names] for index in range(count))
     experts = [loader.mlp([gate, up], down, width, inner, gated) for gate, up, down in modules]
-    return Experts(loader.group, router, experts, config["num_experts_per_tok"], renormalize)
+    # The ranks add up once, after mixing, so an expert works as if it were alone.
+    unjoined = [replace(expert, group=Group()) for expert in experts]
+    return Experts(loader.group, router, unjoined, config["num_experts_per_tok"], renormalize)
 
 
 class Mixtral(Mistral):

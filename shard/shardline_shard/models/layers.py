@@ -1,7 +1,7 @@
 """The parts that models are assembled from. Devices, ranks and adapters live here."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline_shard.batch import Batch
-from shardline_shard.ops.interface import Activation, Heads, Layout, LoraBank, Ops, Rotation, Scores
+from shardline_shard.ops.interface import Activation, Heads, Layout, LoraBank, Norm, Ops, Rotation, Scores
 from shardline_shard.parallel import Group
+
+NO_ROTATION = Rotation()
 
 FeedForward = Callable[[Tensor, Tensor | None], Tensor]
 """Maps rows and their adapter slots to rows."""
@@ -51,13 +53,15 @@ class Linear:
     weight: Any
     parts: Sequence[Part]
     activation: Activation | None = None
-    lora: LoraBank | None = None
+    lora: list[tuple[slice, LoraBank]] = field(default_factory=list)
+    """Low-rank updates, each with the output columns that it adds to."""
 
     def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
-        if adapters is None or self.lora is None:
+        if adapters is None or not self.lora:
             return self.ops.linear(x, self.weight, self.activation)
         out = self.ops.linear(x, self.weight)
-        self.ops.add_lora(out, x, self.lora, adapters)
+        for columns, bank in self.lora:
+            self.ops.add_lora(out[:, columns], x, bank, adapters)
         return out if self.activation is None else self.ops.activate(out, self.activation)
 
 
@@ -91,6 +95,22 @@ class Attention:
     def attend(self, queries: Tensor, layout: Layout, adapters: Tensor | None, cache: Any) -> Tensor:
         mixed = self.ops.attend(queries, self.heads, self.scores, layout, cache)
         return self.group.all_reduce(self.out(mixed, adapters))
+
+
+@dataclass(frozen=True, slots=True)
+class CrossAttention:
+    """Attention over a sequence's source, whose keys and values are in other blocks of the same cache."""
+
+    norm: Norm
+    query: Linear
+    source: Attention
+    """Its `qkv` makes keys and values only."""
+
+    def store(self, encoded: Tensor, batch: Batch, cache: Any) -> None:
+        replace(self.source, heads=replace(self.source.heads, query=0)).store(encoded, batch, cache)
+
+    def __call__(self, x: Tensor, layout: Layout, adapters: Tensor | None, cache: Any) -> Tensor:
+        return self.source.attend(self.query(x, adapters), layout, adapters, cache)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardline_common.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard.checkpoint import Checkpoint
-from shardline_shard.models.layers import Attention, Linear, Mlp, Part, Vocabulary
+from shardline_shard.models.layers import NO_ROTATION, Attention, Linear, Mlp, Part, Vocabulary
 from shardline_shard.models.quantized import WeightFormat, concatenate
 from shardline_shard.ops.interface import Activation, Heads, Norm, Ops, Rotation, Scores, Weight
 from shardline_shard.parallel import Group, split_heads, split_range
@@ -24,7 +24,6 @@ ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu"]] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
-NO_ROTATION = Rotation()
 
 
 def activation(name: str, *, gated: bool = False) -> Activation:
@@ -99,14 +98,14 @@ class Loader:
 
     def pack(self, parts: Sequence[Part]) -> Any:
         """Return one matrix whose outputs are those of `parts`, end to end."""
-        weight = concatenate([self._read(part) for part in parts])
+        weight = concatenate([self.read(part) for part in parts])
         if len(parts) == 1:
             # A back end may keep what it is given, and a view would keep its file mapped.
             copies = {name: getattr(weight, name) for name in ("values", "bias", "scales", "zeros")}
             weight = replace(weight, **{name: dense_copy(view) for name, view in copies.items() if view is not None})
         return self.ops.pack(weight)
 
-    def _read(self, part: Part) -> Weight:
+    def read(self, part: Part) -> Weight:
         name, expected = f"{part.module}.weight", part.shape[::-1] if part.transposed else part.shape
         if name in self.checkpoint and (found := self.checkpoint.shape(name)) != expected:
             raise LaunchError(f"`{name}` has shape {list(found)}, but the model's config implies {list(expected)}.")
