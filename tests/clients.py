@@ -1,10 +1,10 @@
 """Third-party clients, in an environment of their own because their pins clash with the server's and each other's.
 
-    def ask(url):
-        import openai  # a function that is sent there can use nothing from around it
-        return openai.OpenAI(base_url=f"{url}/v1", api_key="-").models.list().data[0].id
+def ask(url):
+    import openai  # a function that is sent there can use nothing from around it
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="-").models.list().data[0].id
 
-    assert clients.run(ask, server.url) == "..."
+assert clients.run(ask, server.url) == "..."
 """
 
 import atexit

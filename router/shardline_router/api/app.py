@@ -1,39 +1,60 @@
 """All dialects as one application."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from shardline_router.api import status, tokens
+from shardline_common.settings import RouterSettings
+from shardline_router.api import bloom, lightllm, openai, platforms, remote_tokenizer, status, tokens
 from shardline_router.api.call import Call
 from shardline_router.api.cors import Cors
 from shardline_router.api.endpoint import Endpoint
 from shardline_router.api.errors import NATIVE_ERRORS, ApiError
 from shardline_router.api.native import handlers as native
+from shardline_router.api.pages import page_routes
 from shardline_router.api.routes import Route
 from shardline_router.service import Service
 
 
-def list_routes(service: Service) -> dict[str, list[Route]]:
-    """Return what is served, by the heading that it has in the OpenAPI document."""
-    return {"Generation": native.ROUTES, "Tokens": tokens.ROUTES, "Status": status.ROUTES}
-
-
 def build_app(service: Service) -> web.Application:
+    settings = service.settings
+    sections = {
+        "Generation": native.ROUTES,
+        "OpenAI": openai.ROUTES,
+        "Tokens": [*tokens.ROUTES, *remote_tokenizer.ROUTES],
+        "Status": status.ROUTES,
+        "SageMaker and Vertex AI": platforms.ROUTES,
+        "transformers-bloom-inference": bloom.routes(),
+        "LightLLM": lightllm.ROUTES,
+    }
+    documented = [route for section in sections.values() for route in section]
+    routes = {(route.method, route.path): route for route in [*documented, *_aliases(settings)]}
     logged_names: set[str] = set()
 
     @web.middleware
     async def answer_unrouted(request: web.Request, handler: Handler) -> web.StreamResponse:
         if (refusal := request.match_info.http_exception) is None:
             return await handler(request)
-        errors = NATIVE_ERRORS
+        errors = openai.ERRORS if request.path.startswith("/v1/") else NATIVE_ERRORS
         return _unrouted(Call(service, request, errors, logged_names), refusal)
 
     app = web.Application(middlewares=[answer_unrouted])
-    app.on_response_prepare.append(Cors(service.settings.cors_allow_origin).add_headers)
-    sections = list_routes(service)
-    routes = [route for section in sections.values() for route in section]
-    app.add_routes(web.route(r.method, r.path, Endpoint(r, service, logged_names).handle) for r in routes)
+    app.on_response_prepare.append(Cors(settings.cors_allow_origin).add_headers)
+    app.add_routes(web.route(*key, Endpoint(route, service, logged_names).handle) for key, route in routes.items())
+    app.add_routes(page_routes(sections, needs_key=bool(settings.api_key)))
     return app
+
+
+def _aliases(settings: RouterSettings) -> Iterator[Route]:
+    """Yield second names of routes. One that the operator chose replaces whatever had that name."""
+    # LightLLM has these too, and its clients reach all of its routes through one base address.
+    yield from (replace(route, path=lightllm.PREFIX + route.path) for route in openai.ROUTES if "/v1/" in route.path)
+    if settings.vertex_predict_route:
+        yield replace(platforms.VERTEX, path="/" + settings.vertex_predict_route.lstrip("/"))
+    if settings.vertex_health_route:
+        yield replace(status.HEALTH, path="/" + settings.vertex_health_route.lstrip("/"))
 
 
 def _unrouted(call: Call, refusal: web.HTTPException) -> web.Response:

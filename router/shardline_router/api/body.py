@@ -81,7 +81,9 @@ def _describe(problem: ErrorDetails, body: Any) -> str:
         reason = "should be an object"
     if not path:
         return reason
-    return f"`{path}` {reason}. Given: {_show(problem['input'])}" if reason.startswith("should") else f"`{path}`: {reason}"
+    return (
+        f"`{path}` {reason}. Given: {_show(problem['input'])}" if reason.startswith("should") else f"`{path}`: {reason}"
+    )
 
 
 def _path(problem: ErrorDetails, body: Any) -> str:

@@ -8,7 +8,6 @@ import uuid
 from collections.abc import AsyncIterable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import orjson
@@ -18,10 +17,8 @@ from shardline_router.api.errors import ErrorFormat, to_api_error, to_request_er
 from shardline_router.api.events import KEEP_ALIVE, KEEP_ALIVE_SECONDS, STREAM_HEADERS, event
 from shardline_router.errors import InvalidRequest
 from shardline_router.request import Caller, Prompt, Request, Result
-
-if TYPE_CHECKING:
-    from shardline_router.service import Service
-    from shardline_router.stream import Stream
+from shardline_router.service import Service
+from shardline_router.stream import Stream
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +31,7 @@ LONGEST_NAME = 64
 
 
 class Call:
-    def __init__(self, service: "Service", http: web.Request, errors: ErrorFormat, logged_names: set[str]) -> None:
+    def __init__(self, service: Service, http: web.Request, errors: ErrorFormat, logged_names: set[str]) -> None:
         self.service = service
         self.settings = service.settings
         self.http = http
@@ -61,7 +58,7 @@ class Call:
         if self._ignored:
             self.headers["x-ignored-parameters"] = _listing(self._ignored)
 
-    async def submit(self, requests: Sequence[Request]) -> "Stream":
+    async def submit(self, requests: Sequence[Request]) -> Stream:
         """Queue requests as `Service.submit` does, and say in headers what was made of them."""
         self._submitted = True
         stream = await self.service.submit(requests, self.caller)
@@ -80,7 +77,9 @@ class Call:
         if size == 0:
             raise InvalidRequest(f"`{name}` cannot be empty", name)
         if size > (most := self.settings.max_client_batch_size):
-            raise InvalidRequest(f"`{name}` supports up to {most} entries (--max-client-batch-size). Given: {size}", name)
+            raise InvalidRequest(
+                f"`{name}` supports up to {most} entries (--max-client-batch-size). Given: {size}", name
+            )
 
     def json(self, payload: object, status: int = 200) -> web.Response:
         body = orjson.dumps(payload)
@@ -169,6 +168,6 @@ def _listing(names: Iterable[str]) -> str:
     return ", ".join(header_text(name)[:LONGEST_NAME] for name in islice(names, MOST_NAMES_IN_HEADER))
 
 
-def _compute_type(service: "Service") -> str:
+def _compute_type(service: Service) -> str:
     device = service.info.device_name if service.info.device == "cuda" else service.info.device
     return header_text(f"{len(service.info.addresses)}-{device}".lower().replace(" ", "-"))

@@ -19,7 +19,11 @@ class Connection(web.RequestHandler):
     def __init__(self, server: web.Server, client_timeout: float) -> None:
         # Bodies are decompressed by `reading`, which limits their size and names what is wrong with them.
         super().__init__(
-            server, loop=asyncio.get_running_loop(), keepalive_timeout=IDLE_SECONDS, auto_decompress=False, access_log=None
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=IDLE_SECONDS,
+            auto_decompress=False,
+            access_log=None,
         )
         self._client_timeout = client_timeout
         self._deadlines: dict[str, asyncio.TimerHandle] = {}

@@ -96,7 +96,9 @@ async def live(call: Call) -> web.Response:
 
 async def home(call: Call) -> web.Response:
     call.headers["Vary"] = "Accept"
-    if "text/html" in call.http.headers.get("Accept", "") and call.http.headers.get("User-Agent", "").startswith("Mozilla"):
+    asked = call.http.headers
+    # Java's HTTP client also accepts HTML by default, and a probe written with it wants the health check.
+    if "text/html" in asked.get("Accept", "") and asked.get("User-Agent", "").startswith("Mozilla"):
         # Relative, so that it holds behind a proxy that adds a prefix.
         return web.Response(status=302, headers={**call.headers, "Location": "playground"})
     return await health(call)
@@ -106,9 +108,10 @@ async def metrics(call: Call) -> web.Response:
     return web.Response(body=call.service.metrics.render(), headers={**call.headers, "Content-Type": CONTENT_TYPE})
 
 
+HEALTH = Route("GET", "/health", health, "200 while requests are accepted; 503 when draining or broken", open=True)
 ROUTES = [
     Route("GET", "/info", info, "The model, the limits and the back end", reply=Info, open=True),
-    Route("GET", "/health", health, "200 while requests are accepted; 503 when draining or broken", open=True),
+    HEALTH,
     Route("GET", "/ping", health, "As /health, for SageMaker", open=True),
     Route("GET", "/", home, "As /health; a browser is sent to the playground", open=True),
     Route("GET", "/live", live, "200 as long as the router answers", open=True),

@@ -1,14 +1,14 @@
-"""Routes that only tokenize: TGI's `/tokenize`, and the three that lm-eval looks for."""
+"""`/tokenize`, in TGI's form and in lm-eval's."""
 
 from typing import Any, Self
 
+import orjson
 from aiohttp import web
 from pydantic import BaseModel, Field, model_validator
 
-from shardline_router.api.body import Body, Integers
+from shardline_router.api.body import Body
 from shardline_router.api.call import Call
 from shardline_router.api.routes import Route
-from shardline_router.errors import InvalidRequest
 
 
 class TokenizeRequest(Body):
@@ -39,33 +39,23 @@ class TokenIds(BaseModel):
     count: int
 
 
-class DetokenizeRequest(Body):
-    tokens: Integers
-    skip_special_tokens: bool = False
+async def tokenize_response(call: Call, text: str, add_special_tokens: bool = True) -> orjson.Fragment:
+    """Return the JSON of a list of `TokenSpan`. For a vision model, images stand as their placeholders."""
+    service = call.service
+    if service.images and (prepared := await service.images.prepare(text, add_special_tokens)):
+        text = prepared.text
+        prepared.release()
 
+    def describe() -> orjson.Fragment:
+        data, spans = text.encode(), service.tokenizer.spans(text, add_special_tokens)
+        # Token by token, since one call for the whole of a long text would hold the GIL throughout.
+        listing = bytearray()
+        for id_, start, stop in spans:
+            piece = data[start:stop].decode(errors="replace")
+            listing += orjson.dumps({"id": id_, "text": piece, "start": start, "stop": stop}) + b","
+        return orjson.Fragment(b"[%b]" % listing[:-1])
 
-class Detokenized(BaseModel):
-    prompt: str
-
-
-class TokenizerInfo(BaseModel):
-    eos_token: str | None
-    bos_token: str | None
-    pad_token: str | None
-    chat_template: str | None
-
-
-async def tokenize_response(call: Call, text: str, add_special_tokens: bool = True) -> list[dict[str, Any]]:
-    """Return `text` as a list of `TokenSpan`."""
-
-    def describe() -> list[dict[str, Any]]:
-        data = text.encode()
-        return [
-            {"id": id, "text": data[start:stop].decode(errors="replace"), "start": start, "stop": stop}
-            for id, start, stop in call.service.tokenizer.spans(text, add_special_tokens)
-        ]
-
-    return await call.service.offload(describe)
+    return await service.offload(describe)
 
 
 async def tokenize(call: Call, body: TokenizeRequest) -> web.Response:
@@ -73,31 +63,6 @@ async def tokenize(call: Call, body: TokenizeRequest) -> web.Response:
         return call.json(await tokenize_response(call, body.inputs, body.add_special_tokens))
     ids = await call.service.offload(call.service.tokenizer.encode, body.prompt or "", body.add_special_tokens)
     return call.json({"tokens": ids, "count": len(ids)})
-
-
-async def detokenize(call: Call, body: DetokenizeRequest) -> web.Response:
-    tokenizer = call.service.tokenizer
-
-    def decode() -> str:
-        for id in body.tokens:
-            if not 0 <= id < tokenizer.size:
-                raise InvalidRequest(f"`tokens` must be >= 0 and < {tokenizer.size}. Given: {id}", "tokens")
-        return tokenizer.decode(body.tokens, body.skip_special_tokens)
-
-    return call.json({"prompt": await call.service.offload(decode)})
-
-
-async def tokenizer_info(call: Call) -> web.Response:
-    tokenizer = call.service.tokenizer
-    pad, template = tokenizer.config.get("pad_token"), tokenizer.config.get("chat_template")
-    return call.json(
-        {
-            "eos_token": tokenizer.eos_token,
-            "bos_token": tokenizer.bos_token,
-            "pad_token": pad.get("content") if isinstance(pad, dict) else pad,
-            "chat_template": template if isinstance(template, str) else None,
-        }
-    )
 
 
 ROUTES = [
@@ -110,14 +75,4 @@ ROUTES = [
         reply=list[TokenSpan] | TokenIds,
         generates=False,
     ),
-    Route(
-        "POST",
-        "/detokenize",
-        detokenize,
-        "Turn token ids into text",
-        body=DetokenizeRequest,
-        reply=Detokenized,
-        generates=False,
-    ),
-    Route("GET", "/tokenizer_info", tokenizer_info, "Special tokens and the chat template", reply=TokenizerInfo),
 ]

@@ -2,16 +2,14 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from shardline_router.api.events import event
 from shardline_router.api.native.bodies import Parameters
 from shardline_router.request import Alternative, Answer, Finish, FinishReason, Result, Token
-
-if TYPE_CHECKING:
-    from shardline_router.stream import Stream
+from shardline_router.stream import Stream
 
 Json = dict[str, Any]
 CoarseReason = Literal["stop", "length"]
@@ -115,7 +113,7 @@ class Replies:
             "finish_reason": coarse_reason(answer.finish),
         }
 
-    async def events(self, stream: "Stream") -> AsyncIterator[bytes]:
+    async def events(self, stream: Stream) -> AsyncIterator[bytes]:
         """Yield an event for each token, joining all that are ready."""
         index, prompt_tokens, top_n = 0, len(stream.prompts[0].token_ids), self.parameters.top_n_tokens
         async for updates in stream:
@@ -152,7 +150,9 @@ class Replies:
 
     def _details(self, answer: Answer, prompt_tokens: int) -> Json:
         details = _summary(answer.finish, prompt_tokens)
-        details["prefill"] = [{"id": token.id, "text": token.text, "logprob": token.logprob} for token in answer.prefill]
+        details["prefill"] = [
+            {"id": token.id, "text": token.text, "logprob": token.logprob} for token in answer.prefill
+        ]
         details["tokens"] = [self._token(token) for token in answer.tokens]
         if top_n := self.parameters.top_n_tokens:
             details["top_tokens"] = [_top_tokens(token, top_n) for token in answer.tokens]
