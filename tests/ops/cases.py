@@ -10,7 +10,16 @@ from torch import Tensor
 
 from shardline_shard.ops.interface import Choice, Heads, Layout, LoraBank, Norm, Ops, Rotation, Scores, Weight
 
-QUANTIZED = ["int8", "int8-grouped", "int8-zeros", "int4", "int4-zeros-order", "int4-small-groups", "fp8", "fp8-grouped"]
+QUANTIZED = [
+    "int8",
+    "int8-grouped",
+    "int8-zeros",
+    "int4",
+    "int4-zeros-order",
+    "int4-small-groups",
+    "fp8",
+    "fp8-grouped",
+]
 
 
 def ints(values: Sequence[int]) -> Tensor:

@@ -162,7 +162,9 @@ def test_sample(instruction_set, settings, masked):
         choice = replace(choice, allowed=torch.randint(-(2**31), 2**31, (12, 94), dtype=torch.int32))
     expected = logits.clone()
 
-    assert torch.equal(CpuOps(torch.float32, 2, instruction_set).sample(logits, choice), reference.sample(expected, choice))
+    assert torch.equal(
+        CpuOps(torch.float32, 2, instruction_set).sample(logits, choice), reference.sample(expected, choice)
+    )
     assert torch.equal(logits.isinf(), expected.isinf())
     close(logits.softmax(dim=1), expected.softmax(dim=1))
 

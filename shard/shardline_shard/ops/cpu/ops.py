@@ -168,7 +168,12 @@ class CpuOps:
         self._call(
             Kernel.SAMPLE,
             *(*logits.shape, out.data_ptr(), *rows(logits), address(choice.temperature), address(choice.top_k, int32)),
-            *(address(choice.top_p), address(choice.typical_p), *rows(choice.keys, int32), *rows(choice.allowed, int32)),
+            *(
+                address(choice.top_p),
+                address(choice.typical_p),
+                *rows(choice.keys, int32),
+                *rows(choice.allowed, int32),
+            ),
             keep=(out,),
         )
         return out

@@ -1,0 +1,24 @@
+"""The most tokens per second that a machine's limits allow on each workload."""
+
+from benchmarks.limits import Limits
+from benchmarks.race.models import Size
+from benchmarks.race.work import CROWD
+
+
+def bounds(size: Size, limits: Limits, precision: str) -> dict[str, float]:
+    """A step takes as long as its reading or its arithmetic, whichever is slower, and nothing else takes any time."""
+    weight_bytes, kind = (1, "int8") if precision == "int8" else (1.5, "bfloat16")
+
+    def step(rows: int, sampled: int, keys_per_row: float, keys_read: float) -> float:
+        linear = (rows * size.layer_weights + sampled * size.head_weights) / limits.multiply_adds[kind]
+        attention = rows * keys_per_row * size.products_per_key / limits.multiply_adds["bfloat16"]
+        return max(linear + attention, (size.weights * weight_bytes + keys_read * size.cache_bytes) / limits.bandwidth)
+
+    crowd_prefill = step(sum(CROWD), 16, sum(n * n / 2 for n in CROWD) / sum(CROWD), 0)
+    return {
+        "solo": 128 / (step(16, 1, 8, 0) + 127 * step(1, 1, 80, 80)),
+        "crowd": 16 * 64 / (crowd_prefill + 63 * step(16, 16, 160, 16 * 160)),
+        "long": 2048 / step(2048, 1, 1024, 0),
+        "warm": 8 * 32 / (step(128, 8, 1032, 1024) + 31 * step(8, 8, 1056, 1024 + 8 * 32)),
+        "copy": 128 / step(120 + 127, 128, 124, 0),  # as if one draft were the whole answer
+    }

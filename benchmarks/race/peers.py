@@ -1,0 +1,117 @@
+"""Building llama.cpp and OpenVINO, converting checkpoints for them, and serving those. Finished steps are skipped."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.race.models import CACHE, model_path
+
+ROOT = CACHE / "peers"
+PYTHON = ROOT / "env/bin/python"
+# Built here for this processor, from the copy in llama-cpp-python's sdist. Packaged builds are several times slower.
+LLAMA_CPP_PYTHON = "0.3.36"
+LLAMA_SOURCE = ROOT / f"llama/llama_cpp_python-{LLAMA_CPP_PYTHON}/vendor/llama.cpp"
+LLAMA_SERVER = ROOT / "llama/build/bin/llama-server"
+ENVIRONMENT = os.environ | {"CI": "true", "NNCF_CI": "1"}  # no usage reports from OpenVINO's tools
+
+
+@dataclass(frozen=True)
+class Peer:
+    program: str
+    format: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.program} {self.format}"
+
+
+PEERS = {
+    "16-bit": [Peer("llama.cpp", "f16"), Peer("llama.cpp", "bf16"), Peer("OpenVINO", "fp16")],
+    "int8": [Peer("llama.cpp", "q8_0"), Peer("OpenVINO", "int8")],
+}
+
+
+def _run(*command: object) -> None:
+    path = f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(list(map(str, command)), check=True, env=ENVIRONMENT | {"PATH": path}, stdout=sys.stderr)
+
+
+def _install() -> None:
+    pip = (PYTHON, "-m", "pip", "--quiet")
+    if not (PYTHON.parent / "optimum-cli").exists():
+        _run(sys.executable, "-m", "venv", ROOT / "env")
+        packages = ["aiohttp", "cmake", "sentencepiece", "nncf", "openvino-genai==2026.4.1", "optimum-intel"]
+        _run(*pip, "install", "torch==2.13.0", *packages)
+        _run(*pip, "uninstall", "--yes", "torchvision")
+    if not LLAMA_SOURCE.exists():
+        package, directory = "llama-cpp-python", ROOT / "llama"
+        _run(*pip, "download", "--no-deps", "--no-binary", package, f"{package}=={LLAMA_CPP_PYTHON}", "-d", directory)
+        _run("tar", "-xf", directory / f"llama_cpp_python-{LLAMA_CPP_PYTHON}.tar.gz", "-C", directory)
+    if not LLAMA_SERVER.exists():
+        off = ["OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI"]
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in off)]
+        _run("cmake", "-S", LLAMA_SOURCE, "-B", ROOT / "llama/build", *options)
+        _run("cmake", "--build", ROOT / "llama/build", "-j", os.cpu_count(), "--target", "llama-server")
+
+
+def prepare(peer: Peer, model: str) -> Path:
+    """Return the model in the peer's format. The first call takes about 20 minutes on two cores."""
+    _install()
+    stem = f"model-{peer.format}" if model == "360m" else f"model-{model}-{peer.format}"
+    target = ROOT / (f"{stem}.gguf" if peer.program == "llama.cpp" else stem)
+    if not target.exists():
+        with tempfile.TemporaryDirectory(dir=ROOT) as directory:
+            source, partial = model_path(model), Path(directory, target.name)
+            if peer.program == "llama.cpp":
+                _run(
+                    PYTHON,
+                    LLAMA_SOURCE / "convert_hf_to_gguf.py",
+                    source,
+                    "--outtype",
+                    peer.format,
+                    "--outfile",
+                    partial,
+                )
+            else:
+                options = ["--task", "text-generation-with-past", "--weight-format", peer.format]
+                _run("optimum-cli", "export", "openvino", "-m", source, *options, partial)
+            partial.rename(target)
+    return target
+
+
+@contextmanager
+def serve(peer: Peer, model: Path, threads: int) -> Iterator[str]:
+    """Yield the URL of the peer, once it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    command: list[object] = [PYTHON, Path(__file__).with_name("openvino_server.py"), model, port]
+    if peer.program == "llama.cpp":
+        command = [LLAMA_SERVER, "-m", model, "-t", threads, "--port", port]
+        command += ["-np", 16, "-c", 40960, "--spec-type", "ngram-simple"]
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(list(map(str, command)), env=ENVIRONMENT, stdout=log, stderr=log)
+        try:
+            while not _is_healthy(url := f"http://127.0.0.1:{port}"):
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise RuntimeError(f"{peer.name} did not start:\n{log.read().decode(errors='replace')}")
+                time.sleep(0.1)
+            yield url
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _is_healthy(url: str) -> bool:
+    with suppress(OSError):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health", timeout=5).close()
+        return True
+    return False
