@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,6 +94,11 @@ class Server:
 
     def wait_until_ready(self) -> None:
         self.wait_for(self.is_healthy)
+
+
+def events(response: Iterable[bytes]) -> Iterator[Any]:
+    """The JSON of each server-sent event, as it arrives."""
+    return (json.loads(line[5:]) for line in response if line.startswith(b"data:") and b"[DONE]" not in line[:12])
 
 
 def free_port() -> int:
