@@ -40,9 +40,9 @@ class WeightFormat:
         """
         if (grouped := self._read_quantized(tensors, module, rows)) is not None:
             return grouped.to_weight(columns)
-        matrix = tensors.view(f"{module}.weight")
-        if matrix.dtype not in FLOAT_TYPES:
-            raise LaunchError(f"{module}.weight is {matrix.dtype}, but the checkpoint does not say how to scale it")
+        packed = any(f"{module}.{name}" in tensors for name in ("qweight", "weight_packed"))
+        if packed or (matrix := tensors.view(f"{module}.weight")).dtype not in FLOAT_TYPES:
+            raise LaunchError(f"{module} is quantized, but config.json has no quantization_config that says how")
         return self.convert((matrix.T if transposed else matrix)[rows], columns)
 
     def convert(self, matrix: Tensor, columns: slice = ALL) -> Weight:
