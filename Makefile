@@ -7,7 +7,9 @@ ARGS ?=
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt setup.py
+KERNELS := setup.py shard/shardline_shard/ops/cpu/build.py $(wildcard shard/shardline_shard/ops/cpu/kernels/*)
+
+.venv/installed: pyproject.toml constraints.txt $(KERNELS)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -17,6 +17,7 @@ from shardline_shard.sampling.sampler import NOT_FINITE, Sampler
 from shardline_shard.sampling.scoring import score_prompt
 from shardline_shard.sequence import Chunk, Sequence
 from shardline_shard.speculation.drafter import Drafter
+from shardline_shard.staging import embeddings_of
 from shardline_shard.transfer import upload
 
 # How long a step that admits a grammar waits for it, which is enough for most, and how long an idle step does.
@@ -141,7 +142,7 @@ class Engine:
             if sequence.finish or stop <= sequence.computed:
                 continue
             samples = int(stop == length < sequence.max_length)
-            chunks.append(Chunk(sequence, sequence.computed, sequence.tokens[sequence.computed : stop], samples))
+            chunks.append(sequence.chunk(sequence.computed, sequence.tokens[sequence.computed : stop], samples))
             spare.append(sequence.computed + max_rows - stop if samples else 0)
         if self.drafter is not None:
             for chunk, drafts in self.drafter.propose(chunks, spare):
@@ -162,19 +163,19 @@ class Engine:
         if self.group.rank == 0:
             return chunks
         return [
-            Chunk(sequence, int(part[0]), array("i", part[3 : 3 + part[1]].tobytes()), int(part[2]))
+            sequence.chunk(int(part[0]), array("i", part[3 : 3 + part[1]].tobytes()), int(part[2]))
             for (sequence, _), part in zip(grants, parts, strict=False)
             if part[1]
         ]
 
     def _run(self, step: Step, chunks: list[Chunk]) -> None:
         model, ops = self.runner.model, self.runner.ops
-        hidden = self.runner.forward(chunks)
+        hidden = self.runner.forward(chunks, embeddings_of(chunks, ops.device))
         sampled_rows: list[int] = []
         end = rows = 0
         for chunk in chunks:
             sequence, outputs = chunk.sequence, chunk.outputs
-            if sequence.prefill_from is not None and chunk.scored:
+            if chunk.scored:
                 prefill = score_prompt(model, ops, chunk, hidden[end : end + outputs], self._sampler is not None)
                 if not all(math.isfinite(sample.logprob) for sample in prefill):
                     sequence.fail(NOT_FINITE)

@@ -13,7 +13,7 @@ from shardline_shard.batch import Embeddings
 from shardline_shard.models.interface import Model, Source
 from shardline_shard.ops.interface import Ops
 from shardline_shard.sequence import Chunk
-from shardline_shard.staging import Shape, Staging, embeddings_of
+from shardline_shard.staging import Shape, Staging
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,7 +39,7 @@ class Runner:
         self._cache = [
             ops.allocate_cache(capacity.blocks + 1, heads, capacity.cache_dtype) for heads in facts.cache_heads
         ]
-        # Tables may share blocks, hold a source as well, and run ahead of their sequence. The warm-up has more sequences.
+        # Tables may share blocks, hold a source too, and run ahead of their sequence. A warm-up has more sequences.
         table = 2 * (capacity.length + capacity.rows) // ops.block_size + 4
         self._staging = Staging(
             ops.device,
@@ -56,10 +56,9 @@ class Runner:
         embeddings = self.model.encode(source, self._cache)
         return None if embeddings is None else Embeddings(embeddings.places.cpu(), embeddings.values)
 
-    def forward(self, chunks: list[Chunk]) -> Tensor:
+    def forward(self, chunks: list[Chunk], embeddings: Embeddings | None = None) -> Tensor:
         """Return the hidden states of the chunks' outputs, which are valid until the next call of any runner."""
         shape = Shape.of(chunks)
-        embeddings = embeddings_of(chunks, self.ops.device)
         padded = self._bucket(shape) if embeddings is None else None
         self._staging.write(chunks, padded or shape)
         if padded is None:

@@ -25,7 +25,7 @@ class Sequence:
         self.prompt_length = admit.prompt_length
         self.max_length = admit.prompt_length + admit.limits.max_new_tokens
         self.adapter_slot = admit.adapter_slot
-        self.prefill_from = admit.scoring.prefill_from if admit.scoring.HasField("prefill_from") else None
+        self._prefill_from = admit.scoring.prefill_from if admit.scoring.HasField("prefill_from") else None
 
         images = [
             SourceImage(image.data, image.start, self.tokens[image.start : image.start + image.length])
@@ -44,6 +44,13 @@ class Sequence:
     def room(self) -> int:
         """How many more tokens may be generated."""
         return self.max_length - len(self.tokens)
+
+    def chunk(self, start: int, token_ids: "array[int]", samples: int) -> "Chunk":
+        """Return these rows, marking those whose prompt logprobs the request asks for."""
+        if self._prefill_from is None:
+            return Chunk(self, start, token_ids, samples)
+        scored = range(max(start, self._prefill_from - 1), min(start + len(token_ids), self.prompt_length - 1))
+        return Chunk(self, start, token_ids, samples, scored)
 
     def check(self, vocabulary: int) -> None:
         """Fail on an id that would otherwise index outside a tensor, and so end the rank."""
@@ -66,6 +73,8 @@ class Chunk:
     """Tokens from position `start` on, drafts included."""
     samples: int = 0
     """How many of the last rows choose a token: none within the prompt, else one more than there are drafts."""
+    scored: range = range(0)
+    """The positions of the rows that give a wanted logprob to the prompt token after them."""
     drafts: list[int] = field(default_factory=list)
 
     def add_drafts(self, drafts: list[int]) -> None:
@@ -78,16 +87,6 @@ class Chunk:
         return self.start + len(self.token_ids)
 
     @property
-    def scored(self) -> range:
-        """The positions of the rows that give a wanted logprob to the prompt token after them."""
-        first = self.sequence.prefill_from
-        if first is None:
-            return range(0)
-        return range(max(self.start, first - 1), min(self.stop, self.sequence.prompt_length - 1))
-
-    @property
     def outputs(self) -> int:
         """How many of the last rows need their hidden states."""
-        if self.sequence.prefill_from is not None and (scored := self.scored):
-            return self.stop - scored.start
-        return self.samples
+        return self.stop - self.scored.start if self.scored else self.samples

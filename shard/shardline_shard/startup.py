@@ -112,7 +112,7 @@ class Assembly:
         if self._draft_model is not None:
             runner = Runner(self._draft_model, self.ops, replace(capacity, drafts=1))
             return DraftModelSpeculator(runner, self.model.facts.vocab_size)
-        return MedusaSpeculator(self._heads, self.ops) if self._heads else NgramSpeculator()
+        return MedusaSpeculator(self._heads, self.ops, self.model.facts.width) if self._heads else NgramSpeculator()
 
 
 def start_engine(assembly: Assembly) -> Engine:

@@ -50,8 +50,18 @@ def run_smallest(engine: Engine) -> None:
 
 
 def run_largest(engine: Engine, adapters: bool) -> None:
-    """Run a step with the most rows, the most sampled rows and the longest source all at once, and record the rest."""
+    """Record every shape, then run a step with the most rows, the most sampled rows and the longest source at once."""
     runner, capacity = engine.runner, engine.runner.capacity
+    idle = Sequence(made_up(runner, 0, length=1))
+    idle.blocks.append(0)
+    row = Chunk(idle, 0, array("i", [0]), samples=1)
+    # Recording comes first, because it hands cached memory back to the card, and with it the trace of any peak.
+    runner.record_all(row, adapters)
+    if engine.drafter is not None:
+        engine.drafter.speculator.warm_up(row, capacity.sequences)
+    for sequences in {1, min(32, capacity.sequences)}:  # kernels for few rows, which may lie outside the recordings
+        run_step(engine, [made_up(runner, index, length=1) for index in range(sequences)])
+
     # One-row sequences stand in for decodes and their drafts alike.
     singles = min(most_samples(capacity.sequences, capacity.drafts), capacity.rows) - 1
     lengths, rows = [], capacity.rows - singles
@@ -63,7 +73,3 @@ def run_largest(engine: Engine, adapters: bool) -> None:
         for index, length in enumerate(lengths + [1] * singles)
     ]
     run_step(engine, admits)
-
-    idle = Sequence(made_up(runner, 0, length=1))
-    idle.blocks.append(0)
-    runner.record_all(Chunk(idle, 0, array("i", [0]), samples=1), adapters)

@@ -10,6 +10,9 @@ from torch.nn import functional
 
 from shardline_shard.ops.interface import Activation, Choice, Heads, Layout, LoraBank, Norm, Rotation, Scores, Weight
 
+# Attention takes this many queries at a time, since the scores of a whole long prompt would not fit in memory.
+QUERY_SLICE = 64
+
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -178,16 +181,17 @@ class ReferenceOps:
                 stored[slots].float().repeat_interleave(heads.query // heads.kv, dim=1)
                 for stored in (cache.keys, cache.values)
             )
-            products = torch.einsum("qhw,khw->hqk", queries[rows].float().unflatten(1, (heads.query, -1)), keys)
-            weights = self._adjust(products, scores).softmax(dim=-1)
-            out[rows] = torch.einsum("hqk,khw->qhw", weights, values).flatten(1).to(out.dtype)
+            for start in range(rows.start, rows.stop, QUERY_SLICE):
+                part = slice(start, min(start + QUERY_SLICE, rows.stop))
+                products = torch.einsum("qhw,khw->hqk", queries[part].float().unflatten(1, (heads.query, -1)), keys)
+                own_positions = torch.arange(part.start, part.stop, device=self.device) + (length - rows.stop)
+                weights = self._adjust(products, positions - own_positions[:, None], scores).softmax(dim=-1)
+                out[part] = torch.einsum("hqk,khw->qhw", weights, values).flatten(1).to(out.dtype)
         return out
 
-    def _adjust(self, products: Tensor, scores: Scores) -> Tensor:
-        """Turn one sequence's products `[heads, queries, keys]` into scores."""
-        _, count, length = products.shape
-        keys = torch.arange(length, device=self.device)
-        distance = keys - torch.arange(length - count, length, device=self.device)[:, None]
+    @staticmethod
+    def _adjust(products: Tensor, distance: Tensor, scores: Scores) -> Tensor:
+        """Turn products `[heads, queries, keys]` into scores, given each key's position less each query's."""
         result = products * scores.scale
         if scores.soft_cap is not None:
             result = torch.tanh(result / scores.soft_cap) * scores.soft_cap

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
+
 from shardline_common.vocabulary import grammar_tokenizer
 
 Mask = NDArray[np.int32]

@@ -44,7 +44,7 @@ class DraftModelSpeculator:
 
     def chances(self, sequence: Sequence, limit: int) -> list[float]:
         progress = self._progress.get(sequence) or self._progress.setdefault(sequence, Progress())
-        if len(sequence.tokens) - progress.computed > ROWS_PER_TOKEN_LEFT * sequence.room or sequence.admit.images:
+        if len(sequence.tokens) - progress.computed > ROWS_PER_TOKEN_LEFT * sequence.room:
             return []
         positions = self.runner.model.facts.max_positions or sequence.max_length
         return progress.luck.chances(0, min(limit, positions - len(sequence.tokens)))
@@ -81,6 +81,7 @@ class DraftModelSpeculator:
         for sequence in sorted(sequences, key=lambda s: len(s.tokens) - self._progress[s].computed):
             start = self._progress[sequence].computed
             if tokens := sequence.tokens[start : start + rows]:
+                # Images are not encoded again: the draft model sees the embeddings of their placeholders.
                 if start == 0 and sequence.source.token_ids:
                     self.runner.encode(sequence.source)
                 chunks.append(Chunk(sequence, start, tokens, samples=int(start + len(tokens) == len(sequence.tokens))))
@@ -94,3 +95,12 @@ class DraftModelSpeculator:
             # The last guess was never fed back, and the last token has to be run to draft from it.
             progress.computed += min(right, len(progress.guesses) - 1, len(tokens) - 1)
             progress.guesses = []
+
+    def warm_up(self, idle: Chunk, sequences: int) -> None:
+        self.runner.record_all(idle, adapters=False)
+        if idle.sequence.source.token_ids:
+            self.runner.encode(idle.sequence.source)
+        hidden = self.runner.forward([idle] * self.runner.capacity.rows)
+        guess(
+            self.runner.ops, self.runner.model.logits(hidden[:sequences]), [idle.sequence] * sequences, [0] * sequences
+        )

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from shardline_shard.sequence import Sequence
+from shardline_shard.sequence import Chunk, Sequence
 
 
 class Speculator(Protocol):
@@ -18,6 +18,9 @@ class Speculator(Protocol):
 
     def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
         """Learn that `tokens` were appended, after `drafts` were tried. `hidden[row]` chose the last of them."""
+
+    def warm_up(self, idle: Chunk, sequences: int) -> None:
+        """Use as much of the device as drafting for so many sequences can. `idle` is a row that nobody needs."""
 
 
 class Luck:

@@ -15,7 +15,7 @@ from torch import Tensor
 from shardline_common.errors import LaunchError
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import Activation, Ops, Weight
-from shardline_shard.sequence import Sequence
+from shardline_shard.sequence import Chunk, Sequence
 from shardline_shard.speculation.draft import guess
 from shardline_shard.speculation.interface import Luck
 
@@ -68,8 +68,8 @@ def load_heads(path: Path, model: Model, ops: Ops[Any, Any], sharded: bool) -> l
 class MedusaSpeculator:
     name = "medusa"
 
-    def __init__(self, heads: list[Head], ops: Ops[Any, Any]) -> None:
-        self._heads, self._ops = heads, ops
+    def __init__(self, heads: list[Head], ops: Ops[Any, Any], width: int) -> None:
+        self._heads, self._ops, self._width = heads, ops, width
         self._states: WeakKeyDictionary[Sequence, tuple[Tensor, Luck]] = WeakKeyDictionary()
 
     def chances(self, sequence: Sequence, limit: int) -> list[float]:
@@ -88,3 +88,8 @@ class MedusaSpeculator:
         luck = Luck((0.6,) * len(self._heads)) if state is None else state[1]
         luck.record(0, drafts, tokens)
         self._states[sequence] = hidden[row].clone(), luck
+
+    def warm_up(self, idle: Chunk, sequences: int) -> None:
+        hidden = torch.zeros(1, self._width, dtype=self._ops.activation_dtype, device=self._ops.device)
+        self.observe(idle.sequence, [], [], hidden, 0)
+        self.draft([idle.sequence] * sequences, [len(self._heads)] * sequences)

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from shardline_shard.sequence import Sequence
+from shardline_shard.sequence import Chunk, Sequence
 from shardline_shard.speculation.interface import Luck
 
 # The chance of a right guess after a match of 1, 2, ... tokens, until the sequence has shown its own.
@@ -65,3 +65,6 @@ class NgramSpeculator:
         if history is not None and history.guesses:
             history.luck.record(history.match - 1, history.guesses, tokens)
             history.guesses = []
+
+    def warm_up(self, idle: Chunk, sequences: int) -> None:
+        """The device has no part in this."""

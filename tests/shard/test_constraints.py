@@ -1,0 +1,137 @@
+"""Grammars and token lists in the engine: what they allow, how they end, and that they fail alone."""
+
+import json
+import re
+import threading
+
+import jsonschema
+import pytest
+from llguidance import LLMatcher, LLParserLimits
+from tokenizers import Tokenizer
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.sampling import grammar as grammar_module
+from tests.checkpoints import EOS, tiny_checkpoint
+from tests.harness import Shards, request
+
+PROMPT = [40, 41, 42, 43]
+regex = LLMatcher.grammar_from_regex
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return tiny_checkpoint("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(checkpoint):
+    return Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def shards(checkpoint):
+    with Shards(checkpoint, speculate=4) as shards:
+        yield shards
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.5, "typical_p": 0.5, "top_k": 3}])
+@pytest.mark.parametrize("other", [{}, {"min_new_tokens": 30}, {"ignore_eos": True}, {"raw": True}])
+@pytest.mark.parametrize("eos", [[EOS], [0, EOS]])
+def test_a_complete_grammar_ends_with_a_certain_eos(shards, tokenizer, sampling, other, eos):
+    asked = request(PROMPT, 40, eos=eos, top_n=3, grammar=regex("żó(la){5}"), **sampling, **other)
+    (answer,) = shards.generate([asked])
+
+    assert tokenizer.decode(answer.ids) == "żólalalalala"
+    assert answer.drafts_accepted > 0
+    assert (answer.ids[-1], answer.logprobs[-1], answer.top[-1]) == (eos[0], 0, [(eos[0], 0)])
+    assert answer.finish == pb.FINISH_REASON_EOS_TOKEN
+
+
+def test_a_constraint_that_allows_nothing_ends_cleanly(shards, tokenizer):
+    a = tokenizer.token_to_id("a")
+    clash, only_eos, no_eos = shards.generate(
+        [
+            request(PROMPT, eos=[EOS], grammar=regex("ab"), allowed_token_ids=[a], temperature=1.0),
+            request(PROMPT, eos=[EOS], allowed_token_ids=[EOS], min_new_tokens=3),
+            request(PROMPT, grammar=regex("a")),
+        ]
+    )
+    assert (clash.ids, only_eos.ids, no_eos.ids) == ([a, EOS], [EOS], [a])
+    assert {clash.finish, only_eos.finish, no_eos.finish} == {pb.FINISH_REASON_EOS_TOKEN}
+
+
+def test_an_open_grammar_may_end_only_where_it_is_satisfied(shards, tokenizer):
+    settings = {"eos": [EOS], "grammar": regex("(abc)+"), "logit_bias": {EOS: 50.0}}
+    soon, later, never = shards.generate(
+        [
+            request(PROMPT, 20, **settings),
+            request(PROMPT, 20, min_new_tokens=4, **settings),
+            request(PROMPT, 20, ignore_eos=True, **settings),
+        ]
+    )
+    assert [tokenizer.decode(a.ids) for a in (soon, later, never)] == ["abc", "abcabc", "abc" * 6 + "ab"]
+
+
+def test_drafts_that_break_a_schema_change_nothing(checkpoint, shards, tokenizer):
+    properties = {"n": {"enum": [1, 2, 3]}, "tag": {"enum": ["a", "b"]}}
+    schema = {"type": "object", "properties": properties, "required": ["n", "tag"], "additionalProperties": False}
+    options = {"whitespace_flexible": False, "key_separator": ": ", "item_separator": ", "}
+    grammar = LLMatcher.grammar_from_json_schema(schema, options)
+    prompt = tokenizer.encode('{"n": 12, "tag": "x"}' * 5).ids
+    requests = [
+        request(prompt, 30, eos=[EOS], grammar=grammar * (seed < 8), temperature=seed % 2, seed=seed)
+        for seed in range(12)
+    ]
+
+    answers = shards.generate(requests)
+
+    with Shards(checkpoint) as plain:
+        assert [a.content for a in answers] == [a.content for a in plain.generate(requests)]
+    for answer in answers[:8]:
+        assert answer.drafts_accepted > 0
+        jsonschema.validate(json.loads(tokenizer.decode(answer.ids)), schema)
+
+
+def test_a_grammar_that_does_not_compile_fails_alone(shards):
+    failed, other = shards.generate([request(PROMPT, grammar=regex("(ab")), request(PROMPT)])
+    assert (failed.finish, failed.ids) == (pb.FINISH_REASON_ERROR, [])
+    assert "grammar" in failed.error
+    assert other.content == shards.generate([request(PROMPT)])[0].content
+
+
+def test_a_mask_past_the_work_limit_fails_alone(checkpoint, monkeypatch):
+    def limited(tokenizer, grammar, log_level):
+        return LLMatcher(tokenizer, grammar, log_level=log_level, limits=LLParserLimits(step_max_items=60))
+
+    monkeypatch.setattr(grammar_module, "LLMatcher", limited)
+    ambiguous = 'start: s "!"\ns: s s | "a"'  # the work for each further "a" grows without end
+    requests = [request(PROMPT, 200, grammar=ambiguous, logit_bias={3: -50.0}), request(PROMPT, 40)]
+    with Shards(checkpoint, speculate=4) as shards:
+        failed, other = shards.generate(requests)
+        assert other.content == shards.generate(requests[1:])[0].content
+    assert failed.finish == pb.FINISH_REASON_ERROR
+    assert failed.ids
+    assert "too complex" in failed.error
+
+
+def test_other_sequences_go_on_while_a_grammar_compiles(checkpoint, tokenizer, monkeypatch):
+    other_finished = threading.Event()
+
+    def slow(*arguments, **keywords):
+        assert other_finished.wait(30)
+        return LLMatcher(*arguments, **keywords)
+
+    monkeypatch.setattr(grammar_module, "LLMatcher", slow)
+    with Shards(checkpoint) as shards:
+        step = shards.step
+
+        def watch(message):
+            response = step(message)
+            if any(generation.request_id == 1 and generation.finish for generation in response.generations):
+                other_finished.set()
+            return response
+
+        shards.step = watch
+        constrained, other = shards.generate([request(PROMPT, grammar=regex("[a-f]{8}")), request(PROMPT, 20)])
+    assert len(other.ids) == 20
+    assert re.fullmatch("[a-f]{8}", tokenizer.decode(constrained.ids))

@@ -1,0 +1,57 @@
+"""Draft models and Medusa heads for tiny checkpoints."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn import functional
+
+
+def nearby_model(checkpoint, directory):
+    """A copy with slightly disturbed weights, which agrees with the original often and not always."""
+    shutil.copytree(checkpoint, directory)
+    generator = torch.Generator().manual_seed(0)
+    tensors = {
+        name: (tensor * (1 + 0.03 * torch.randn(tensor.shape, generator=generator))).to(tensor.dtype)
+        for name, tensor in load_file(checkpoint / "model.safetensors").items()
+    }
+    save_file(tensors, directory / "model.safetensors", {"format": "pt"})
+    return directory
+
+
+def write_medusa(directory, checkpoint, heads):
+    """Lay out heads, each a residual block's weight and bias and perhaps an output matrix, as TGI expects them."""
+    directory.mkdir()
+    config = {"base_model_name_or_path": str(checkpoint), "medusa_num_heads": len(heads), "medusa_num_layers": 1}
+    (directory / "config.json").write_text(json.dumps(config))
+    tensors = {
+        f"{index}.{name}": tensor.contiguous().clone()
+        for index, head in enumerate(heads)
+        for name, tensor in zip(["0.linear.weight", "0.linear.bias", "1.weight"], head, strict=False)
+    }
+    save_file(tensors, directory / "medusa_lm_head.safetensors")
+    return directory
+
+
+def fit_medusa(checkpoint, directory, runs, vocabulary, count=3):
+    """Fit heads by least squares to `runs`: pairs of hidden states and the tokens that they chose."""
+    generator = torch.Generator().manual_seed(0)
+    width = runs[0][0].shape[1]
+    heads = []
+    for ahead in range(1, count + 1):
+        weight, bias = 0.1 * torch.randn(width, width, generator=generator), torch.randn(width, generator=generator)
+        hidden = torch.cat([states[:-ahead] for states, _ in runs])
+        targets = functional.one_hot(torch.tensor([t for _, tokens in runs for t in tokens[ahead:]]), vocabulary)
+        features = hidden + functional.silu(hidden @ weight.T + bias)
+        heads.append((weight, bias, (torch.linalg.pinv(features.double()) @ (50.0 * targets).double()).T.float()))
+    return write_medusa(directory, checkpoint, heads)
+
+
+def constant_medusa(checkpoint, directory, token, count=3):
+    """Heads that always guess `token`."""
+    config = json.loads((checkpoint / "config.json").read_text())
+    width = config["hidden_size"]
+    output = torch.zeros(config["vocab_size"], width)
+    output[token] = 1
+    return write_medusa(directory, checkpoint, [(torch.zeros(width, width), torch.full([width], 9.0), output)] * count)

@@ -1,0 +1,27 @@
+from pathlib import Path
+
+from google.protobuf import descriptor_pb2
+from grpc_tools import protoc
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.generation import Outcome, Sample, to_generation
+
+ROOT = Path(__file__).parent.parent / "proto"
+
+
+def test_the_committed_stubs_match_the_proto_file(tmp_path):
+    out = tmp_path / "descriptors"
+    assert protoc.main(["protoc", f"-I{ROOT}", f"-o{out}", "shardline_proto/v1/generate.proto"]) == 0
+    (fresh,) = descriptor_pb2.FileDescriptorSet.FromString(out.read_bytes()).file
+    for message in fresh.message_type:
+        for field in (field for each in (message, *message.nested_type) for field in each.field):
+            field.ClearField("json_name")  # which the Python generator leaves out
+
+    assert fresh == descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb), "run `make proto`"
+
+
+def test_top_tokens_stay_aligned_on_the_wire_when_some_are_empty():
+    samples = [Sample(1, -0.5, [], []), Sample(2, -1.0, [2, 3], [-1.0, -2.0]), Sample(4, 0.0, [], [])]
+    generation = pb.Generation.FromString(to_generation(Outcome(7, samples=samples)).SerializeToString())
+    assert list(generation.tokens.ids) == [1, 2, 4]
+    assert [list(top.ids) for top in generation.top_tokens] == [[], [2, 3], []]

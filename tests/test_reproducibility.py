@@ -1,0 +1,124 @@
+"""The promise: an answer depends on its request alone, to the last bit.
+
+The router's scheduler drives the real engine here, through a cache so small that it has to preempt, with random
+arrivals, chunking, late replies and shared prefixes. Each answer is compared with that request run alone and plainly.
+"""
+
+import random
+from collections import Counter, deque
+from functools import partial
+
+import pytest
+import torch
+from llguidance import LLMatcher
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_router.scheduler import Capacity, Scheduler, Sequence
+from tests.adapters import tiny_adapter
+from tests.checkpoints import EOS, PAD, tiny_checkpoint
+from tests.harness import Answer, Shards, cpu_ops, request
+from tests.speculators import constant_medusa, nearby_model
+
+CACHE_TOKENS = 352
+
+
+def random_request(rng, prefixes, encoder_decoder, adapters):
+    tokens = rng.choice(prefixes)[: rng.randint(1, 100)] + rng.choices([40, 41, 42], k=rng.randint(0, 12))
+    options = {
+        "temperature": rng.choice([0.5, 1.0]),
+        "top_k": 20,
+        "top_p": 0.9,
+        "typical_p": 0.9,
+        "repetition_penalty": 1.1,
+        "frequency_penalty": 0.05,
+        "watermark": {"gamma": 0.5, "delta": 1.0},
+        "logit_bias": {40: 9.0, 41: 8.0},
+        "min_new_tokens": 5,
+        "grammar": LLMatcher.grammar_from_regex("([A-Z]{2,6} ){4}"),
+        "top_n": 3,
+        "raw": True,
+        "adapter_slot": rng.randint(0, adapters),
+    }
+    fields = {name: value for name, value in options.items() if rng.random() < 0.45}
+    if encoder_decoder:
+        tokens, fields["source_ids"] = [PAD], tokens
+    prefill = len(tokens) > 1 and rng.random() < 0.2
+    return request(tokens, rng.randint(6, 70), eos=[EOS], seed=rng.getrandbits(64), prefill=prefill, **fields)
+
+
+def serve_together(shards, requests, rng, seen):
+    info = shards.info
+    scheduler = Scheduler(
+        Capacity(
+            block_size=info.block_size,
+            num_blocks=CACHE_TOKENS // info.block_size,
+            step_rows=rng.choice([23, 70, 200]),
+            step_grants=8,
+            prefill_rows_beside_decodes=rng.choice([5, 37]),
+            max_drafts=info.max_drafts,
+            steps_in_flight=rng.choice([1, 2]),
+            prefix_caching=True,
+        )
+    )
+    answers = {Sequence(admit, {0: bytes([admit.adapter_slot])}): Answer() for admit in requests}
+    arrivals, replies = deque(answers), deque()
+    while arrivals or scheduler.waiting or scheduler.running or replies:
+        if arrivals and rng.random() < 0.5:
+            scheduler.add(arrivals.popleft())
+        while step := scheduler.plan():
+            seen["preemptions"] += step.preemptions
+            seen["prefix hits"] += sum(admit.cached_length > 0 for admit in step.message.admit)
+            replies.append(shards.step(step.message))
+        if replies:
+            for sequence, generation in scheduler.confirm(replies.popleft()):
+                answers[sequence].generations.append(generation)
+                seen["accepted drafts"] += generation.drafts_accepted
+    return list(answers.values())
+
+
+CASES = {
+    "float32": {},
+    "bfloat16": {"dtype": torch.bfloat16},
+    "float16": {"dtype": torch.float16},
+    "sliding window": {"family": "gemma2", "dtype": torch.bfloat16},
+    "alibi": {"family": "bloom"},
+    "two ranks": {"ranks": 2, "dtype": torch.bfloat16},
+    "three ranks": {"ranks": 3},
+    "draft model": {"speculator": "draft", "dtype": torch.bfloat16},
+    "medusa": {"speculator": "medusa"},
+    "adapters": {"adapters": 2, "dtype": torch.bfloat16},
+    "int8": {"quantize": "int8", "dtype": torch.bfloat16},
+    "experts": {"family": "qwen3_moe", "dtype": torch.bfloat16},
+    "t5": {"family": "t5"},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_answer_depends_on_its_request_alone(tmp_path, name):
+    check_case(tmp_path, random.Random(name), **CASES[name])
+
+
+def check_case(tmp_path, rng, family="llama", dtype=torch.float32, speculator=None, adapters=0, **settings):
+    checkpoint = tiny_checkpoint(family, tmp_path / "model", dtype=dtype)
+    settings |= {"make_ops": partial(cpu_ops, dtype), "max_loaded_adapters": adapters}
+    speculation = {"speculate": 5}
+    if speculator == "draft":
+        speculation["draft_model_path"] = str(nearby_model(checkpoint, tmp_path / "draft"))
+    elif speculator == "medusa":
+        speculation["medusa_path"] = str(constant_medusa(checkpoint, tmp_path / "medusa", token=40))
+    prefixes = [rng.choices(range(3, 259), k=100) for _ in range(2)]
+    seen = Counter()
+
+    with Shards(checkpoint, **settings) as plain, Shards(checkpoint, **settings, **speculation) as busy:
+        for slot in range(1, adapters + 1):
+            adapter = tiny_adapter(checkpoint, tmp_path / f"adapter{slot}", seed=slot)
+            plain.load_adapter(slot, adapter)
+            busy.load_adapter(slot, adapter)
+        for _ in range(2):
+            requests = [random_request(rng, prefixes, family == "t5", adapters) for _ in range(10)]
+            for asked, answer in zip(requests, serve_together(busy, requests, rng, seen), strict=True):
+                assert answer.finish != pb.FINISH_REASON_ERROR
+                assert answer.content == plain.generate([asked])[0].content
+
+    assert seen["preemptions"] and seen["accepted drafts"], f"the mix was too tame to show anything: {seen}"
+    assert seen["prefix hits"] or family == "t5"
