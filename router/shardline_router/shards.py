@@ -130,10 +130,11 @@ class GrpcShards:
     async def _failure(self, rank: int) -> ShardFailure:
         stream = self._streams[rank]
         code, details = await stream.code(), await stream.details()
-        if code == grpc.StatusCode.INTERNAL:
+        # gRPC reports a write to a stream that has just ended under the same code, and says nothing of the cause.
+        if code == grpc.StatusCode.INTERNAL and details != "Internal error from Core":
             return ShardFailure(f"shard {rank} failed: {details}")
         # The details of a transport error name sockets and addresses, which are not for clients.
-        return ShardFailure(f"shard {rank} is gone ({code.name})")
+        return ShardFailure(f"shard {rank} is gone")
 
 
 def _metadata() -> tuple[tuple[str, str], ...]:
