@@ -114,10 +114,9 @@ def attention_kernel(
     if keys.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:
         query = query.to(tl.float16)  # fp8 widens to float16 in one step, and to bfloat16 in three
 
-    earliest = length - count + tile * PAIRS // GROUP
-    latest = tl.minimum(length - count + (tile * PAIRS + PAIRS - 1) // GROUP, length - 1)
-    begin = tl.maximum(earliest - behind, 0) // KEYS * KEYS
-    end = tl.minimum(latest + ahead + 1, length)
+    positions = length - count + rows
+    begin = tl.maximum(length - count + tile * PAIRS // GROUP - behind, 0) // KEYS * KEYS
+    end = tl.minimum(length - count + (tile * PAIRS + PAIRS - 1) // GROUP + ahead + 1, length)
     if SPLIT:
         share = ((end - begin - 1) // (tl.num_programs(2) * KEYS) + 1) * KEYS
         begin += tl.program_id(2) * share
@@ -134,13 +133,11 @@ def attention_kernel(
         written = (places < end)[:, None] & (columns < WIDTH)
         key = widen(tl.load(keys + offsets, written, 0.0), query.dtype)
         value = widen(tl.load(values + offsets, written, 0.0), query.dtype)
-        distances = places[None, :] - (length - count + rows)
         products = tl.dot(query, tl.trans(key), input_precision="ieee")
-        scores = to_scores(products, distances, heads, scale, soft_cap, alibi, distance_bias, reach)
-        if (start + KEYS > tl.minimum(end, earliest + ahead + 1)) | (start < latest - behind):
-            visible = (places < end)[None, :] & (distances <= ahead) & (distances >= -behind)
-            scores = tl.where(visible, scores, float("-inf"))
-        mixed, best, mass = accumulate(mixed, best, mass, scores, value)
+        scores = to_scores(products, places[None, :] - positions, heads, scale, soft_cap, alibi, distance_bias, reach)
+        # Every tile is masked: a branch between the products would send the scores through shared memory.
+        visible = (places[None, :] >= positions - behind) & (places[None, :] < tl.minimum(positions + ahead + 1, end))
+        mixed, best, mass = accumulate(mixed, best, mass, tl.where(visible, scores, float("-inf")), value)
 
     mass = tl.where(mass == 0.0, 1.0, mass)
     if SPLIT:
@@ -200,7 +197,7 @@ def attend(
             PAIRS=tile.pairs, KEYS=tile.keys, COLUMNS=padded(heads.width), num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
-    small, large = attention_tiles(heads.width, queries.dtype)
+    small, large = attention_tiles(heads.width, queries.dtype, bias is not None)
     if layout.max_rows > few_rows:
         launch(large, len(queries) * group // large.pairs + sequences, 1, out, None)
     # Two at least: even in a full batch, one sequence may hold most of the keys.
@@ -210,6 +207,6 @@ def attend(
     launch(small, sequences * ceil_div(few_rows * group, small.pairs), splits, parts, log_masses)
     merge_kernel[sequences, heads.query](
         out, parts, log_masses, layout.row_starts, few_rows, splits,
-        WIDTH=heads.width, SPLITS=MOST_SPLITS, COLUMNS=padded(heads.width),
+        WIDTH=heads.width, SPLITS=MOST_SPLITS, COLUMNS=padded(heads.width), num_warps=max(4, padded(heads.width) // 32),
     )  # fmt: skip
     return out

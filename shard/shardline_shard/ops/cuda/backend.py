@@ -1,5 +1,6 @@
 """`Ops` on the Triton kernels."""
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -20,6 +21,8 @@ class TritonOps:
     block_size = BLOCK_SIZE
 
     def __init__(self, device: torch.device, dtype: torch.dtype, hardware: Hardware | None = None) -> None:
+        # Triton 3.9 warns unless told, and later releases stop fusing multiplies with adds.
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
         self.device = device
         self.dtype = self.activation_dtype = dtype
         self.hardware = hardware or Hardware.of(device)

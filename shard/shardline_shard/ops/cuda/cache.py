@@ -14,7 +14,7 @@ from shardline_shard.ops.cuda.tiles import ceil_div, padded, row_stride
 from shardline_shard.ops.interface import Heads, Norm, Rotation
 
 BLOCK_SIZE = 16
-HEADS_PER_PROGRAM = 8
+TILE_ELEMENTS = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ def load_rotated(
     starts, present, angles, weight, bias, eps,
     CENTERED: tl.constexpr, HALF: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Load the heads at `starts`, `[heads, 1]`, then norm them and turn their first `2 * HALF` columns."""
+    """Load the heads at `starts`, `[n, 1]`, then norm them and turn their first `2 * HALF` columns by `angles`."""
     dtype = starts.dtype.element_ty
     columns = tl.arange(0, COLUMNS)[None, :]
     inside = columns < WIDTH
@@ -56,41 +56,40 @@ def load_rotated(
     return x.to(dtype)
 
 
-@triton.jit(do_not_specialize=["positions", "slots"])
+@triton.jit(do_not_specialize=["positions", "slots", "count"])
 def rotate_and_store_kernel(
-    queries, keys, values, qkv, positions, slots, table, qkv_stride, table_stride,
+    queries, keys, values, qkv, positions, slots, table, count, qkv_stride, table_stride,
     query_weight, query_bias, query_eps, QUERY_CENTERED: tl.constexpr,
     key_weight, key_bias, key_eps, KEY_CENTERED: tl.constexpr,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
-    FP8_MANTISSA: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr,
+    FP8_MANTISSA: tl.constexpr, BLOCK_SIZE: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A program takes `HEADS` heads of one row: queries, or, past those, keys and their values."""
-    QUERY_PROGRAMS: tl.constexpr = (QUERY_HEADS + HEADS - 1) // HEADS
-    row = tl.program_id(0).to(tl.int64)
-    source = qkv + row * qkv_stride
-    heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    """A program takes consecutive pairs of a row and a head: of queries, or, past those, of keys and values."""
+    query_programs = (count * QUERY_HEADS + PAIRS - 1) // PAIRS
+    is_query = tl.program_id(0) < query_programs
+    pairs = (tl.program_id(0) - tl.where(is_query, 0, query_programs)) * PAIRS + tl.arange(0, PAIRS)[:, None]
+    per_row = tl.where(is_query, QUERY_HEADS, KV_HEADS)
+    rows, heads = (pairs // per_row).to(tl.int64), pairs % per_row
     columns = tl.arange(0, COLUMNS)[None, :]
+    present = rows < count
+    inside = present & (columns < WIDTH)
+    starts = qkv + rows * qkv_stride + heads * WIDTH
     angles = table
     if HALF > 0:
-        angles += tl.load(positions + row).to(tl.int64) * table_stride
-    if tl.program_id(1) < QUERY_PROGRAMS:
-        present = heads < QUERY_HEADS
+        angles += tl.load(positions + rows, present, 0).to(tl.int64) * table_stride
+    if is_query:
         query = load_rotated(
-            source + heads * WIDTH, present, angles, query_weight, query_bias, query_eps,
-            QUERY_CENTERED, HALF, WIDTH, COLUMNS,
-        )  # fmt: skip
-        tl.store(queries + (row * QUERY_HEADS + heads) * WIDTH + columns, query, present & (columns < WIDTH))
+            starts, present, angles, query_weight, query_bias, query_eps, QUERY_CENTERED, HALF, WIDTH, COLUMNS
+        )
+        tl.store(queries + pairs.to(tl.int64) * WIDTH + columns, query, inside)
     else:
-        heads -= QUERY_PROGRAMS * HEADS
-        present = heads < KV_HEADS
-        inside = present & (columns < WIDTH)
-        starts = source + (QUERY_HEADS + heads) * WIDTH
+        starts += QUERY_HEADS * WIDTH
         key = load_rotated(starts, present, angles, key_weight, key_bias, key_eps, KEY_CENTERED, HALF, WIDTH, COLUMNS)
         value = tl.load(starts + KV_HEADS * WIDTH + columns, inside, 0.0)
         if FP8_MANTISSA is not None:
             key = narrow(key, FP8_MANTISSA)
             value = narrow(value, FP8_MANTISSA)
-        slot = tl.load(slots + row)
+        slot = tl.load(slots + rows, present, 0)
         offsets = cache_offsets(slot // BLOCK_SIZE, heads, slot % BLOCK_SIZE, KV_HEADS, BLOCK_SIZE, WIDTH) + columns
         tl.store(keys + offsets, key, inside)
         tl.store(values + offsets, value, inside)
@@ -107,12 +106,12 @@ def rotate_and_store(
     keys, values, table = cache.keys, cache.values, rotation.table
     if mantissa := MANTISSA_BITS.get(keys.dtype):
         keys, values = keys.view(torch.uint8), values.view(torch.uint8)
-    programs = ceil_div(heads.query, HEADS_PER_PROGRAM) + ceil_div(heads.kv, HEADS_PER_PROGRAM)
-    rotate_and_store_kernel[len(qkv), programs](
-        queries, keys, values, qkv, positions.contiguous(), slots.contiguous(), table,
+    rows, pairs = len(qkv), ceil_div(TILE_ELEMENTS, padded(heads.width))
+    rotate_and_store_kernel[(ceil_div(rows * heads.query, pairs) + ceil_div(rows * heads.kv, pairs),)](
+        queries, keys, values, qkv, positions.contiguous(), slots.contiguous(), table, rows,
         row_stride(qkv), 0 if table is None else row_stride(table),
         *norm_arguments(rotation.query_norm), *norm_arguments(rotation.key_norm),
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, WIDTH=heads.width, HALF=0 if table is None else table.shape[1] // 2,
-        FP8_MANTISSA=mantissa, BLOCK_SIZE=BLOCK_SIZE, HEADS=HEADS_PER_PROGRAM, COLUMNS=padded(heads.width),
+        FP8_MANTISSA=mantissa, BLOCK_SIZE=BLOCK_SIZE, PAIRS=pairs, COLUMNS=padded(heads.width),
     )  # fmt: skip
     return queries

@@ -118,13 +118,14 @@ def product_kernel(
         tl.store(parts + (split * count + rows) * outputs + columns[None, :], total, inside)
 
 
-@triton.jit(do_not_specialize=["size", "splits"])
-def sum_kernel(out, parts, size, splits, SPLITS: tl.constexpr, COLUMNS: tl.constexpr):
+@triton.jit(do_not_specialize=["splits"])
+def sum_kernel(out, parts, outputs, splits, SPLITS: tl.constexpr, COLUMNS: tl.constexpr):
     """Add up the splits. Atomic adds would save this launch, but not give the same bits twice."""
-    places = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    row, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     split = tl.arange(0, SPLITS)[:, None]
-    part = tl.load(parts + split * size + places[None, :], (split < splits) & (places < size)[None, :], 0.0)
-    tl.store(out + places, tl.sum(part, 0), places < size)
+    sources = parts + (split * tl.num_programs(0) + row) * outputs + columns[None, :]
+    part = tl.load(sources, (split < splits) & (columns < outputs)[None, :], 0.0)
+    tl.store(out + row * outputs + columns, tl.sum(part, 0), columns < outputs)
 
 
 def multiply(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
@@ -150,7 +151,7 @@ def multiply(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
         ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=step, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if splits > 1:
-        sum_kernel[(ceil_div(out.numel(), COLUMNS),)](out, parts, out.numel(), splits, MOST_SPLITS, COLUMNS)
+        sum_kernel[rows, ceil_div(outputs, COLUMNS)](out, parts, outputs, splits, MOST_SPLITS, COLUMNS)
     return out
 
 

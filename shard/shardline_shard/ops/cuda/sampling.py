@@ -105,7 +105,7 @@ def keep_nearest(row, vocabulary, centre, target, COUNT: tl.constexpr):
             low = tl.min(above, 0)
     for start in range(0, vocabulary, TOKENS):
         tokens, x = load_logits(row, start, vocabulary)
-        far = tl.abs(x - centre).to(tl.int32, bitcast=True) > high
+        far = tl.abs(x - centre) > high.to(tl.float32, bitcast=True)  # a NaN stays, for `score` to report
         tl.store(row + tokens, float("-inf"), far & (tokens < vocabulary))
     tl.debug_barrier()
 

@@ -1,9 +1,9 @@
 """How work is cut into programs: a fixed table, since autotuning would stall a server and vary between ranks.
 
-Every entry fits in 99 kB of shared memory, the least that a GPU from sm_80 on gives a program.
+Compiled for sm_80, every entry fits in 99 KiB of shared memory, which is all that an A10 or an L4 gives a program.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -48,10 +48,12 @@ class ProductTile:
 
 
 # By the most bytes in a padded head: the tile for sequences with few rows, and the tile for those with many.
+# Looking up blocks takes half of the stages, so five give keys two buffers, and three give them one. Small tiles do
+# with one because several programs share a processor.
 ATTENTION_TILES = {
-    128: (AttentionTile(16, 64, warps=4, stages=3), AttentionTile(128, 64, warps=4, stages=3)),
-    256: (AttentionTile(16, 64, warps=4, stages=3), AttentionTile(128, 64, warps=8, stages=3)),
-    512: (AttentionTile(16, 32, warps=4, stages=3), AttentionTile(64, 32, warps=8, stages=2)),
+    128: (AttentionTile(16, 64, warps=4, stages=3), AttentionTile(128, 64, warps=4, stages=5)),
+    256: (AttentionTile(16, 64, warps=4, stages=3), AttentionTile(128, 64, warps=8, stages=5)),
+    512: (AttentionTile(16, 32, warps=4, stages=3), AttentionTile(64, 32, warps=4, stages=3)),
     1024: (AttentionTile(16, 16, warps=4, stages=2), AttentionTile(32, 16, warps=8, stages=2)),
     2048: (AttentionTile(16, 16, warps=8, stages=1), AttentionTile(16, 16, warps=8, stages=1)),
 }
@@ -63,10 +65,13 @@ PRODUCT_TILES = (
 )
 
 
-def attention_tiles(width: int, dtype: torch.dtype) -> tuple[AttentionTile, AttentionTile]:
-    for size, tiles in ATTENTION_TILES.items():
+def attention_tiles(width: int, dtype: torch.dtype, distance_bias: bool) -> tuple[AttentionTile, AttentionTile]:
+    for size, (small, large) in ATTENTION_TILES.items():
         if padded(width) * dtype.itemsize <= size:
-            return tiles
+            # Gathered biases, and float32 without the tensor cores, leave no room for a large tile.
+            if distance_bias or dtype == torch.float32:
+                large = replace(small, pairs=max(16, large.pairs // 4))
+            return small, large
     raise ValueError(f"attention heads of width {width} in {dtype} are too wide; use --disable-custom-kernels")
 
 

@@ -1,0 +1,58 @@
+"""Problems for the Triton kernels. The same ones are interpreted, compiled for each architecture, and run on a GPU.
+
+Between them they use every entry of the tile tables, and each compile-time switch both ways.
+"""
+
+from functools import partial
+
+import torch
+
+from shardline_shard.ops.cuda import checks
+from shardline_shard.ops.interface import Activation, Heads
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+# (rows, length): a decode, a chunk of a prompt, a sequence without rows, and drafts.
+MIXED = [(1, 70), (19, 50), (0, 9), (3, 17)]
+SMALL = [(17, 35), (2, 5)]
+
+
+def attention(heads, shapes=SMALL, **options):
+    return partial(checks.check_attention, shapes=shapes, heads=Heads(*heads), **options)
+
+
+def matrix(dtype, shape, rows, **options):
+    return partial(checks.check_matrix, rows=rows, shape=shape, dtype=dtype, **options)
+
+
+def activation(function, gated):
+    return partial(checks.check_activation, width=2200, activation=Activation(function, gated))
+
+
+CASES = {
+    "rms norm": (BF16, partial(checks.check_norm, width=4096, centered=False)),
+    "layer norm": (F32, partial(checks.check_norm, width=1001, centered=True)),
+    "gated silu": (BF16, activation("silu", gated=True)),
+    "gated tanh gelu": (F32, activation("gelu_tanh", gated=True)),
+    "gelu": (F16, activation("gelu", gated=False)),
+    "relu": (F32, activation("relu", gated=False)),
+    "attention, groups of 7": (BF16, attention((14, 2, 128), MIXED, turning=128, centered=False)),
+    "attention, e4m3 and ALiBi": (BF16, attention((3, 1, 64), MIXED, cache_dtype=E4M3, alibi=True)),
+    "attention, e5m2 and distance bias": (F16, attention((2, 2, 80), cache_dtype=E5M2, causal=False, reach=6)),
+    "attention, window and soft cap": (F16, attention((2, 1, 256), [(20, 140), (1, 99)], window=30, soft_cap=2.0)),
+    "attention, wide heads": (BF16, attention((1, 1, 512))),
+    "attention, partly rotated": (F32, attention((2, 1, 24), MIXED, turning=12, centered=True)),
+    "unquantized matrix": (F32, matrix(None, (40, 1100), [3], extras=True)),
+    "int8": (BF16, matrix(torch.int8, (80, 400), [1, 20, 140])),
+    "int4 in groups": (F16, matrix(torch.uint8, (80, 384), [5, 130], groups=3, extras=True)),
+    "int4 in small groups": (F32, matrix(torch.uint8, (37, 144), [18], groups=9, extras=True)),
+    "fp8 weights": (BF16, matrix(E4M3, (80, 192), [2], groups=2)),
+    "adapters": (
+        BF16,
+        partial(checks.check_lora, slots=[2, 1] * 7 + [0, 3, 3, 1], ranks=[0, 64, 5, 16], shape=(304, 400)),
+    ),
+    "adapters of a high rank": (F32, partial(checks.check_lora, slots=[1, 0, 2], ranks=[0, 130, 3], shape=(50, 70))),
+    "sampling": (F32, partial(checks.check_sampling, vocabulary=20011, masked=False)),
+    "sampling under a mask": (F32, partial(checks.check_sampling, vocabulary=259, masked=True)),
+}
