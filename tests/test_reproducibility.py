@@ -19,11 +19,11 @@ from tests.checkpoints import EOS, PAD, tiny_checkpoint
 from tests.harness import Answer, Shards, cpu_ops, request
 from tests.speculators import constant_medusa, nearby_model
 
-CACHE_TOKENS = 352
+CACHE_TOKENS = 192
 
 
 def random_request(rng, prefixes, encoder_decoder, adapters):
-    tokens = rng.choice(prefixes)[: rng.randint(1, 100)] + rng.choices([40, 41, 42], k=rng.randint(0, 12))
+    tokens = rng.choice(prefixes)[: rng.randint(1, 70)] + rng.choices([40, 41, 42], k=rng.randint(0, 12))
     options = {
         "temperature": rng.choice([0.5, 1.0]),
         "top_k": 20,
@@ -43,7 +43,7 @@ def random_request(rng, prefixes, encoder_decoder, adapters):
     if encoder_decoder:
         tokens, fields["source_ids"] = [PAD], tokens
     prefill = len(tokens) > 1 and rng.random() < 0.2
-    return request(tokens, rng.randint(6, 70), eos=[EOS], seed=rng.getrandbits(64), prefill=prefill, **fields)
+    return request(tokens, rng.randint(20, 70), eos=[EOS], seed=rng.getrandbits(64), prefill=prefill, **fields)
 
 
 def serve_together(shards, requests, rng, seen):
@@ -106,7 +106,7 @@ def check_case(tmp_path, rng, family="llama", dtype=torch.float32, speculator=No
         speculation["draft_model_path"] = str(nearby_model(checkpoint, tmp_path / "draft"))
     elif speculator == "medusa":
         speculation["medusa_path"] = str(constant_medusa(checkpoint, tmp_path / "medusa", token=40))
-    prefixes = [rng.choices(range(3, 259), k=100) for _ in range(2)]
+    prefixes = [rng.choices(range(3, 259), k=70) for _ in range(2)]
     seen = Counter()
 
     with Shards(checkpoint, **settings) as plain, Shards(checkpoint, **settings, **speculation) as busy:
@@ -114,11 +114,11 @@ def check_case(tmp_path, rng, family="llama", dtype=torch.float32, speculator=No
             adapter = tiny_adapter(checkpoint, tmp_path / f"adapter{slot}", seed=slot)
             plain.load_adapter(slot, adapter)
             busy.load_adapter(slot, adapter)
-        for _ in range(2):
-            requests = [random_request(rng, prefixes, family == "t5", adapters) for _ in range(10)]
+        for _ in range(8):
+            requests = [random_request(rng, prefixes, family == "t5", adapters) for _ in range(14)]
             for asked, answer in zip(requests, serve_together(busy, requests, rng, seen), strict=True):
                 assert answer.finish != pb.FINISH_REASON_ERROR
                 assert answer.content == plain.generate([asked])[0].content
-
-    assert seen["preemptions"] and seen["accepted drafts"], f"the mix was too tame to show anything: {seen}"
-    assert seen["prefix hits"] or family == "t5"
+            if seen["preemptions"] and seen["accepted drafts"] and (seen["prefix hits"] or family == "t5"):
+                return
+    pytest.fail(f"the mixes were too tame to show anything: {seen}")

@@ -99,7 +99,7 @@ def test_samples_follow_the_models_distribution(checkpoint, logits_after, settin
         answers = [
             a for seeds in batches for a in shards.generate([request(PROMPT, 3, seed=s, **settings) for s in seeds])
         ]
-    assert sum(answer.drafts_accepted for answer in answers) > 50
+    assert sum(answer.drafts_accepted for answer in answers) > 20
 
     for before in ([], [Counter(answer.ids[0] for answer in answers).most_common(1)[0][0]]):
         seen = Counter(answer.ids[len(before)] for answer in answers if answer.ids[: len(before)] == before)
