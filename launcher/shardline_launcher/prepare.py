@@ -43,7 +43,7 @@ def prepare(options: Options, directory: Path, on_cpu: bool) -> Prepared:
     adapters = _fetch_adapters(options.lora_adapters)
 
     if options.weights_cache_override:
-        model = _with_weights_from(model, Path(options.weights_cache_override), directory / "model")
+        model = _with_weights_from(model, Path(options.weights_cache_override), directory / "merged")
     weights = model.fetch_weights(MODEL_WEIGHTS)
     if on_cpu:
         _check_memory(model.name, config, weights, options)
