@@ -106,8 +106,9 @@ def sleeping_server(step_seconds: float, batch_size: int, **settings: Any) -> It
             exits.callback(child.kill)
             return psutil.Process(child.pid)
 
-        router = start(cores[:1], "shardline_router")
         shard = start(cores[1:] or cores, __spec__.name, directory, str(step_seconds), str(batch_size))
+        router = start(cores[:1], "shardline_router")
+        os.sched_setaffinity(0, cores[1:] or cores)
         server = Server(port, router)
         _wait_until_up(server, [router, shard])
         yield server

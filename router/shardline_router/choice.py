@@ -1,5 +1,6 @@
 """One answer in the making: what the shards generate for it becomes text, until something ends it."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -39,7 +40,7 @@ class Choice:
         self._detokenizer = surroundings.tokenizer.detokenizer(self.sequence.token_ids)
         stops = [stop for stop in request.stop if stop]
         self._stops = StopStrings(stops, cut=request.cut_stop) if stops else None
-        self._stop_ids = [list(run) for run in request.stop_token_ids if run]
+        self._stop_ids = [array("I", run) for run in request.stop_token_ids if run]
 
         self._prefill: list[PromptToken] = []
         if request.prompt_logprobs:

@@ -102,15 +102,10 @@ class GrammarChecker:
 
     async def check(self, grammar: str) -> list[str]:
         """Raise InvalidRequest unless the grammar compiles. Return the schema keywords that it does not enforce."""
-        task = self._verdicts.get(grammar)
-        if task is None:
-            task = self._verdicts[grammar] = asyncio.create_task(self._compile(grammar))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
-            if len(self._verdicts) > CACHED_GRAMMARS:
-                self._verdicts.popitem(last=False)
+        if grammar not in self._verdicts:
+            await self._start(grammar)
         self._verdicts.move_to_end(grammar)
-        verdict = await asyncio.shield(task)  # Other requests may be waiting for the same.
+        verdict = await asyncio.shield(self._verdicts[grammar])  # Other requests may be waiting for the same.
         if verdict["error"]:
             raise _invalid(verdict["error"])
         return _unenforced_keywords(verdict["warnings"])
@@ -122,10 +117,22 @@ class GrammarChecker:
         while self._idle:
             await _end(self._idle.pop())
 
+    async def _start(self, grammar: str) -> None:
+        # The caller waits for the turn itself, so that a client that leaves takes its work out of the queue.
+        await self._turns.acquire()
+        if grammar in self._verdicts:
+            self._turns.release()
+            return
+        task = self._verdicts[grammar] = asyncio.create_task(self._compile(grammar))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        task.add_done_callback(lambda _: self._turns.release())
+        if len(self._verdicts) > CACHED_GRAMMARS:
+            self._verdicts.popitem(last=False)
+
     async def _compile(self, grammar: str) -> dict[str, Any]:
         try:
-            async with self._turns:
-                return await self._ask(await self._worker(), grammar)
+            return await self._ask(await self._worker(), grammar)
         except BaseException:
             self._verdicts.pop(grammar, None)  # That was no verdict on the grammar.
             raise

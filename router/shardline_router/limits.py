@@ -7,8 +7,9 @@ from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.scheduler import Capacity
 
-# A CPU step takes time in proportion to its rows, and at this size the kernels are already near their peak.
-CPU_PREFILL_ROWS_BESIDE_DECODES = 256
+# On a CPU a step takes time in proportion to its rows. This many keep the kernels busy, and cut a prompt of 2,048
+# tokens finely enough that even its last chunk, with the most attention, takes well under a fifth of the whole.
+CPU_PREFILL_ROWS_BESIDE_DECODES = 192
 
 
 @dataclass(frozen=True, slots=True)

@@ -94,7 +94,7 @@ class Request:
     cut_stop: bool = False
     """End the text before a stop string, holding back what may begin one, rather than after the token that ends it."""
     skip_special_tokens: bool = True
-    """Leave special tokens out of the text. The EOS token that ends an answer is left out in any case."""
+    """Leave special tokens out. The EOS that ends an answer is left out if special, or with `cut_stop`."""
 
     top_n_tokens: int = 0
     raw_logprobs: bool = False

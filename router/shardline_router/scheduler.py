@@ -4,6 +4,7 @@ A step may be planned before earlier ones are answered. A sequence's position is
 its `horizon`, which assumes that every granted row is used and accepted; blocks always reach that far.
 """
 
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,7 +34,7 @@ class Sequence:
         """`admit` describes a fresh sequence. `salts` has, by position, what changes the cache besides token ids."""
         self.admit = admit
         self.salts = salts
-        self.token_ids = list(admit.token_ids)
+        self.token_ids = array("I", admit.token_ids)
         self.prompt_length = len(self.token_ids)
         self.source_length = len(admit.source_ids)
         # The last token of an answer is never computed.

@@ -21,6 +21,14 @@ async def answer(service, prompt="Note:", **fields):
     return result.answers[0]
 
 
+def write_adapter(directory):
+    """Files that the router can find and tell apart. Only a real shard would read them."""
+    directory.mkdir()
+    (directory / "adapter_config.json").write_text("{}")
+    (directory / "adapter_model.safetensors").write_text(directory.name)
+    return directory
+
+
 def series(service):
     lines = (line.rsplit(" ", 1) for line in service.metrics.render().decode().splitlines() if line[0] != "#")
     return {name: float(value) for name, value in lines}
@@ -132,6 +140,15 @@ async def test_requests_at_the_limit_all_finish_in_a_cache_that_holds_one(tmp_pa
         assert series(service)["shardline_preemptions_total"] > 0
     assert [len(result.answers[0].tokens) for result in results] == [total - length for length in lengths]
     assert all(result.answers[0].finish.text.startswith(SENTENCE * 3) for result in results[:3])
+
+
+async def test_adapters_take_turns_in_one_slot_and_share_no_prefix(tmp_path):
+    adapters = {name: str(write_adapter(tmp_path / name)) for name in "ab"}
+    async with fake_service(tmp_path, info={"adapter_slots": 1}, lora_adapters=adapters, steps_in_flight=2) as service:
+        # The fake shard refuses to refill a slot while a sequence that it has not been told to forget uses it.
+        calls = (answer(service, " one" * 40, adapter_id=name, stop=["Hello"]) for name in ("a", "b", None))
+        answers = [*await asyncio.gather(*calls), await answer(service, " one" * 40, adapter_id="a")]
+    assert [each.finish.cached_tokens for each in answers] == [0, 0, 0, 32]
 
 
 async def test_leaving_frees_everything_whether_queued_or_running(tmp_path):
