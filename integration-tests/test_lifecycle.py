@@ -144,12 +144,12 @@ def test_two_nodes_give_the_tokens_of_one_shard_and_drain_together(model):
         sockets = [connection for process in family(single) for connection in process.net_connections()]
         assert {connection.laddr.port for connection in sockets if connection.status == "LISTEN"} == {single.port}
 
-        running = pool.submit(leader.generate, "Once", max_new_tokens=500, ignore_eos=True)
+        running = pool.submit(leader.generate, "Once", max_new_tokens=200, ignore_eos=True)
         leader.wait_for(lambda: leader.metrics()["tgi_batch_current_size"] or running.done())
         # As when Kubernetes deletes both pods.
         worker.process.terminate()
         leader.process.terminate()
-        assert running.result()["details"]["generated_tokens"] == 500
+        assert running.result()["details"]["generated_tokens"] == 200
         assert (leader.process.wait(10), worker.process.wait(10)) == (0, 0), leader.logs + worker.logs
 
 

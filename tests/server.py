@@ -60,9 +60,10 @@ class Server:
     def metrics(self) -> dict[str, float]:
         """Each series by name, summed over its labels."""
         with self.open("/metrics") as response:
-            families = text_string_to_metric_families(response.read().decode())
+            # Without the TYPE lines, the parser does not add `_total` to the names of TGI's counters.
+            samples = "".join(line.decode() for line in response if not line.startswith(b"#"))
         totals: dict[str, float] = {}
-        for sample in (sample for family in families for sample in family.samples):
+        for sample in (sample for family in text_string_to_metric_families(samples) for sample in family.samples):
             totals[sample.name] = totals.get(sample.name, 0) + sample.value
         return totals
 
