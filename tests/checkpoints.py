@@ -1,12 +1,13 @@
 """Tiny random checkpoints, written by transformers, with an offline byte-level tokenizer."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 SPECIAL_TOKENS = ["<pad>", "</s>", "<s>"]
@@ -137,10 +138,10 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
-def stock_model(path: Path, **overrides: Any) -> Any:
+def stock_model(path: Path, attention: str | None = "eager", **overrides: Any) -> Any:
     """Load a checkpoint as transformers runs it, in float32. Only its eager attention applies soft caps."""
     config = transformers.AutoConfig.from_pretrained(path, **overrides)
-    return auto_class(config).from_pretrained(path, config=config, dtype=torch.float32, attn_implementation="eager")
+    return auto_class(config).from_pretrained(path, config=config, dtype=torch.float32, attn_implementation=attention)
 
 
 def edit_config(path: Path, *removed: str, **changed: Any) -> Path:
@@ -151,11 +152,21 @@ def edit_config(path: Path, *removed: str, **changed: Any) -> Path:
 
 def rewrite_as_pickles(path: Path, count: int = 1, **options: Any) -> None:
     """Replace model.safetensors by pytorch_model.bin, or by `count` shards and their index."""
-    tensors = {name: tensor.clone() for name, tensor in load_file(path / "model.safetensors").items()}
-    (path / "model.safetensors").unlink()
+    tensors = take_tensors(path)
     files = [f"pytorch_model-{index}.bin" for index in range(count)] if count > 1 else ["pytorch_model.bin"]
     places = {name: files[index % count] for index, name in enumerate(tensors)}
     for file in files:
         torch.save({name: tensor for name, tensor in tensors.items() if places[name] == file}, path / file, **options)
     if count > 1:
         (path / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+
+
+def edit_tensors(path: Path, edit: Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]) -> None:
+    save_file(edit(take_tensors(path)), path / "model.safetensors")
+
+
+def take_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """Read model.safetensors and remove it. Writing over it would change the models that have it mapped."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(path / "model.safetensors").items()}
+    (path / "model.safetensors").unlink()
+    return tensors

@@ -3,7 +3,8 @@
 import json
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -65,8 +66,8 @@ class Checkpoint:
         self.path = Path(path)
         self.config = Config(read_json(self.path / "config.json"))
         # A file and the name in it, or a view of a mapped pickle.
-        self._sources: dict[str, tuple[Path, str] | Tensor] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._sources: MutableMapping[str, tuple[Path, str] | Tensor] = {}
+        self._shapes: MutableMapping[str, tuple[int, ...]] = {}
         for file in weight_files(self.path):
             with reading(file):
                 if file.suffix == ".safetensors":
@@ -104,8 +105,8 @@ class Checkpoint:
     def borrowing(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
         """Hold `tensors` for a while, in front of those in the files."""
         own = self._sources, self._shapes
-        self._sources = self._sources | dict(tensors)
-        self._shapes = self._shapes | {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self._sources = ChainMap(dict(tensors), self._sources)
+        self._shapes = ChainMap({name: tuple(tensor.shape) for name, tensor in tensors.items()}, self._shapes)
         try:
             yield
         finally:

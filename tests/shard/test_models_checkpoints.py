@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from shardline_common.errors import LaunchError
 from shardline_shard.checkpoint import Checkpoint
 from shardline_shard.models import checkpoint_dtype
-from tests.checkpoints import edit_config, rewrite_as_pickles, stock_model, tiny_checkpoint
+from tests.checkpoints import edit_config, edit_tensors, rewrite_as_pickles, stock_model, tiny_checkpoint
 from tests.comparison import assert_like_stock
 from tests.harness import Shards, cpu_ops, reference_ops
 
@@ -21,12 +20,6 @@ def rewrite_as_shards(path):
     (path / "model.safetensors").unlink()
     model.save_pretrained(path, max_shard_size="100KB")
     assert len(list(path.glob("*.safetensors"))) > 2
-
-
-def edit_tensors(path, edit):
-    tensors = {name: tensor.clone() for name, tensor in load_file(path / "model.safetensors").items()}
-    (path / "model.safetensors").unlink()
-    save_file(edit(tensors), path / "model.safetensors")
 
 
 FORMS = {

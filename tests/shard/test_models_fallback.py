@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from shardline_common.errors import LaunchError
-from tests.checkpoints import FALLBACK, edit_config, stock_model, tiny_checkpoint
+from tests.checkpoints import FALLBACK, edit_config, edit_tensors, stock_model, tiny_checkpoint
 from tests.comparison import ask, assert_like_stock, random_prompts
 from tests.harness import Shards, cpu_ops, reference_ops
 
@@ -92,6 +92,41 @@ def test_unservable_models_are_refused(tmp_path, family, config, ranks, message)
 def test_configs_are_refused_with_the_reason(tmp_path, config, message):
     with pytest.raises(LaunchError, match=message):
         Shards(edit_config(tiny_checkpoint("olmo", tmp_path), **config))
+
+
+def quantize_projections(path):
+    """Store them as int8, and return the stock model of the numbers that they now stand for."""
+    quantized = {}
+
+    def round_projections(tensors):
+        for name, matrix in tensors.items():
+            if name.endswith("_proj.weight"):
+                scales = matrix.abs().amax(dim=1, keepdim=True) / 127
+                quantized.update({name: (matrix / scales).round().to(torch.int8), f"{name}_scale": scales})
+                tensors[name] = quantized[name] * scales
+        return tensors
+
+    edit_tensors(path, round_projections)
+    stock = stock_model(path)
+    edit_tensors(path, lambda tensors: tensors | quantized)
+    weights = {"num_bits": 8, "type": "int", "strategy": "channel", "symmetric": True}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    section = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": groups}
+    edit_config(path, quantization_config=section)
+    return stock
+
+
+def test_a_quantized_checkpoint_stays_quantized(tmp_path):
+    stock = quantize_projections(tiny_checkpoint("starcoder2", tmp_path))
+    with Shards(tmp_path, ranks=2, make_ops=reference_ops) as shards:
+        assert_like_stock(shards, stock)
+        assert shards.engines[0].runner.model.linears[0].weight.values.dtype == torch.int8
+
+
+def test_quantized_experts_are_refused(tmp_path):
+    quantize_projections(tiny_checkpoint("olmoe", tmp_path))
+    with pytest.raises(LaunchError, match=r"experts\.0\.down_proj` is quantized"):
+        Shards(tmp_path)
 
 
 @pytest.fixture

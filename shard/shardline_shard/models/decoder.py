@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardline_shard.batch import Batch
 from shardline_shard.models.interface import Facts, LayerCaches, Model
-from shardline_shard.models.layers import Attention, CrossAttention, FeedForward, Mlp, Vocabulary
+from shardline_shard.models.layers import Attention, CrossAttention, FeedForward, Mlp, Vocabulary, soft_cap
 from shardline_shard.models.loader import Loader
 from shardline_shard.ops.interface import Norm, Ops
 
@@ -42,9 +42,10 @@ class Input:
         return hidden if self.norm is None else ops.norm(hidden, self.norm)
 
 
-def can_capture(loader: Loader) -> bool:
-    """Collectives are not ops, so only a GPU's graphs record them."""
-    return loader.group.size == 1 or loader.ops.device.type == "cuda"
+def can_capture(loader: Loader, blocks: Sequence[Block]) -> bool:
+    """Experts are chosen on the host. Collectives are not ops, so only a GPU's graphs record them."""
+    dense = all(isinstance(block.mlp, Mlp) for block in blocks)
+    return dense and (loader.group.size == 1 or loader.ops.device.type == "cuda")
 
 
 class Decoder(Model):
@@ -69,7 +70,7 @@ class Decoder(Model):
             width=len(final_norm.weight),
             max_positions=max_positions,
             cache_heads=[block.attention.heads for block in blocks],
-            capturable=can_capture(loader) and all(isinstance(block.mlp, Mlp) for block in blocks),
+            capturable=can_capture(loader, blocks),
             quantization=loader.format.name,
         )
 
@@ -100,5 +101,4 @@ class Decoder(Model):
         return self.ops.add_norm(update if before is None else self.ops.norm(update, before), residual, after)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.head.logits(hidden)
-        return logits if self.logit_cap is None else logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap)
+        return soft_cap(self.head.logits(hidden), self.logit_cap)

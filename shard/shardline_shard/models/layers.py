@@ -1,6 +1,6 @@
 """The parts that models are assembled from. Devices, ranks and adapters live here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,14 @@ NO_ROTATION = Rotation()
 
 FeedForward = Callable[[Tensor, Tensor | None], Tensor]
 """Maps rows and their adapter slots to rows."""
+
+
+def indices(ops: Ops[Any, Any], values: Iterable[int]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.int32, device=ops.device)
+
+
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
 
 
 @dataclass(frozen=True, slots=True)

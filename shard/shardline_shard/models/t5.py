@@ -8,7 +8,7 @@ from shardline_common.errors import LaunchError
 from shardline_shard.batch import Batch
 from shardline_shard.models.decoder import Block, Decoder, Input
 from shardline_shard.models.interface import LayerCaches, Source
-from shardline_shard.models.layers import CrossAttention, Vocabulary
+from shardline_shard.models.layers import CrossAttention, Vocabulary, indices
 from shardline_shard.models.loader import Loader, activation
 from shardline_shard.models.positions import distance_bias
 from shardline_shard.ops.interface import Layout, Norm, Scores
@@ -41,17 +41,14 @@ class T5(Decoder):
             block.cross_attention.store(hidden, batch, layer_cache)
 
     def _source_batch(self, source: Source) -> Batch:
-        def indices(values: object) -> torch.Tensor:
-            return torch.tensor(values, dtype=torch.int32, device=self.ops.device)
-
-        length, size, blocks = len(source.token_ids), self.ops.block_size, indices(list(source.blocks))
-        positions = indices(range(length))
+        ops, length, size = self.ops, len(source.token_ids), self.ops.block_size
+        positions, blocks = indices(ops, range(length)), indices(ops, source.blocks)
         return Batch(
-            token_ids=indices(list(source.token_ids)),
+            token_ids=indices(ops, source.token_ids),
             positions=positions,
             slots=blocks[positions // size] * size + positions % size,
-            layout=Layout(indices([0, length]), indices([length]), indices([0]), blocks, max_rows=length),
-            adapters=indices([source.adapter_slot] * length) if source.adapter_slot else None,
+            layout=Layout(indices(ops, [0, length]), indices(ops, [length]), indices(ops, [0]), blocks, length),
+            adapters=indices(ops, [source.adapter_slot] * length) if source.adapter_slot else None,
         )
 
 
@@ -75,8 +72,9 @@ def load_blocks(loader: Loader, stack: str, count: int) -> list[Block]:
     function = activation(name, gated=kind.startswith("gated-"))
 
     def cross_attention(layer: str) -> CrossAttention:
-        query, *key_and_value = heads.separate(*(f"{layer}.EncDecAttention.{name}" for name in "qkv"), inputs=width)
-        out = heads.output(f"{layer}.EncDecAttention.o", width)
+        module = f"{layer}.EncDecAttention"
+        query, *key_and_value = heads.separate(f"{module}.q", f"{module}.k", f"{module}.v", width)
+        out = heads.output(f"{module}.o", width)
         attention = loader.attention(heads, key_and_value, out, Scores(1.0, causal=False))
         return CrossAttention(load_norm(loader, f"{layer}.layer_norm"), loader.linear([query]), attention)
 

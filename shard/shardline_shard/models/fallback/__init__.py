@@ -11,6 +11,7 @@ from shardline_shard.models.fallback import stock
 from shardline_shard.models.fallback.attention import Step, use_paged_attention
 from shardline_shard.models.fallback.modules import replace_matrices
 from shardline_shard.models.interface import Facts, LayerCaches, Model
+from shardline_shard.models.layers import indices, soft_cap
 from shardline_shard.models.loader import Loader
 from shardline_shard.ops.interface import Layout
 
@@ -31,7 +32,7 @@ class Fallback(Model):
         self.logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.logit_cap = getattr(config, "final_logit_softcapping", None)
         # Only a run shows how often the model attends, and with which heads on this rank.
-        hidden = self.forward(self._probe_batch(torch.zeros(1), [range(1)]), cache=())
+        hidden = self.forward(self._probe_batch(torch.zeros(1, dtype=torch.int64), [range(1)]), cache=())
         if not self.step.heads:
             raise stock.UnsupportedError("it does not attend through transformers' attention interface")
         self.facts = Facts(
@@ -54,9 +55,7 @@ class Fallback(Model):
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.head.logits(hidden)
-        if self.logit_scale != 1:
-            logits.mul_(self.logit_scale)
-        return logits if self.logit_cap is None else logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap)
+        return soft_cap(logits if self.logit_scale == 1 else logits.mul_(self.logit_scale), self.logit_cap)
 
     def probe(self, ids: Tensor) -> Tensor:
         """Return the logits of `ids`, computed as in serving: in two chunks, and behind another sequence."""
@@ -70,21 +69,17 @@ class Fallback(Model):
     def _probe_batch(self, ids: Tensor, spans: list[range]) -> Batch:
         """Each span is some positions of its own copy of `ids`."""
         ops = self.step.ops
-
-        def indices(values: object) -> Tensor:
-            return torch.tensor(values, dtype=torch.int32, device=ops.device)
-
         each = -(-len(ids) // ops.block_size)
         positions = [position for span in spans for position in span]
         layout = Layout(
-            row_starts=indices([sum(map(len, spans[:index])) for index in range(len(spans) + 1)]),
-            lengths=indices([span.stop for span in spans]),
-            block_starts=indices(range(0, len(spans) * each, each)),
-            blocks=indices(range(len(spans) * each)),
+            row_starts=indices(ops, [sum(map(len, spans[:index])) for index in range(len(spans) + 1)]),
+            lengths=indices(ops, [span.stop for span in spans]),
+            block_starts=indices(ops, range(0, len(spans) * each, each)),
+            blocks=indices(ops, range(len(spans) * each)),
             max_rows=len(positions),
         )
         slots = [index * each * ops.block_size + position for index, span in enumerate(spans) for position in span]
-        return Batch(indices(ids[positions].tolist()), indices(positions), indices(slots), layout)
+        return Batch(indices(ops, ids[positions].tolist()), indices(ops, positions), indices(ops, slots), layout)
 
 
 def check_logits(found: Tensor, expected: Tensor, *, exact: bool) -> None:
@@ -97,6 +92,7 @@ def check_logits(found: Tensor, expected: Tensor, *, exact: bool) -> None:
 
 def load(loader: Loader) -> Model:
     """Load the model, and serve it only if it computes what the stock model does."""
+    advice = ""
     try:
         config, max_positions = stock.read_config(loader)
         original = stock.load(loader, config, max_positions)
@@ -105,6 +101,7 @@ def load(loader: Loader) -> Model:
         ids = torch.randint(vocabulary, (length,), generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
             expected = original(input_ids=ids[None], use_cache=False).logits[0].float()
+        advice = " It may run on one shard: try --num-shard 1." if loader.group.size > 1 else ""
         model = Fallback(loader, original, max_positions)
         exact = loader.ops.dtype == torch.float32 and not loader.format.name
         check_logits(model.probe(ids), expected, exact=exact)
@@ -112,5 +109,6 @@ def load(loader: Loader) -> Model:
         raise
     except Exception as error:  # the model's code is not ours, and fails in its own ways
         reason = str(error) if isinstance(error, stock.UnsupportedError) else f"{type(error).__name__}: {error}"
-        raise LaunchError(f"Cannot serve this {loader.checkpoint.config['model_type']} model: {reason}") from error
+        model_type = loader.checkpoint.config["model_type"]
+        raise LaunchError(f"Cannot serve this {model_type} model: {reason.rstrip('.')}.{advice}") from error
     return model

@@ -57,7 +57,7 @@ def paged_attention(
     """Map `[1, heads, rows, width]` to `[1, rows, heads, width]`."""
     if unknown := {name for name, option in options.items() if isinstance(option, Tensor)} - TENSORS_WITHOUT_EFFECT:
         raise UnsupportedError(f"its attention takes {', '.join(sorted(unknown))} (sinks or a bias), which ours lacks")
-    if not getattr(module, "is_causal", True):
+    if options.get("is_causal") is False or not getattr(module, "is_causal", True):
         raise UnsupportedError("its attention is not causal")
     if value.shape[-1] != query.shape[-1]:
         raise UnsupportedError("its values and keys differ in width")

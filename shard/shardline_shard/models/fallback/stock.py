@@ -84,8 +84,7 @@ def load(loader: Loader, config: Any, max_positions: int | None) -> Any:
             skeleton = transformers.AutoModelForCausalLM.from_config(config, **remote)
         if getattr(skeleton, "_is_stateful", False):
             raise UnsupportedError("it keeps a recurrent state, which a paged cache cannot hold")
-        quantized = {name: module for name, module in skeleton.named_modules() if is_quantized(loader, name)}
-        if quantized:
+        if quantized := quantized_modules(loader, skeleton):
             state = state_without_matrices(loader, quantized)
             model, report = type(skeleton).from_pretrained(None, state_dict=state, **options)
         else:
@@ -93,7 +92,7 @@ def load(loader: Loader, config: Any, max_positions: int | None) -> Any:
     if missing := sorted(report["missing_keys"]):
         raise UnsupportedError(f"its checkpoint lacks {len(missing)} tensors, such as `{missing[0]}`")
     for name, module in quantized.items():
-        model.get_submodule(name).forward = partial(quantized_linear, loader, name, tuple(module.weight.shape))
+        model.get_submodule(name).forward = partial(quantized_linear, loader, name, module.out_features)
     for module in model.modules():
         kinds = getattr(module, "rope_type", None)
         if max_positions and set(kinds.values() if isinstance(kinds, dict) else [kinds]) & set(LENGTH_DEPENDENT):
@@ -105,18 +104,29 @@ def is_quantized(loader: Loader, module: str) -> bool:
     return any(f"{module}.{name}" in loader.checkpoint for name in QUANTIZED_TENSORS)
 
 
-def state_without_matrices(loader: Loader, quantized: dict[str, nn.Module]) -> dict[str, Tensor]:
+def quantized_modules(loader: Loader, skeleton: nn.Module) -> dict[str, nn.Linear]:
+    stored = {name.rpartition(".")[0] for name in loader.checkpoint if name.rpartition(".")[2] in QUANTIZED_TENSORS}
+    linears = {name: module for name, module in skeleton.named_modules() if type(module) is nn.Linear}
+    # transformers would merge or rename these without their scales, and then agree with us on nonsense.
+    if others := sorted(stored - linears.keys()):
+        raise UnsupportedError(f"`{others[0]}` is quantized but is no plain linear. Use an unquantized checkpoint")
+    return {name: linears[name] for name in stored}
+
+
+def state_without_matrices(loader: Loader, quantized: dict[str, nn.Linear]) -> dict[str, Tensor]:
     """Return the checkpoint's tensors, where each quantized matrix is a stand-in that takes no memory."""
     checkpoint, zero = loader.checkpoint, torch.zeros((), dtype=loader.ops.dtype)
     state = {name: checkpoint.view(name) for name in checkpoint if name.rpartition(".")[0] not in quantized}
     for module_name, module in quantized.items():
-        state |= {f"{module_name}.{name}": zero.expand(value.shape) for name, value in module.named_parameters()}
+        state[f"{module_name}.weight"] = zero.expand(module.weight.shape)
+        if module.bias is not None:
+            state[f"{module_name}.bias"] = checkpoint.view(f"{module_name}.bias")
     return state
 
 
-def quantized_linear(loader: Loader, module: str, shape: tuple[int, int], x: Tensor) -> Tensor:
-    ops = ReferenceOps(x.device, torch.float32)
-    weight = ops.pack(loader.read(Part(module, shape, [range(shape[0])], range(shape[1]))))
+def quantized_linear(loader: Loader, module: str, outputs: int, x: Tensor) -> Tensor:
+    ops, inputs = ReferenceOps(x.device, torch.float32), x.shape[-1]
+    weight = ops.pack(loader.read(Part(module, (outputs, inputs), [range(outputs)], range(inputs))))
     return ops.linear(x.flatten(0, -2).float(), weight).view(*x.shape[:-1], -1).to(x.dtype)
 
 
