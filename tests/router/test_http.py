@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import logging
+import re
 import socket
 import zlib
 
@@ -34,7 +35,7 @@ async def until(condition):
 
 
 def slots_taken(wire):
-    return wire.service._taken_slots
+    return float(re.search(rb"^shardline_concurrent_requests (\S+)", wire.service.metrics.render(), re.MULTILINE)[1])
 
 
 def raw_post(path, body):
@@ -102,6 +103,14 @@ async def test_a_bad_body_is_refused_with_its_cause(wire, form):
     assert (reply.status, reply.json["error_type"]) == (status, "validation")
     assert message in reply.json["error"]
     assert (await wire.generate()).status == 200
+
+
+async def test_a_body_of_countless_lists_is_refused_but_a_text_of_brackets_is_not(tmp_path):
+    async with serve(tmp_path) as wire:
+        lists = await wire.post("/generate", {"inputs": "Hello", "padding": [[]] * 60_000})
+        text = await wire.post("/generate", {"inputs": "Hello", "padding": '"[]\\' * 60_000})
+
+    assert (lists.status, text.status) == (413, 200)
 
 
 async def test_the_size_limit_holds_without_a_content_length(wire):
@@ -218,6 +227,7 @@ async def test_a_client_that_leaves_frees_its_slot(wire, path):
     [
         (b"POST /generate HTTP/1.1\r\nHost: te", b""),
         (raw_post("/generate", {"inputs": "Hello"})[:-3], b"HTTP/1.1 408 Request Timeout\r\n"),
+        (b"GET /\xff HTTP/1.1\r\nHost: test\r\n\r\n", b"HTTP/1.1 404 Not Found\r\n"),
         (b"GET / HTTP/1.1\r\nno colon\r\n\r\n", b"HTTP/1.0 400 Bad Request\r\n"),
     ],
 )
@@ -228,6 +238,18 @@ async def test_a_slow_or_broken_sender_is_cut_off(tmp_path, sent, answer):
 
         assert await asyncio.wait_for(reader.readline(), 20) == answer
         writer.close()
+
+
+async def test_a_body_whose_chunks_break_off_into_rubbish_is_a_400(wire, caplog):
+    reader, writer = await asyncio.open_connection("127.0.0.1", wire.port)
+    writer.write(b"POST / HTTP/1.1\r\nHost: test\r\nTransfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n")
+    await reader.readuntil(b"Continue\r\n\r\n")
+
+    writer.write(b"1\r\n{\r\nrubbish\r\n")
+
+    assert b" 400 " in await asyncio.wait_for(reader.readline(), 5)
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
+    writer.close()
 
 
 async def test_neither_an_idle_connection_nor_a_slow_answer_counts_as_a_slow_client(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from unittest.mock import AsyncMock
 
 import pytest
 from packaging.version import Version
@@ -199,6 +200,7 @@ async def test_every_spelling_of_a_constraint_reaches_the_shard(wire):
         ("/generate", {"adapter_id": "aa"}, "aa"),
         ("/generate", {"adapter_source": "s3"}, "`parameters.adapter_source` should be 'hub' or 'local'"),
         ("/generate", {"merged_adapters": {"ids": ["a"]}}, "`merged_adapters` is not supported"),
+        ("/generate", {"logit_bias": {"cat": 1}}, "must map token ids to numbers, not 'cat' to 1"),
         ("/generate", {"n": 2}, "`n` is not supported"),
         ("/generate", {"exponential_decay_length_penalty": [1, 1.5]}, "is not supported"),
         ("/generate", {"grammar": {"type": "regex", "value": {}}}, "of type `regex` takes a string"),
@@ -214,6 +216,16 @@ async def test_a_bad_parameter_is_a_422_that_names_it(wire, path, parameters, me
     assert message in reply.json["error"]
     assert not wire.shards.admits
     assert b'tgi_request_failure{err="validation"} 1' in (await wire.get("/metrics")).data
+
+
+async def test_a_traceparent_reaches_the_service(wire, monkeypatch):
+    parent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+    submit = AsyncMock(wraps=wire.service.submit)
+    monkeypatch.setattr(wire.service, "submit", submit)
+
+    await wire.post("/generate", {"inputs": "Hello"}, headers={"traceparent": parent})
+
+    assert submit.call_args.args[1].traceparent == parent
 
 
 async def test_overload_is_a_429_with_retry_after_and_is_not_ill_health(tmp_path):

@@ -60,7 +60,7 @@ def _aliases(settings: RouterSettings) -> Iterator[Route]:
 def _unrouted(call: Call, refusal: web.HTTPException) -> web.Response:
     method, path = call.http.method, call.http.rel_url.raw_path
     if not isinstance(refusal, web.HTTPMethodNotAllowed):
-        return call.fail(ApiError(404, "not_found", f"nothing is served at {path}; /docs lists the routes"))
+        return call.fail(ApiError(404, "not_found", f"nothing is served at {path!r}; /docs lists the routes"))
     allowed = call.headers["Allow"] = ", ".join(sorted(refusal.allowed_methods))
     if method == "OPTIONS":
         return web.Response(status=204, headers=call.headers)

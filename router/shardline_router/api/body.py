@@ -21,12 +21,21 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _check_biases(value: object) -> object:
+    # Left to pydantic, a map full of bad entries would have an error made for each.
+    for key, bias in value.items() if isinstance(value, dict) else ():
+        if not (key.isdecimal() and key.isascii() and len(key) < 11) or type(bias) not in (int, float):
+            raise ValueError(f"must map token ids to numbers, not {_show(key)} to {_show(bias)}")
+    return value
+
+
 Integer = Annotated[int, Field(ge=-(2**63), le=2**64 - 1), BeforeValidator(_refuse_boolean)]
 """Takes `20`, `20.0` and `"20"`, but neither `20.5` nor `true`."""
 Number = Annotated[float, BeforeValidator(_refuse_boolean)]
 Integers = Annotated[list[Integer], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True), BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 """A list of strings, or one string that stands for a list of one."""
+LogitBias = Annotated[dict[int, float], BeforeValidator(_check_biases)]
 
 
 class Body(BaseModel):

@@ -36,15 +36,17 @@ class Call:
         self.settings = service.settings
         self.http = http
         offered = http.headers.get("x-request-id", "")
-        self.request_id = offered if REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
-        self.traceparent = http.headers.get("traceparent")
-        self.caller = Caller(route=http.path, request_id=self.request_id, traceparent=self.traceparent)
-        self.headers = {"x-request-id": self.request_id}
+        request_id = offered if REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
+        self.caller = Caller(route=http.path, request_id=request_id, traceparent=http.headers.get("traceparent"))
+        self.headers = {"x-request-id": request_id}
         """Goes on the reply, whichever it turns out to be."""
         self.errors = errors
         self._logged_names = logged_names
         self._ignored: dict[str, None] = {}
-        self._submitted = False
+        # Headers speak for the whole call, which may go to the service more than once.
+        self._requests: list[Request] = []
+        self._prompts: list[Prompt] = []
+        self._results: list[Result] = []
 
     def ignore(self, names: Iterable[str]) -> None:
         """Report parameters that have no effect: in a header every time, and in the log the first time."""
@@ -60,16 +62,18 @@ class Call:
 
     async def submit(self, requests: Sequence[Request]) -> Stream:
         """Queue requests as `Service.submit` does, and say in headers what was made of them."""
-        self._submitted = True
+        self._requests += requests
         stream = await self.service.submit(requests, self.caller)
-        self._describe(requests, stream.prompts)
+        self._prompts += stream.prompts
+        self._describe(self._requests, self._prompts)
         return stream
 
     async def generate(self, requests: Sequence[Request]) -> list[Result]:
         """Run requests to their end, and add the timing headers."""
         with await self.submit(requests) as stream:
             results = await stream.results()
-        self._add_timings(results)
+        self._results += results
+        self._add_timings(self._results)
         return results
 
     def check_batch_size(self, name: str, size: int) -> None:
@@ -88,7 +92,7 @@ class Call:
     def fail(self, failure: Exception, *, counted: bool = False) -> web.Response:
         """Reply with an error. The service has counted it already if it got as far as `submit`."""
         error = to_api_error(failure)
-        if counted and not self._submitted:
+        if counted and not self._requests:
             self.service.refuse(to_request_error(error), self.caller)
         if error.status in (429, 503):
             self.headers["Retry-After"] = RETRY_AFTER_SECONDS

@@ -23,7 +23,7 @@ class Connection(web.RequestHandler):
             loop=asyncio.get_running_loop(),
             keepalive_timeout=IDLE_SECONDS,
             auto_decompress=False,
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]  # documented, but missing from the annotation
         )
         self._client_timeout = client_timeout
         self._deadlines: dict[str, asyncio.TimerHandle] = {}

@@ -19,9 +19,13 @@ DESCRIPTION = (
 Schemas = dict[tuple[str, JsonSchemaMode], JsonSchemaValue]
 
 
-class _WithoutFieldTitles(GenerateJsonSchema):
+class _PlainSchemas(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def model_schema(self, schema: Any) -> JsonSchemaValue:
+        # `additionalProperties: true` is the default anyway, and makes Swagger UI invent a field in its examples.
+        return {key: value for key, value in super().model_schema(schema).items() if key != "additionalProperties"}
 
 
 def build_document(sections: Mapping[str, Sequence[Route]], needs_key: bool) -> dict[str, Any]:
@@ -31,7 +35,7 @@ def build_document(sections: Mapping[str, Sequence[Route]], needs_key: bool) -> 
     schemas, definitions = TypeAdapter.json_schemas(
         [(name, "validation", TypeAdapter(kind)) for name, kind in types.items()],
         ref_template="#/components/schemas/{model}",
-        schema_generator=_WithoutFieldTitles,
+        schema_generator=_PlainSchemas,
     )
     paths: dict[str, dict[str, Any]] = {}
     for heading, section in sections.items():

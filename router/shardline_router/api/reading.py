@@ -6,6 +6,7 @@
 import asyncio
 import codecs
 import json
+import re
 import zlib
 from typing import Any
 
@@ -17,6 +18,10 @@ from shardline_router.api.errors import ApiError
 
 GZIP_MAGIC = b"\x1f\x8b"
 GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+# The parser holds the GIL, and the garbage collector makes it slow on the million empty lists that fit in a body.
+MOST_CONTAINERS = 50_000
+# The closing quote is optional so that a string without one is scanned once, and not again from each quote in it.
+JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 
 
 async def receive(request: web.Request, settings: RouterSettings) -> bytes:
@@ -49,6 +54,8 @@ def parse(data: bytes, encoding: str, charset: str | None, settings: RouterSetti
     text = _decode(data, charset)
     if not text or text.isspace():
         raise _malformed("the body is empty; send a JSON object")
+    if _count_brackets(text) > MOST_CONTAINERS and _count_brackets(JSON_STRING.sub("", text)) > MOST_CONTAINERS:
+        raise ApiError(413, "validation", f"the body has more than {MOST_CONTAINERS} objects and lists")
     try:
         value = orjson.loads(text)
     except orjson.JSONDecodeError as error:
@@ -93,6 +100,10 @@ def _decode(data: bytes, charset: str | None) -> str:
     except (LookupError, ValueError):
         pass
     raise _malformed(f"{problem}; send UTF-8, or name the charset in Content-Type")
+
+
+def _count_brackets(text: str) -> int:
+    return text.count("[") + text.count("{")
 
 
 def _is_deeper_than(value: Any, limit: int) -> bool:

@@ -53,7 +53,7 @@ async def tokenize_response(call: Call, text: str, add_special_tokens: bool = Tr
         for id_, start, stop in spans:
             piece = data[start:stop].decode(errors="replace")
             listing += orjson.dumps({"id": id_, "text": piece, "start": start, "stop": stop}) + b","
-        return orjson.Fragment(b"[%b]" % listing[:-1])
+        return orjson.Fragment(b"[" + listing[:-1] + b"]")
 
     return await service.offload(describe)
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from shardline_router.api.body import Body, Integer, Integers, Number, Strings, refuse_unsupported
+from shardline_router.api.body import Body, Integer, Integers, LogitBias, Number, Strings, refuse_unsupported
 from shardline_router.api.call import Call
 from shardline_router.api.constraints import Constraints
 from shardline_router.errors import InvalidRequest
@@ -23,7 +23,7 @@ class CommonParameters(Constraints):
     stop_sequences: StopSequences = Field(default_factory=list)
     """As `stop`; an entry may also be a list of token ids."""
     ignore_eos: bool = False
-    logit_bias: dict[Integer, Number] = Field(default_factory=dict)
+    logit_bias: LogitBias = Field(default_factory=dict)
     """Added to the logits of the token ids that are its keys."""
     add_special_tokens: bool = True
     skip_special_tokens: bool = True
@@ -44,7 +44,7 @@ class CommonParameters(Constraints):
             "add_special_tokens": self.add_special_tokens,
             "skip_special_tokens": self.skip_special_tokens,
             "allowed_token_ids": self.allowed_token_ids,
-            "stop": [*self.stop, *(entry for entry in sequences if isinstance(entry, str) and entry not in self.stop)],
+            "stop": list(dict.fromkeys([*self.stop, *(entry for entry in sequences if isinstance(entry, str))])),
             "stop_token_ids": [entry for entry in sequences if isinstance(entry, list) and entry],
         }
 
