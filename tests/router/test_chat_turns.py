@@ -42,10 +42,11 @@ PERSON = JsonSchema({"type": "object", "properties": {"name": {"type": "string"}
 
 HERMES = '<tool_call>\n{"name": "set_lamp", "arguments": ON}\n</tool_call>|\n<tool_call>\n{"name": "lamp", "arguments": NOTE}\n</tool_call>|'  # noqa: E501
 JSON_LIST = '[{"name": "set_lamp", "arguments": ON}|, {"name": "lamp", "arguments": NOTE}|]'
+GENERIC = f"<tool_call>{JSON_LIST}</tool_call>"
 LLAMA = '{"name": "set_lamp", "parameters": ON}|; {"name": "lamp", "parameters": NOTE}|'
 # How each family writes two calls: the first, the second and what follows, divided by bars.
 WRITTEN = [
-    ("plain", JSON_LIST),
+    ("plain", GENERIC),
     ("hermes", HERMES),
     ("qwen", HERMES),
     ("reasoning", HERMES),
@@ -169,7 +170,7 @@ def test_whatever_the_grammar_allows_is_read_as_calls_that_fit(family, name):
     assert called == set(PARAMETERS)
 
 
-@pytest.mark.parametrize(("name", "pattern"), [*WRITTEN[:3], ("llama", JSON_LIST), WRITTEN[7]])
+@pytest.mark.parametrize(("name", "pattern"), [*WRITTEN[:3], ("llama", GENERIC), WRITTEN[7]])
 def test_with_a_response_format_a_reply_is_calls_or_an_answer_in_that_format(family, name, pattern):
     model = family(name)
     lookalike = r'{"name": "set_lamp", "parameters": {"on": "\\<tool_call>"}}'
@@ -183,13 +184,13 @@ def test_with_a_response_format_a_reply_is_calls_or_an_answer_in_that_format(fam
         assert not model.allows(model.turn(choice="required", answer=answer), text)
 
 
-@pytest.mark.parametrize(("name", "marker"), [("plain", "<tool_call>"), ("mistral", "[TOOL_CALLS]")])
-def test_an_answer_that_is_a_list_is_told_from_a_list_of_calls(family, name, marker):
+@pytest.mark.parametrize(("name", "pattern"), [WRITTEN[0], WRITTEN[7]])
+def test_an_answer_that_is_a_list_is_told_from_a_list_of_calls(family, name, pattern):
     model = family(name)
     turn, answer = model.turn(choice="auto", answer=JsonSchema({"type": "array"})), written(JSON_LIST, second=None)
 
     assert model.allows(turn, answer) and parse(turn, answer) == ("", answer, [])
-    assert model.allows(turn, marker + answer) and parse(turn, marker + answer) == ("", "", TWO_CALLS[:1])
+    assert model.allows(turn, written(pattern)) and parse(turn, written(pattern)) == ("", "", TWO_CALLS)
 
 
 @pytest.mark.parametrize("name", REASONERS)
@@ -258,7 +259,7 @@ def test_every_template_shows_the_tools_and_the_calls_so_far(family, name, choic
 
 
 def test_calls_in_the_history_read_as_the_model_would_write_them(family):
-    assert written(JSON_LIST, second='{"note": "x"}') in family("plain").turn(HISTORY, choice="auto").prompt
+    assert written(GENERIC, second='{"note": "x"}') in family("plain").turn(HISTORY, choice="auto").prompt
     llama = family("llama").turn(HISTORY, choice="auto").prompt
     assert llama.index("it is lit") < llama.index('{"name": "lamp", "parameters": {"note": "x"}}')
 

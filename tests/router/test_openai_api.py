@@ -20,6 +20,7 @@ HI = {"messages": [{"role": "user", "content": "Hello"}]}
 SCHEMA = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 TOOLS = [{"type": "function", "function": {"name": "set_lamp", "parameters": SCHEMA}}]
 ON, OFF = ('{"name": "set_lamp", "arguments": {"on": VALUE}}'.replace("VALUE", value) for value in ("true", "false"))
+CALL = f"<tool_call>[{ON}]</tool_call>"
 
 
 @dataclass
@@ -95,6 +96,14 @@ async def test_usage_counts_a_prompt_once_and_shows_the_cache(serve, path, body)
     assert last["choices"] == [] and all(chunk["usage"] is None for chunk in chunks)
     assert last["usage"] == cold | {"prompt_tokens_details": {"cached_tokens": (length - 1) // 16 * 16}}
     assert sorted({chunk["usage"]["completion_tokens"] for chunk in running}) == [1, 2, 3]
+
+
+async def test_the_choices_of_a_request_share_the_work_on_its_prompt(serve):
+    api = await serve()
+    await api.post(COMPLETIONS, {"prompt": "x" * 500, "n": 8, "max_tokens": 1})
+
+    # Each choice after the first computes only what follows the prompt's last full block.
+    assert shards_of(api.service).engine.rows_computed == 500 + 7 * (500 % 16)
 
 
 @pytest.mark.parametrize("drafts", [0, 3])
@@ -191,7 +200,7 @@ async def test_every_shape_of_response_format_constrains(serve):
 @pytest.mark.parametrize(
     ("family", "reply"),
     [
-        ("plain", f"On it.\n[{ON}, {OFF}]"),
+        ("plain", f"On it.\n<tool_call>[{ON}, {OFF}]</tool_call>"),
         ("mistral", f"On it.[TOOL_CALLS][{ON}, {OFF}]"),
         (
             "reasoning",
@@ -223,18 +232,18 @@ async def test_parallel_calls_whole_and_streamed(serve, family, reply):
         ({"tool_choice": "required"}, '{"on": true}', "tool_calls"),
         ({"tool_choice": "set_lamp"}, '{"on": true}', "stop"),
         ({"tool_choice": TOOLS[0]}, '{"on": true}', "stop"),
-        ({"max_tokens": 40}, '{"on"', "length"),
+        ({"max_tokens": 51}, '{"on"', "length"),
         ({"stop": "true"}, '{"on": ', "stop"),
         ({"tool_choice": "none"}, None, "stop"),
     ],
 )
 async def test_tool_choice_and_the_reason_for_finishing(serve, fields, arguments, reason):
-    api = await serve(f"[{ON}]")
+    api = await serve(CALL)
     (choice,) = (await api.post(CHAT, {**HI, "tools": TOOLS, **fields}))["choices"]
 
     assert choice["finish_reason"] == reason
     if arguments is None:
-        assert choice["message"] == {"role": "assistant", "content": f"[{ON}]"} and not api.admit.constraint.grammar
+        assert choice["message"] == {"role": "assistant", "content": CALL} and not api.admit.constraint.grammar
     else:
         assert choice["message"]["content"] is None
         assert choice["message"]["tool_calls"][0]["function"] == {"name": "set_lamp", "arguments": arguments}
@@ -262,7 +271,7 @@ async def test_a_history_may_come_back_full_of_nulls(serve):
     response = await api.client.post(CHAT, json=body)
 
     assert response.status == 200 and "x-ignored-parameters" not in response.headers
-    assert f"[{ON}]" in api.service.tokenizer.decode(api.admit.token_ids)
+    assert CALL in api.service.tokenizer.decode(api.admit.token_ids)
 
 
 def function(**fields):
@@ -290,6 +299,7 @@ async def test_bad_requests_get_openais_error_before_any_stream(serve):
         (CHAT, {"response_format": {"type": "regex"}}, "value"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema"),
         (CHAT, {"response_format": {"type": "regex", "value": "(ab"}}, "unclosed"),
+        (CHAT, {"chat_template_kwargs": {"tools": []}}, "belongs in the body"),
         (CHAT, {"tool_choice": "required"}, "no `tools`"),
         (CHAT, {"tools": TOOLS, "tool_choice": "set_lamb"}, "set_lamb"),
         (CHAT, {"tools": TOOLS * 2}, "name of its own"),

@@ -1,9 +1,7 @@
 """How models write tool calls. One description serves the prompt, the grammar and the parser."""
 
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,28 +86,14 @@ MISTRAL_ARGS = CallFormat(
 )
 NATIVE_FORMATS = (HERMES, LLAMA_3, MISTRAL, MISTRAL_ARGS)
 
+# For templates that have no format. Small models take to this one most readily.
 GENERIC = CallFormat(
     marker="<tool_call>",
-    marker_is_optional=True,
     openings=("[",),
     before_name='{"name": "',
     after_name='", "arguments": ',
     tail="}",
     separator=", ",
-    closing="]",
+    closing="]</tool_call>",
+    inner_markers=("</tool_call>",),
 )
-
-
-def generic_instructions(tools: Sequence[dict[str, Any]], form: CallFormat) -> str:
-    """What a model is told when its template cannot list tools."""
-    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = form.write([ToolCall("FUNCTION_NAME", '{"ARGUMENT_NAME": "VALUE"}')])
-    return (
-        f"You can call these functions:\n{listing}\n\n"
-        f"To call functions, reply with nothing but a JSON list of calls:\n{example}\n"
-        "If no function is needed, or you have the results, answer in plain text."
-    )
-
-
-def generic_result(name: str | None) -> str:
-    return f"Result of {name or 'the call'}:"

@@ -5,9 +5,17 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import orjson
+
 from shardline_router.chat.abilities import Abilities
-from shardline_router.chat.formats import CallFormat, ToolCall, generic_result
+from shardline_router.chat.formats import GENERIC, CallFormat, ToolCall
 from shardline_router.chat.template import Message
+
+_HOW_TO_CALL = f"""\
+To call functions, reply with nothing but:
+{GENERIC.write([ToolCall("...", "{...}")])}
+If no function is needed, answer in plain text."""
+_CONCLUDE = "Answer in a sentence or more."
 
 
 def with_native_calls(messages: Sequence[Message], form: CallFormat, parallel: bool) -> list[Message]:
@@ -39,8 +47,8 @@ def with_calls_as_text(messages: Sequence[Message], form: CallFormat) -> list[Me
             message = {name: value for name, value in message.items() if name != "tool_calls"}
             message["content"] = joined(message["content"], "\n", text)
         elif is_result:
-            label = generic_result(names.get(message.get("tool_call_id", ""), message.get("name")))
-            message = {"role": "user", "content": joined(label, " ", message["content"])}
+            name = names.get(message.get("tool_call_id", "")) or message.get("name", "the call")
+            message = {"role": "user", "content": joined(f"Result of {name}:", " ", message["content"])}
         # Many templates insist that the user and the assistant take turns.
         if (
             message["role"] == "user"
@@ -54,7 +62,17 @@ def with_calls_as_text(messages: Sequence[Message], form: CallFormat) -> list[Me
     return rewritten
 
 
-def with_instructions(messages: Sequence[Message], instructions: str, system_role: bool) -> list[Message]:
+def with_tools_as_text(
+    messages: Sequence[Message], tools: Sequence[dict[str, Any]], *, may_conclude: bool, system_role: bool
+) -> list[Message]:
+    """List the tools at the start. `may_conclude` says that results have just come in, and free text may follow."""
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    instructions = f"You can call these functions:\n{listing}"
+    if may_conclude:
+        # Told again how to call, a small model repeats its last call for ever. The history shows the format.
+        messages = [*messages[:-1], {**messages[-1], "content": joined(messages[-1]["content"], "\n\n", _CONCLUDE)}]
+    else:
+        instructions += f"\n\n{_HOW_TO_CALL}"
     first, *rest = messages
     if first["role"] in ("system", "developer"):
         return [{**first, "content": joined(first["content"], "\n\n", instructions)}, *rest]
@@ -98,8 +116,8 @@ def _parsed(function: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(function["arguments"], str):
         return function
     try:
-        return {**function, "arguments": json.loads(function["arguments"] or "{}")}
-    except (ValueError, RecursionError):
+        return {**function, "arguments": orjson.loads(function["arguments"] or "{}")}
+    except orjson.JSONDecodeError:
         # A call that was cut off is still part of the conversation.
         return function
 

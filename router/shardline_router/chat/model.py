@@ -1,12 +1,12 @@
 """From a conversation to the prompt, the grammar and the shape of the assistant's next turn."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardline_router.chat import history
 from shardline_router.chat.abilities import Abilities
-from shardline_router.chat.formats import GENERIC, CallFormat, generic_instructions
+from shardline_router.chat.formats import GENERIC, CallFormat
 from shardline_router.chat.grammar import Calls, reply_grammar
 from shardline_router.chat.parser import END_THINK, THINK, ReplyShape, Thinking
 from shardline_router.chat.template import ChatTemplate, Message
@@ -26,6 +26,11 @@ class Conversation:
     answer: Grammar | None = None
     """The format of an answer that is not a call."""
     variables: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def allows_text(self) -> bool:
+        """Whether the reply may be free text."""
+        return self.answer is None and not (self.calls and self.calls.required)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +57,10 @@ class ChatModel:
         continues = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
         prompt = self._prompt(conversation, form, continues)
         shape = ReplyShape(
-            thinking=self._thinking(prompt, continues),
+            thinking=self._thinking(prompt, str(last["content"]) if continues else ""),
             call_format=form if calls else None,
             functions=list(calls.parameters) if calls else (),
-            text_before_calls=answer is None and not (calls and calls.required),
+            text_before_calls=conversation.allows_text,
         )
         markers = [*(form.markers if calls else ()), *(() if shape.thinking is Thinking.NEVER else (THINK, END_THINK))]
         ids = {marker: id for marker in markers if (id := self._tokenizer.token_id(marker)) is not None}
@@ -66,9 +71,8 @@ class ChatModel:
         calls, answer = conversation.calls, conversation.answer
         if calls is None or calls.required or not isinstance(answer, JsonSchema) or not form.marker_is_optional:
             return form
-        # A call without a marker is JSON, as the answer is, so they have to differ in their first character.
-        is_object = isinstance(answer.schema, Mapping) and answer.schema.get("type") == "object"
-        return GENERIC if is_object else replace(GENERIC, marker_is_optional=False)
+        # A call without a marker is a JSON object, and could not be told from the answer.
+        return GENERIC
 
     def _prompt(self, conversation: Conversation, form: CallFormat, continues: bool) -> str:
         messages, abilities = list(conversation.messages), self._abilities
@@ -83,9 +87,12 @@ class ChatModel:
         if form is abilities.call_format and (tools or abilities.calls_without_tools):
             messages = history.with_native_calls(messages, form, abilities.parallel_calls)
         else:
+            may_conclude = messages[-1]["role"] == "tool" and conversation.allows_text
             messages = history.with_calls_as_text(messages, form)
             if tools:
-                messages = history.with_instructions(messages, generic_instructions(tools, form), abilities.system_role)
+                messages = history.with_tools_as_text(
+                    messages, tools, may_conclude=may_conclude, system_role=abilities.system_role
+                )
             tools = None
 
         urls = _image_urls(messages)
@@ -99,13 +106,13 @@ class ChatModel:
         )
         return _with_markup(prompt, abilities.image_token, urls) if urls and abilities.image_token else prompt
 
-    def _thinking(self, prompt: str, continues: bool) -> Thinking:
+    def _thinking(self, prompt: str, said_so_far: str) -> Thinking:
         if not self._abilities.reasons:
             return Thinking.NEVER
         end = prompt.rstrip()
-        if end.endswith(THINK) or (continues and end.rfind(THINK) > end.rfind(END_THINK)):
+        if end.endswith(THINK) or said_so_far.rfind(THINK) > said_so_far.rfind(END_THINK):
             return Thinking.BEGUN
-        return Thinking.NEVER if continues or end.endswith(END_THINK) else Thinking.MAY_BEGIN
+        return Thinking.NEVER if said_so_far or end.endswith(END_THINK) else Thinking.MAY_BEGIN
 
 
 def _image_urls(messages: Sequence[Message]) -> list[str]:

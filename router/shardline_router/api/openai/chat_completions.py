@@ -93,6 +93,9 @@ def _chat_model(service: Service) -> ChatModel:
 def _turn(service: Service, body: ChatRequest) -> Turn:
     if not body.messages:
         raise InvalidRequest("`messages` cannot be empty", "messages")
+    for name in ("messages", "tools"):
+        if name in body.chat_template_kwargs:
+            raise InvalidRequest(f"`{name}` belongs in the body, not in `chat_template_kwargs`", "chat_template_kwargs")
     conversation = Conversation(
         messages=[_message(message, position) for position, message in enumerate(body.messages)],
         tools=[_tool(tool) for tool in body.tools],
