@@ -39,6 +39,7 @@ SIZES = (
 # The 7B shape is Mistral's.
 SHAPES = {"7b": (32000, 4096, 14336, 32, 32, 8), "tiny": (256, 32, 64, 1, 2, 1)}
 REPEATS = 3
+NO_TESTS_RAN = 5  # pytest's exit status
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,8 @@ def main() -> None:
         sys.exit(f"torch {torch.__version__} sees no GPU. Check the driver, and that this is a CUDA build of torch.")
     if not arguments.skip_tests:
         tests = [sys.executable, "-m", "pytest", "integration-tests/test_gpu.py"]
-        if subprocess.run(tests, cwd=Path(__file__).parents[1]).returncode:
+        status = subprocess.run(tests, cwd=Path(__file__).parents[1]).returncode
+        if status and not (arguments.device == "cpu" and status == NO_TESTS_RAN):
             sys.exit("The GPU tests failed, so no speed is measured.")
     with tempfile.TemporaryDirectory(prefix="shardline-gpu-check-") as directory:
         measure(arguments, directory)

@@ -22,7 +22,7 @@ def test_every_variant_compiles_once_and_fits_shared_memory(capability):
     result = subprocess.run(
         [sys.executable, "-m", "tests.ops.cuda_compiler", str(capability)],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
         capture_output=True,
         text=True,
     )

@@ -10,6 +10,7 @@ import torch
 from tests.ops.cuda_interpreter import interpreted_ops, strict_interpreter
 
 # isort: split
+from shardline_common.errors import LaunchError
 from shardline_shard.ops.cuda import checks, verify
 from shardline_shard.ops.interface import Choice, Heads, Layout, Rotation, Scores
 from shardline_shard.ops.reference import ReferenceOps, gumbel
@@ -181,6 +182,11 @@ def test_broken_logits_give_a_real_token_and_no_finite_logprob(temperature, brok
 
     assert all(0 <= token < 100 for token in tokens.tolist())
     assert not ops.score(logits, tokens, 2)[0].isfinite().any()
+
+
+def test_heads_that_fit_no_tile_stop_the_launch():
+    with pytest.raises(LaunchError, match=r"width 1024 .* --disable-custom-kernels"):
+        attention((1, 1, 1024), [(1, 1)])(checks.Inputs(interpreted_ops(F16), seed=0))
 
 
 def test_columns_that_are_not_adjacent_are_refused():

@@ -189,7 +189,7 @@ MIXED_BATCH = ((1, 150), (37, 70), (0, 0), (4, 21))
 START_UP_CHECKS: dict[str, Check] = {
     "norm": partial(check_norm, width=4096, centered=False),
     "activation": partial(check_activation, width=2560, activation=Activation("silu", gated=True)),
-    "attention": partial(check_attention, shapes=MIXED_BATCH, heads=Heads(8, 2, 128), turning=128, window=100),
+    "attention": partial(check_attention, shapes=MIXED_BATCH, heads=Heads(8, 2, 128), turning=128, window=12),
     "attention with an fp8 cache and biases": partial(
         check_attention,
         shapes=MIXED_BATCH,

@@ -9,6 +9,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from shardline_common.errors import LaunchError
+
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
@@ -55,7 +57,6 @@ ATTENTION_TILES = {
     256: (AttentionTile(16, 64, warps=4, stages=3), AttentionTile(128, 64, warps=8, stages=5)),
     512: (AttentionTile(16, 32, warps=4, stages=3), AttentionTile(64, 32, warps=4, stages=3)),
     1024: (AttentionTile(16, 16, warps=4, stages=2), AttentionTile(32, 16, warps=8, stages=2)),
-    2048: (AttentionTile(16, 16, warps=8, stages=1), AttentionTile(16, 16, warps=8, stages=1)),
 }
 
 PRODUCT_TILES = (
@@ -72,7 +73,7 @@ def attention_tiles(width: int, dtype: torch.dtype, distance_bias: bool) -> tupl
             if distance_bias or dtype == torch.float32:
                 large = replace(small, pairs=max(16, large.pairs // 4))
             return small, large
-    raise ValueError(f"attention heads of width {width} in {dtype} are too wide; use --disable-custom-kernels")
+    raise LaunchError(f"attention heads of width {width} in {dtype} are too wide; use --disable-custom-kernels")
 
 
 def product_tile(rows: int, dtype: torch.dtype) -> ProductTile:
