@@ -10,8 +10,18 @@ from urllib.error import HTTPError
 import pytest
 
 from tests.server import launch
-from tests.vision import encoded, markup, picture, stock_answer, tiny_vision_checkpoint
+from tests.vision import (
+    encoded,
+    image_prompt,
+    markup,
+    picture,
+    stock_answer,
+    stock_inputs,
+    stock_processor,
+    tiny_vision_checkpoint,
+)
 
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PNG, OTHER_PNG = encoded(picture(0)), encoded(picture(1))
 
 
@@ -62,11 +72,11 @@ def refusal(server, text, **parameters):
 
 
 def test_smolvlm_answers_as_in_transformers_on_one_and_two_shards(hub_model, tmp_path):
-    # Two tiles and the whole image, where the checkpoint's own setting makes up to 17.
-    for file in hub_model("HuggingFaceTB/SmolVLM-256M-Instruct").iterdir():
+    # One tile, where the checkpoint's own setting makes up to 17 and each takes seconds.
+    for file in hub_model(SMOLVLM).iterdir():
         if file.name == "preprocessor_config.json":
             (tmp_path / file.name).write_text(
-                json.dumps(json.loads(file.read_text()) | {"size": {"longest_edge": 600}})
+                json.dumps(json.loads(file.read_text()) | {"size": {"longest_edge": 512}})
             )
         else:
             (tmp_path / file.name).symlink_to(file)
@@ -81,6 +91,15 @@ def test_smolvlm_answers_as_in_transformers_on_one_and_two_shards(hub_model, tmp
             found_ids, found_logprobs = zip(*tokens(server, inputs, 8), strict=True)
         assert list(found_ids) == ids
         assert found_logprobs == pytest.approx(logprobs, abs=1e-3)
+
+
+def test_smolvlm_gets_the_placeholders_of_transformers_at_its_own_size(hub_model):
+    path, files = hub_model(SMOLVLM), [encoded(picture(0, size)) for size in [(640, 480), (100, 399)]]
+
+    prompt = image_prompt(path, "User:{}\n{}Compare.".format(*map(markup, files)))
+
+    expected = stock_inputs(stock_processor(path), "User:<image>\n<image>Compare.", files)
+    assert prompt.token_ids == expected["input_ids"][0].tolist()
 
 
 def test_the_prefix_cache_tells_images_apart(server):
