@@ -46,13 +46,16 @@ def peak_megabytes(server: Server) -> float:
     return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
-def measure(load: Load) -> tuple[float, float]:
-    """Processor seconds, and the growth of peak memory, in a router of its own."""
+def measure(load: Load, rounds: int) -> tuple[float, float]:
+    """Processor seconds for a round, and the growth of peak memory in the first, in a router of its own."""
     with sleeping_server(0.001, BATCH_SIZE, max_concurrent_requests=max(load.requests, BATCH_SIZE)) as server:
-        uvloop.run(send(server, Load(4, 32, 32), first_seed=load.requests))
+        uvloop.run(send(server, Load(4, 32, 32), first_seed=rounds * load.requests))
         seconds, megabytes = server.router_seconds(), peak_megabytes(server)
         uvloop.run(send(server, load, first_seed=0))
-        return server.router_seconds() - seconds, peak_megabytes(server) - megabytes
+        growth = peak_megabytes(server) - megabytes
+        for index in range(1, rounds):
+            uvloop.run(send(server, load, first_seed=index * load.requests))
+        return (server.router_seconds() - seconds) / rounds, growth
 
 
 def main() -> None:
@@ -60,8 +63,8 @@ def main() -> None:
     worst = 0.0
     for name, usual in USUAL.items():
         size = getattr(usual, name)
-        seconds, megabytes = measure(usual)
-        more_seconds, more_megabytes = measure(replace(usual, **{name: FACTOR * size}))
+        seconds, megabytes = measure(usual, rounds=3)  # One is too short to time.
+        more_seconds, more_megabytes = measure(replace(usual, **{name: FACTOR * size}), rounds=1)
         time_ratio, memory_ratio = more_seconds / seconds, more_megabytes / max(megabytes, MEMORY_FLOOR_MB)
         worst = max(worst, time_ratio, memory_ratio)
         print(

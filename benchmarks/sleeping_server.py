@@ -135,7 +135,7 @@ def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
     from shardline_shard.ops.cpu import CpuOps
     from shardline_shard.ops.interface import Choice
     from shardline_shard.parallel import Group
-    from shardline_shard.service import GenerateService, describe, make_server
+    from shardline_shard.service import GenerateService, RouterLost, describe, make_server
     from shardline_shard.speculation.costs import Costs
     from shardline_shard.startup import FREE_ROWS, STEP_ROWS, Assembly
 
@@ -180,7 +180,8 @@ def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
     server, _ = make_server(service, info.addresses[0])
     gc.freeze()
     server.start()
-    service.ended.result()
+    with suppress(RouterLost):
+        service.ended.result()
 
 
 if __name__ == "__main__":
