@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -44,6 +45,7 @@ class Size:
         return cls(layers * per_layer, config["vocab_size"] * width, 2 * layers * width, 4 * layers * kv_width)
 
 
+@cache
 def model_path(name: str) -> Path:
     if name in HUB_IDS:
         return Path(snapshot_download(HUB_IDS[name], allow_patterns=["*.json", "*.safetensors", "*.txt"]))

@@ -20,7 +20,8 @@ PYTHON = ROOT / "env/bin/python"
 LLAMA_CPP_PYTHON = "0.3.36"
 LLAMA_SOURCE = ROOT / f"llama/llama_cpp_python-{LLAMA_CPP_PYTHON}/vendor/llama.cpp"
 LLAMA_SERVER = ROOT / "llama/build/bin/llama-server"
-ENVIRONMENT = os.environ | {"CI": "true", "NNCF_CI": "1"}  # no usage reports from OpenVINO's tools
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("OMP_")}
+ENVIRONMENT |= {"CI": "true", "NNCF_CI": "1"}  # no usage reports from OpenVINO's tools
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ def serve(peer: Peer, model: Path, threads: int) -> Iterator[str]:
         port = listener.getsockname()[1]
     command: list[object] = [PYTHON, Path(__file__).with_name("openvino_server.py"), model, port]
     if peer.program == "llama.cpp":
-        command = [LLAMA_SERVER, "-m", model, "-t", threads, "--port", port]
+        # Unpinned, its threads often end up on one core.
+        command = ["env", "OMP_PROC_BIND=spread", "OMP_PLACES=cores", LLAMA_SERVER, "-m", model, "-t", threads, "--port", port]
         command += ["-np", 16, "-c", 40960, "--spec-type", "ngram-simple"]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(list(map(str, command)), env=ENVIRONMENT, stdout=log, stderr=log)

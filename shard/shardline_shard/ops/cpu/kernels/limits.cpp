@@ -14,9 +14,7 @@ void multiply_add_for(Pool& pool, Index count, int depth) {
         Sum sums[CHAINS];
         UNROLLED for (int c = 0; c < CHAINS; c++) sums[c] = Sum(splat(seed + c));
         for (int round = 0; round < ROUNDS; round++) {
-            // Integer products take two instructions without VNNI, and the first must not be hoisted.
-            constexpr bool SPLIT = std::is_same_v<Sum, Ints> && INTEGER_DEPTH == 2;
-            UNROLLED for (int c = 0; c < CHAINS; c++) sums[c] = multiply_add(SPLIT ? Operand(sums[c]) : factor, factor, sums[c]);
+            UNROLLED for (int c = 0; c < CHAINS; c++) sums[c] = multiply_add(factor, factor, sums[c]);
         }
         UNROLLED for (int c = 1; c < CHAINS; c++) sums[0] += sums[c];
         if (sums[0][0] == 1) sink = 0;
@@ -27,11 +25,10 @@ void multiply_add_for(Pool& pool, Index count, int depth) {
 
 template <>
 void execute(Pool& pool, const ReadMemory& call) {
-    constexpr Index PIECE = 1 << 20, STREAMS = 4;
+    constexpr Index PIECE = 4 << 20;
     pool.run(call.bytes / PIECE, [&](Index piece) {
         Words seen = {};
-        for (const char *at = call.data + piece * PIECE, *end = at + PIECE / STREAMS; at < end; at += sizeof(Words))
-            UNROLLED for (int stream = 0; stream < STREAMS; stream++) seen |= read<Words>(at + stream * (PIECE / STREAMS));
+        UNROLLED for (Index at = 0; at < PIECE; at += sizeof(Words)) seen |= read<Words>(call.data + piece * PIECE + at);
         if (sum_of(Floats(seen)) == 1) sink = 0;
     });
 }

@@ -95,7 +95,7 @@ template <int BITS, bool GROUPED>
 struct IntegerKernel {
     using Format = Integers<BITS>;
     using Level = std::conditional_t<INTEGER_DEPTH == 4, int8_t, int16_t>;
-    static constexpr int ROWS = REGISTERS == 32 ? 12 : 5, GROUP = 32;
+    static constexpr int ROWS = REGISTERS == 32 ? 6 : 5, GROUP = GROUPED || INTEGER_DEPTH == 4 ? 32 : 64;
     static constexpr float TOP = INTEGER_DEPTH == 4 ? 127 : 32767;
 
     struct Group {  // a tile's activations are [groups, rows] of these
@@ -133,8 +133,7 @@ struct IntegerKernel {
         const char* unit = tile.weights;
         Lookahead lookahead = tile.lookahead;
         const Group* x = reinterpret_cast<const Group*>(tile.x);
-        float* const sums = tile.sums;
-        std::fill_n(sums, R * PANEL, 0.0f);
+        Floats sums[R][2] = {};
         const Index spans = ceil_div(matrix.inputs / matrix.groups, GROUP);
         for (Index at = tile.panel * matrix.groups; at < (tile.panel + 1) * matrix.groups; at++) {
             const float* scales = matrix.scales + at * PANEL;
@@ -142,7 +141,7 @@ struct IntegerKernel {
             for (Index span = 0; span < spans; span++, x += R) {
                 Ints dots[R][2];
                 UNROLLED for (int r = 0; r < R; r++) dots[r][0] = dots[r][1] = splat(x[r].start);
-                _Pragma("GCC unroll 1") for (int i = 0; i < GROUP; i += Format::INPUTS, unit += Format::BYTES) {
+                UNROLLED for (int i = 0; i < GROUP; i += Format::INPUTS, unit += Format::BYTES) {
                     lookahead.advance<Format::BYTES>();
                     Format::decode(unit, [&](int step, Words left, Words right) INLINED {
                         UNROLLED for (int r = 0; r < R; r++) {
@@ -153,18 +152,19 @@ struct IntegerKernel {
                     });
                 }
                 UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int v = 0; v < 2; v++) {
-                    float* sum = sums + r * PANEL + v * LANES;
                     if constexpr (GROUPED) {
                         Floats part = to_floats(dots[r][v]) * x[r].scale;
                         if (zeros) part = multiply_add(load(zeros + v * LANES), splat(-x[r].sum), part);
-                        store(sum, multiply_add(part, load(scales + v * LANES), load(sum)));
+                        sums[r][v] = multiply_add(part, load(scales + v * LANES), sums[r][v]);
                     } else {
-                        store(sum, multiply_add(to_floats(dots[r][v]), splat(x[r].scale), load(sum)));
+                        sums[r][v] = multiply_add(to_floats(dots[r][v]), splat(x[r].scale), sums[r][v]);
                     }
                 }
             }
-            for (int i = 0; !GROUPED && i < R * PANEL; i += LANES) store(sums + i, load(sums + i) * load(scales + i % PANEL));
         }
+        const float* scales = matrix.scales + tile.panel * PANEL;
+        UNROLLED for (int i = 0; i < 2 * R; i++)
+            store(tile.sums + i * LANES, GROUPED ? sums[i / 2][i % 2] : sums[i / 2][i % 2] * load(scales + i % 2 * LANES));
     }
 
     static void run(const Tile& tile, Index rows) {
@@ -220,7 +220,9 @@ void multiply_panels(Pool& pool, const Linear& call, Index expanded_bytes, Expan
     const char* prepared = prepare_rows<Kernel>(pool, call, tiling);
     const Index row_bytes = Kernel::row_bytes(padded_inputs(matrix)), bytes = panel_bytes(matrix);
     const Index panels = ceil_div(matrix.outputs, PANEL), tasks = call.activation.gated ? panels / 2 : panels;
-    const Index pace = ceil_div(256 * bytes, expanded_bytes * tiling.tiles);
+    // With next to no arithmetic between loads, the hardware prefetches best when it is left alone.
+    const bool unaided = LANES == 16 && call.rows <= 2 && expanded_bytes == bytes;
+    const Index lead = unaided ? 0 : 8192, pace = unaided ? 0 : ceil_div(256 * bytes, expanded_bytes * tiling.tiles);
     pool.run(tasks, [&](Index task) {
         alignas(64) float sums[Kernel::ROWS * PANEL];
         for (Index panel = task; panel < panels; panel += tasks) {
@@ -230,7 +232,7 @@ void multiply_panels(Pool& pool, const Linear& call, Index expanded_bytes, Expan
             const bool streaming = tiling.tiles == 1 && weights == panel_at(matrix, panel);
             for (Index t = 0; t < tiling.tiles; t++) {
                 const Index first = tiling.first_row(t), rows = tiling.first_row(t + 1) - first;
-                const Lookahead lookahead{streaming ? weights + 2048 : next + t * bytes / tiling.tiles, pace};
+                const Lookahead lookahead{streaming ? weights + lead : next + t * bytes / tiling.tiles, pace};
                 const Tile tile{matrix, panel, weights, prepared + first * row_bytes, lookahead, sums};
                 Kernel::run(tile, rows);
                 finish(call, tile, first, rows, task * PANEL, panel != task);
@@ -244,13 +246,13 @@ void multiply_in_place(Pool& pool, const Linear& call) {
     multiply_panels<Kernel>(pool, call, panel_bytes(call.matrix), [&](Index panel) { return panel_at(call.matrix, panel); });
 }
 
-// Few rows decode the weights in registers. For many, it is cheaper to decode each panel once. The bits are the same.
+// Decoding in registers is free beside bfloat16 dot products. Where weights have to be widened to float32, several
+// tiles are better off sharing one decoded copy of each panel. The bits are the same.
 template <class Format>
-void multiply_floats(Pool& pool, const Linear& call, Index most_rows_in_place) {
-    if (call.rows <= most_rows_in_place) return multiply_in_place<FloatKernel<Format>>(pool, call);
-    using Decoded = std::conditional_t<Format::Math::DEPTH == 2, Bf16Pairs, Plain<float>>;
-    const Index inputs = padded_inputs(call.matrix), bytes = inputs / Decoded::INPUTS * Decoded::BYTES;
-    multiply_panels<FloatKernel<Decoded>>(pool, call, bytes, [&](Index panel) {
+void multiply_narrow(Pool& pool, const Linear& call) {
+    if (Format::Math::DEPTH == 2 || call.rows <= TILE) return multiply_in_place<FloatKernel<Format>>(pool, call);
+    const Index bytes = padded_inputs(call.matrix) * PANEL * sizeof(float);
+    multiply_panels<FloatKernel<Plain<float>>>(pool, call, bytes, [&](Index panel) {
         static thread_local Scratch scratch;
         char* const decoded = scratch.take<char>(bytes);
         const char* unit = panel_at(call.matrix, panel);
@@ -283,9 +285,9 @@ void execute(Pool& pool, const Linear& call) {
     if (call.rows == 0) return;
     switch (matrix.type) {
         case Type::F32: return multiply_in_place<FloatKernel<Plain<float>>>(pool, call);
-        case Type::F16: return multiply_floats<Plain<Half>>(pool, call, 4 * TILE);
-        case Type::BF16: return multiply_floats<Bf16Pairs>(pool, call, BF16_DEPTH == 2 ? call.rows : 4 * TILE);
-        case Type::BF12: return multiply_floats<Bf12>(pool, call, 2 * TILE);
+        case Type::F16: return multiply_narrow<Plain<Half>>(pool, call);
+        case Type::BF16: return multiply_narrow<Bf16Pairs>(pool, call);
+        case Type::BF12: return multiply_narrow<Bf12>(pool, call);
         default: break;
     }
     const bool whole_groups = matrix.groups == 1 || matrix.inputs / matrix.groups % 32 == 0;

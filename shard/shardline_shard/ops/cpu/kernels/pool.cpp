@@ -1,5 +1,8 @@
 #include "pool.h"
 
+#include <pthread.h>
+#include <sched.h>
+
 #include <chrono>
 
 namespace {
@@ -46,7 +49,20 @@ Pool::~Pool() {
     for (std::thread& worker : workers_) worker.join();
 }
 
+// Linux likes to wake a thread on the core of its waker, above all in a virtual machine, and then leaves the two to
+// take turns there while another core idles.
+void Pool::keep_workers_off_this_core() {
+#if defined(__linux__)
+    const int core = sched_getcpu();
+    cpu_set_t others;
+    if (std::exchange(caller_core_, core) == core || sched_getaffinity(0, sizeof others, &others)) return;
+    if (CPU_COUNT(&others) >= threads()) CPU_CLR(core, &others);
+    for (std::thread& worker : workers_) pthread_setaffinity_np(worker.native_handle(), sizeof others, &others);
+#endif
+}
+
 void Pool::share(Index count, const void* task, Call call) {
+    keep_workers_off_this_core();
     task_ = task;
     call_ = call;
     unfinished_.store(count, std::memory_order_relaxed);

@@ -47,11 +47,13 @@ private:
     };
 
     void share(Index count, const void* task, Call call);
+    void keep_workers_off_this_core();
     void work(Index thread);
     void serve(Index thread);
 
     std::vector<Run> runs_;
     std::vector<std::thread> workers_;
+    int caller_core_ = -1;
     alignas(64) std::atomic<uint64_t> round_{0};
     const void* task_ = nullptr;
     Call call_ = nullptr;

@@ -119,10 +119,10 @@ INLINE Ints multiply_add(Words weights, Words x, Ints sum) {
 #if defined(USE_DOT_PRODUCTS)
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));  // GCC copies the sums around the intrinsic
     return sum;
-#elif defined(USE_AVX512)
-    return sum + Ints(_mm512_madd_epi16(__m512i(weights), __m512i(x)));
-#elif defined(USE_AVX2)
-    return sum + Ints(_mm256_madd_epi16(__m256i(weights), __m256i(x)));
+#elif defined(USE_AVX512) || defined(USE_AVX2)
+    Ints products;  // with intrinsics, GCC regroups the additions and runs out of registers
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(weights), "v"(x));
+    return sum;
 #elif defined(USE_NEON)
     const int16x8_t a = int16x8_t(weights), b = int16x8_t(x);
     return sum + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
