@@ -133,11 +133,11 @@ def test_stop_cancels_the_generation(smollm):
             expect(page.get_by_role("button", name="Send")).to_be_visible()
             expect(page.get_by_role("alert")).to_be_hidden()
 
-    failures = smollm.metrics()["tgi_request_failure_total"]
+    failures = smollm.metrics()["tgi_request_failure"]
 
     clients.run(browse, smollm.url)
 
-    smollm.wait_for(lambda: smollm.metrics()["tgi_request_failure_total"] == failures + 1, timeout=20)
+    smollm.wait_for(lambda: smollm.metrics()["tgi_request_failure"] == failures + 1, timeout=20)
 
 
 def test_the_api_documentation_renders_offline_and_its_example_works(smollm):

@@ -55,13 +55,13 @@ def server(tmp_path_factory):
 def test_schemathesis_finds_no_5xx_and_no_reply_off_its_schema(server, tmp_path):
     command = [clients.program("schemathesis"), "run", f"{server.url}/api-doc/openapi.json", "--no-shrink"]
     command += [f"{name}={value}" for name, value in SCHEMATHESIS.items()]
-    before = server.metrics()["tgi_request_success_total"]
+    before = server.metrics()["tgi_request_success"]
 
     run = subprocess.run(command, cwd=tmp_path, env=clients.environment(), capture_output=True, text=True)
 
     print(run.stdout, run.stderr)
     assert run.returncode == 0
-    assert server.metrics()["tgi_request_success_total"] > before + 20, "hardly a request was valid"
+    assert server.metrics()["tgi_request_success"] > before + 20, "hardly a request was valid"
     assert "Traceback" not in server.logs
 
 

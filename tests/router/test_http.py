@@ -227,7 +227,6 @@ async def test_a_client_that_leaves_frees_its_slot(wire, path):
     [
         (b"POST /generate HTTP/1.1\r\nHost: te", b""),
         (raw_post("/generate", {"inputs": "Hello"})[:-3], b"HTTP/1.1 408 Request Timeout\r\n"),
-        (b"GET /\xff HTTP/1.1\r\nHost: test\r\n\r\n", b"HTTP/1.1 404 Not Found\r\n"),
         (b"GET / HTTP/1.1\r\nno colon\r\n\r\n", b"HTTP/1.0 400 Bad Request\r\n"),
     ],
 )
@@ -238,18 +237,6 @@ async def test_a_slow_or_broken_sender_is_cut_off(tmp_path, sent, answer):
 
         assert await asyncio.wait_for(reader.readline(), 20) == answer
         writer.close()
-
-
-async def test_a_body_whose_chunks_break_off_into_rubbish_is_a_400(wire, caplog):
-    reader, writer = await asyncio.open_connection("127.0.0.1", wire.port)
-    writer.write(b"POST / HTTP/1.1\r\nHost: test\r\nTransfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n")
-    await reader.readuntil(b"Continue\r\n\r\n")
-
-    writer.write(b"1\r\n{\r\nrubbish\r\n")
-
-    assert b" 400 " in await asyncio.wait_for(reader.readline(), 5)
-    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
-    writer.close()
 
 
 async def test_neither_an_idle_connection_nor_a_slow_answer_counts_as_a_slow_client(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -26,29 +27,35 @@ class Connection(web.RequestHandler):
             access_log=None,  # type: ignore[arg-type]  # documented, but missing from the annotation
         )
         self._client_timeout = client_timeout
-        self._deadlines: dict[str, asyncio.TimerHandle] = {}
+        self._head_deadline: asyncio.TimerHandle | None = None
+        self._read_deadline: asyncio.TimerHandle | None = None
         self._request: web.Request | None = None
         self._handling = False
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        for deadline in self._deadlines.values():
-            deadline.cancel()
+        for deadline in (self._head_deadline, self._read_deadline):
+            if deadline:
+                deadline.cancel()
         self._request = None
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         # The rest of a body that was refused early is not the start of the next request.
-        if data.strip() and not self._handling and (self._request is None or self._request.content.is_eof()):
-            self._expect("send its request")
+        between_requests = not self._handling and (self._request is None or self._request.content.is_eof())
+        if between_requests and self._head_deadline is None and data.strip():
+            self._head_deadline = asyncio.get_running_loop().call_later(
+                self._client_timeout, self._drop, "send its request"
+            )
         super().data_received(data)
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._expect("read its reply")
+        self._watch_reader(math.inf)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._received("read its reply")
+        if self._read_deadline:
+            self._read_deadline.cancel()
 
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
@@ -62,20 +69,24 @@ class Connection(web.RequestHandler):
         return response
 
     async def serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        self._received("send its request")
+        if self._head_deadline:
+            self._head_deadline.cancel()
+            self._head_deadline = None
         self._request, self._handling = request, True
         try:
             return await handler(request)
         finally:
             self._handling = False
 
-    def _expect(self, duty: str) -> None:
-        if duty not in self._deadlines:
-            self._deadlines[duty] = asyncio.get_running_loop().call_later(self._client_timeout, self._drop, duty)
-
-    def _received(self, duty: str) -> None:
-        if deadline := self._deadlines.pop(duty, None):
-            deadline.cancel()
+    def _watch_reader(self, unsent_before: float) -> None:
+        """Give the client more time for as long as it makes progress: a long reply on a thin line is no fault."""
+        unsent = self.transport.get_write_buffer_size() if self.transport else 0
+        if unsent < unsent_before:
+            self._read_deadline = asyncio.get_running_loop().call_later(
+                self._client_timeout, self._watch_reader, unsent
+            )
+        else:
+            self._drop("read its reply")
 
     def _drop(self, duty: str) -> None:
         if self.transport is not None:
