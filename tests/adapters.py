@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
@@ -9,7 +10,9 @@ import torch
 from tests.checkpoints import stock_model
 
 
-def tiny_adapter(model_path, directory, *, seed=0, rank=4, strength=0.5, **config):
+def tiny_adapter(
+    model_path: Path, directory: Path, *, seed: int = 0, rank: int = 4, strength: float = 0.5, **config: Any
+) -> Path:
     """Write an adapter for the checkpoint at `model_path`, on all linear layers unless `config` says otherwise.
 
     `config` goes to `peft.LoraConfig`. At the default `strength` the adapter changes a tiny model's greedy text.
@@ -26,11 +29,11 @@ def tiny_adapter(model_path, directory, *, seed=0, rank=4, strength=0.5, **confi
             if ".lora_A." in name or ".lora_B." in name:
                 noise = torch.randn(parameter.shape, generator=generator)
                 parameter.data.copy_(noise * strength * parameter.shape[1] ** -0.5)
-        adapted.save_pretrained(directory, save_embedding_layers=False)
+        adapted.save_pretrained(str(directory), save_embedding_layers=False)
     return Path(directory)
 
 
-def stock_adapted(model_path, adapter_path):
+def stock_adapted(model_path: Path, adapter_path: Path) -> Any:
     """Load a checkpoint and an adapter as peft runs them, in float32."""
     with warnings.catch_warnings(action="ignore"):
         return peft.PeftModel.from_pretrained(stock_model(model_path), adapter_path).eval()

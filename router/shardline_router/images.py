@@ -154,7 +154,9 @@ class Images:
 
 def split_markup(text: str) -> tuple[list[str], list[str]]:
     """Return the n links in `text`, after the n + 1 pieces around them."""
-    texts, links, done = [], [], 0
+    texts: list[str] = []
+    links: list[str] = []
+    done = 0
     # A regular expression would search the rest of the text again at every opening that is never closed.
     while (start := text.find(OPENING, done)) >= 0 and (stop := text.find(")", start)) >= 0:
         if len(links) == MAX_IMAGES:

@@ -1,5 +1,6 @@
 """Adapter slots: room for low-rank updates beside every linear layer, which can be filled while steps run."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,7 @@ class Adapters:
         if len(update.down) > self._max_rank:
             raise ValueError(f"its {module} has rank {len(update.down)}, above --max-lora-rank {self._max_rank}")
         down, up = update.down.to(self._dtype), update.up.to(self._dtype)
-        if not (down.isfinite().all() and up.isfinite().all()):
+        # The extremes show any NaN or infinity, in a fraction of the time that `isfinite` takes.
+        if not all(map(math.isfinite, (*down.aminmax(), *up.aminmax()))):
             raise ValueError(f"its weights for {module} are not all finite in {self._dtype}")
         return Update(down, up, update.scale)

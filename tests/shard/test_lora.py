@@ -165,6 +165,7 @@ BROKEN = {
     "--max-lora-rank 8": with_tensors(pair(QUERY, 9), rank_pattern={"0.self_attn.q_proj": 9}),
     "for another model": with_tensors(pair(QUERY, 4, inputs=64)),
     "not all finite": with_tensors(pair(QUERY, 4, value=torch.inf)),
+    "q_proj are not all finite": with_tensors({f"{QUERY}.lora_B.weight": torch.eye(96, 4).fill_diagonal_(torch.nan)}),
     "changes lm_head": with_tensors(pair("base_model.model.lm_head", 4, outputs=259)),
     "changes model.layers.7": with_tensors(pair(QUERY.replace("0", "7"), 4)),
     "only one of": with_tensors({f"{QUERY}.lora_B.weight": None}),
