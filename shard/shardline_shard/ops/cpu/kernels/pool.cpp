@@ -104,7 +104,7 @@ void Pool::serve(Index thread) {
     for (uint64_t seen = 0; !stopping_;) {
         const auto called = [&] { return round_ != seen; };
         // Long enough to span the gap between two ops; between two steps the router needs the core.
-        if (!spin(100us, called)) {
+        if (!spin(200us, called)) {
             std::unique_lock lock(bed_);
             for (sleepers_++; !called(); sleepers_++) alarm_.wait(lock);
         }

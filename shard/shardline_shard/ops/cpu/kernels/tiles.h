@@ -1,0 +1,178 @@
+// The innermost loops of a matrix product: a few rows times one panel, with the sums in registers.
+//
+// However many rows there are, an output is the same chain of multiply-adds over the inputs in order, on activations
+// that were rounded with no regard to other rows. So its bits do not depend on the batch.
+#pragma once
+
+#include "matrix.h"
+
+constexpr int TILE = REGISTERS == 32 ? 12 : 6;  // rows
+
+// Addresses to prefetch while a tile runs, at a steady pace so that memory is never idle and never swamped.
+struct Lookahead {
+    const char* next;
+    Index pace;  // bytes to advance for every 256 that the tile reads
+
+    template <int BYTES>
+    INLINE void advance() {
+        UNROLLED for (int line = 0; line < BYTES / 64 + (BYTES % 64 > 0); line++) prefetch(next + (pace * line >> 2));
+        next += (pace * BYTES + 255) >> 8;
+    }
+};
+
+struct Tile {
+    const Matrix& matrix;
+    Index panel;
+    const char* weights;
+    const char* x;
+    Lookahead lookahead;
+    float* sums;  // [rows, PANEL]
+};
+
+// Products of floats or of bfloat16 pairs. A tile's activations are [chunks, rows, CHUNK].
+template <class Format>
+struct FloatKernel {
+    using Math = typename Format::Math;
+    using Factor = typename Math::Factor;
+    static constexpr int ROWS = TILE, CHUNK = 64 / sizeof(Factor);
+
+    static Index row_bytes(Index inputs) { return inputs * sizeof(Factor); }
+
+    static void prepare(char* tile, Index rows, Index row, const float* x, Index inputs) {
+        Factor* to = reinterpret_cast<Factor*>(tile) + row * CHUNK;
+        for (Index i = 0; i < round_up(inputs, PADDING); i += LANES)
+            store(to + i / CHUNK * rows * CHUNK + i % CHUNK, load(x + i, inputs - i));
+    }
+
+    template <int R>
+    static __attribute__((noinline)) void multiply(const Tile& tile) {
+        Floats sums[R][2] = {};
+        const char* unit = tile.weights;
+        Lookahead lookahead = tile.lookahead;
+        const Factor* x = reinterpret_cast<const Factor*>(tile.x);
+        for (Index chunks = padded_inputs(tile.matrix) / CHUNK; chunks--; x += (R - 1) * CHUNK) {
+            _Pragma("GCC unroll 1") for (const Factor* end = x + CHUNK; x < end; x += Format::INPUTS) {
+                lookahead.advance<Format::BYTES>();
+                Format::decode(unit, [&](int step, auto left, auto right) INLINED {
+                    UNROLLED for (int r = 0; r < R; r++) {
+                        const auto factor = Math::broadcast(x + r * CHUNK + step * Math::DEPTH);
+                        sums[r][0] = multiply_add(left, factor, sums[r][0]);
+                        sums[r][1] = multiply_add(right, factor, sums[r][1]);
+                    }
+                });
+                unit += Format::BYTES;
+            }
+        }
+        UNROLLED for (int i = 0; i < 2 * R; i++) store(tile.sums + i * LANES, sums[i / 2][i % 2]);
+    }
+
+    // Turn the sums over a BF12 panel's stored values into those over its weights.
+    static void restore(const Tile& tile, Index rows) {
+        const Matrix& matrix = tile.matrix;
+        const float* scales = matrix.scales + tile.panel * PANEL;
+        for (Index i = 0; i < rows * PANEL; i += LANES) store(tile.sums + i, load(tile.sums + i) * load(scales + i % PANEL));
+        for (Index i = matrix.stray_starts[tile.panel]; i < matrix.stray_starts[tile.panel + 1]; i++) {
+            const Stray stray = matrix.strays[i];
+            const float missing = stray.value - Bf12::STAND_IN * scales[stray.column];
+            const Factor* x = reinterpret_cast<const Factor*>(tile.x) + stray.input / CHUNK * rows * CHUNK + stray.input % CHUNK;
+            for (Index r = 0; r < rows; r++, x += CHUNK) {
+                if constexpr (Math::DEPTH == 2) tile.sums[r * PANEL + stray.column] += missing * bits_as<float>(x->bits << 16);
+                else tile.sums[r * PANEL + stray.column] += missing * *x;
+            }
+        }
+    }
+
+    static void run(const Tile& tile, Index rows) {
+        const Matrix& matrix = tile.matrix;
+        if (matrix.type == Type::BF12) {
+            for (int line : {0, 8}) prefetch(matrix.strays + matrix.stray_starts[tile.panel] + line);
+            for (int half : {0, LANES}) prefetch(matrix.scales + tile.panel * PANEL + half);
+        }
+        with_constant<ROWS>(rows, [&](auto r) { multiply<r>(tile); });
+        if (matrix.type == Type::BF12) restore(tile, rows);
+    }
+};
+
+// Integer products. Activations get a scale for every GROUP inputs, so that an outlier coarsens only its neighbours.
+// GROUPED weights have their own scales and zeros along the inputs; the others have one scale per output.
+template <int BITS, bool GROUPED>
+struct IntegerKernel {
+    using Format = Integers<BITS>;
+    using Level = std::conditional_t<INTEGER_DEPTH == 4, int8_t, int16_t>;
+    static constexpr int ROWS = REGISTERS == 32 ? 6 : 5, GROUP = GROUPED || INTEGER_DEPTH == 4 ? 32 : 64;
+    static constexpr float TOP = INTEGER_DEPTH == 4 ? 127 : 32767;
+
+    struct Group {  // a tile's activations are [groups, rows] of these
+        Level levels[GROUP];
+        int32_t start;  // cancels the weights' OFFSET
+        float scale, sum;
+    };
+
+    static Index row_bytes(Index inputs) { return inputs / GROUP * sizeof(Group); }
+
+    static void prepare(char* tile, Index rows, Index row, const float* x, Index inputs) {
+        Group* group = reinterpret_cast<Group*>(tile) + row;
+        for (Index first = 0; first < round_up(inputs, PADDING); first += GROUP, group += rows) {
+            Floats values[GROUP / LANES], largest = {}, total = {};
+            UNROLLED for (int v = 0; v < GROUP / LANES; v++) {
+                values[v] = load(x + first + v * LANES, inputs - first - v * LANES);
+                largest = max(largest, abs(values[v]));
+            }
+            const float size = std::max(max_of(largest), 1e-30f), inverse = TOP / size;
+            UNROLLED for (int v = 0; v < GROUP / LANES; v++) {
+                const Ints levels = nearest_ints(values[v] * inverse);
+                write(group->levels + v * LANES, __builtin_convertvector(levels, Vector<Level>));
+                total += to_floats(levels);
+            }
+            const float sum = sum_of(total);
+            group->start = -Format::OFFSET * int32_t(sum);
+            group->scale = size * (1 / TOP);
+            group->sum = sum * group->scale;
+        }
+    }
+
+    template <int R>
+    static __attribute__((noinline)) void multiply(const Tile& tile) {
+        const Matrix& matrix = tile.matrix;
+        const char* unit = tile.weights;
+        Lookahead lookahead = tile.lookahead;
+        const Group* x = reinterpret_cast<const Group*>(tile.x);
+        Floats sums[R][2] = {};
+        const Index spans = ceil_div(matrix.inputs / matrix.groups, GROUP);
+        for (Index at = tile.panel * matrix.groups; at < (tile.panel + 1) * matrix.groups; at++) {
+            const float* scales = matrix.scales + at * PANEL;
+            const float* zeros = matrix.zeros ? matrix.zeros + at * PANEL : nullptr;
+            for (Index span = 0; span < spans; span++, x += R) {
+                Ints dots[R][2];
+                UNROLLED for (int r = 0; r < R; r++) dots[r][0] = dots[r][1] = splat(x[r].start);
+                UNROLLED for (int i = 0; i < GROUP; i += Format::INPUTS, unit += Format::BYTES) {
+                    lookahead.advance<Format::BYTES>();
+                    Format::decode(unit, [&](int step, Words left, Words right) INLINED {
+                        UNROLLED for (int r = 0; r < R; r++) {
+                            const Words levels = splat(read<uint32_t>(x[r].levels + i + step * INTEGER_DEPTH));
+                            dots[r][0] = multiply_add(left, levels, dots[r][0]);
+                            dots[r][1] = multiply_add(right, levels, dots[r][1]);
+                        }
+                    });
+                }
+                UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int v = 0; v < 2; v++) {
+                    if constexpr (GROUPED) {
+                        Floats part = to_floats(dots[r][v]) * x[r].scale;
+                        if (zeros) part = multiply_add(load(zeros + v * LANES), splat(-x[r].sum), part);
+                        sums[r][v] = multiply_add(part, load(scales + v * LANES), sums[r][v]);
+                    } else {
+                        sums[r][v] = multiply_add(to_floats(dots[r][v]), splat(x[r].scale), sums[r][v]);
+                    }
+                }
+            }
+        }
+        const float* scales = matrix.scales + tile.panel * PANEL;
+        UNROLLED for (int i = 0; i < 2 * R; i++)
+            store(tile.sums + i * LANES, GROUPED ? sums[i / 2][i % 2] : sums[i / 2][i % 2] * load(scales + i % 2 * LANES));
+    }
+
+    static void run(const Tile& tile, Index rows) {
+        for (int half : {0, LANES}) prefetch(tile.matrix.scales + tile.panel * tile.matrix.groups * PANEL + half);
+        with_constant<ROWS>(rows, [&](auto r) { multiply<r>(tile); });
+    }
+};
