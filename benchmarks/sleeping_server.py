@@ -130,10 +130,10 @@ def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
     import torch
 
     from shardline_common.settings import ShardSettings
+    from shardline_shard import transfer
     from shardline_shard.batch import Batch
     from shardline_shard.models.interface import Facts, LayerCaches, Model
     from shardline_shard.ops.cpu import CpuOps
-    from shardline_shard.ops.interface import Choice
     from shardline_shard.parallel import Group
     from shardline_shard.service import GenerateService, RouterLost, describe, make_server
     from shardline_shard.speculation.costs import Costs
@@ -155,15 +155,23 @@ def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
             self.offset = (self.offset + 1009) % (3 * STEP_ROWS["cuda"] + 1)
             return self.noise[self.offset : self.offset + len(hidden)].clone()
 
-    class WaitingOps(CpuOps):
+    class RepeatingOps(CpuOps):
         def capture(self, run: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
             return run
 
-        def sample(self, logits: torch.Tensor, choice: Choice) -> torch.Tensor:
-            token_ids = super().sample(logits, choice)
-            time.sleep(max(model.busy_until - time.perf_counter(), 0))
-            return token_ids
+    class SleepEvent:
+        """Stands in for a CUDA event: it has happened when the steps launched before it have slept their time."""
 
+        def __init__(self, device: torch.device) -> None:
+            self._due = model.busy_until
+
+        def query(self) -> bool:
+            return time.perf_counter() >= self._due
+
+        def synchronize(self) -> None:
+            time.sleep(max(self._due - time.perf_counter(), 0))
+
+    transfer.mark = SleepEvent
     model = SleepingModel()
     settings = ShardSettings(
         model_path=str(directory),
@@ -171,7 +179,7 @@ def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
         max_batch_size=batch_size,
         max_batch_prefill_tokens=STEP_ROWS["cuda"],
     )
-    assembly = Assembly(settings, model, WaitingOps(torch.float32, threads=1), Group())
+    assembly = Assembly(settings, model, RepeatingOps(torch.float32, threads=1), Group())
     engine = assembly.engine(blocks=1 << 18, costs=Costs(FREE_ROWS["cuda"]))
     info = describe(engine)
     info.device = "cuda"  # so that both sides overlap their work with the device's

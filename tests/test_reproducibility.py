@@ -43,10 +43,37 @@ def random_request(rng, prefixes, encoder_decoder, adapters):
     if encoder_decoder:
         tokens, fields["source_ids"] = [PAD], tokens
     prefill = len(tokens) > 1 and rng.random() < 0.2
-    return request(tokens, rng.randint(20, 70), eos=[EOS], seed=rng.getrandbits(64), prefill=prefill, **fields)
+    return request(
+        tokens,
+        rng.randint(20, 70),
+        eos=[EOS, rng.choice([EOS, 41])],
+        seed=rng.getrandbits(64),
+        prefill=prefill,
+        **fields,
+    )
 
 
-def serve_together(shards, requests, rng, seen):
+def run_ahead(shards, first, second, seen):
+    """Two steps as on a GPU: where rank 0 may, it launches the second before it has read the tokens of the first."""
+
+    def run(engine):
+        step = engine.launch(first)
+        engine.sample(step)
+        ahead = engine.may_run_ahead(step)
+        if not ahead:
+            engine.finish(step)
+        following = engine.launch(second, step if ahead else None)
+        if ahead:
+            seen["steps ahead"] += 1
+            engine.finish(step)
+        engine.sample(following)
+        engine.finish(following)
+        return [step.to_response(), following.to_response()]
+
+    return shards.on_every_rank(run, shards.engines)[0]
+
+
+def serve_together(shards, requests, rng, seen, ahead):
     info = shards.info
     scheduler = Scheduler(
         Capacity(
@@ -56,7 +83,7 @@ def serve_together(shards, requests, rng, seen):
             step_grants=8,
             prefill_rows_beside_decodes=rng.choice([5, 37]),
             max_drafts=info.max_drafts,
-            steps_in_flight=rng.choice([1, 2]),
+            steps_in_flight=2 if ahead else rng.choice([1, 2]),
             prefix_caching=True,
         )
     )
@@ -65,11 +92,13 @@ def serve_together(shards, requests, rng, seen):
     while arrivals or scheduler.waiting or scheduler.running or replies:
         if arrivals and rng.random() < 0.5:
             scheduler.add(arrivals.popleft())
-        while step := scheduler.plan():
+        steps = list(iter(scheduler.plan, None))
+        for step in steps:
             seen["preemptions"] += step.preemptions
             seen["prefix hits"] += sum(admit.cached_length > 0 for admit in step.message.admit)
-            replies.append(shards.step(step.message))
-        if replies:
+        messages = [step.message for step in steps]
+        replies += run_ahead(shards, *messages, seen) if ahead and len(messages) == 2 else map(shards.step, messages)
+        for _ in range(len(replies) if ahead else min(len(replies), 1)):
             for sequence, generation in scheduler.confirm(replies.popleft()):
                 answers[sequence].generations.append(generation)
                 seen["accepted drafts"] += generation.drafts_accepted
@@ -90,6 +119,8 @@ CASES = {
     "int8": {"quantize": "int8", "dtype": torch.bfloat16},
     "experts": {"family": "qwen3_moe", "dtype": torch.bfloat16},
     "t5": {"family": "t5"},
+    "running ahead": {"ahead": True},
+    "running ahead on two ranks": {"ahead": True, "ranks": 2},
 }
 
 
@@ -98,7 +129,9 @@ def test_an_answer_depends_on_its_request_alone(tmp_path, name):
     check_case(tmp_path, random.Random(name), **CASES[name])
 
 
-def check_case(tmp_path, rng, family="llama", dtype=torch.float32, speculator=None, adapters=0, **settings):
+def check_case(
+    tmp_path, rng, family="llama", dtype=torch.float32, speculator=None, adapters=0, ahead=False, **settings
+):
     checkpoint = tiny_checkpoint(family, tmp_path / "model", dtype=dtype)
     settings |= {"make_ops": partial(cpu_ops, dtype), "max_loaded_adapters": adapters}
     speculation = {"speculate": 5}
@@ -108,17 +141,20 @@ def check_case(tmp_path, rng, family="llama", dtype=torch.float32, speculator=No
         speculation["medusa_path"] = str(constant_medusa(checkpoint, tmp_path / "medusa", token=40))
     prefixes = [rng.choices(range(3, 259), k=70) for _ in range(2)]
     seen = Counter()
+    needed = ["preemptions", "accepted drafts"] + ["prefix hits"] * (family != "t5") + ["steps ahead"] * ahead
 
     with Shards(checkpoint, **settings) as plain, Shards(checkpoint, **settings, **speculation) as busy:
+        if ahead:
+            busy.engines[0].drafter.stall = 0.5  # of a step, so that drafts pay in some steps and not in others
         for slot in range(1, adapters + 1):
             adapter = tiny_adapter(checkpoint, tmp_path / f"adapter{slot}", seed=slot)
             plain.load_adapter(slot, adapter)
             busy.load_adapter(slot, adapter)
         for _ in range(8):
             requests = [random_request(rng, prefixes, family == "t5", adapters) for _ in range(14)]
-            for asked, answer in zip(requests, serve_together(busy, requests, rng, seen), strict=True):
+            for asked, answer in zip(requests, serve_together(busy, requests, rng, seen, ahead), strict=True):
                 assert answer.finish != pb.FINISH_REASON_ERROR
                 assert answer.content == plain.generate([asked])[0].content
-            if seen["preemptions"] and seen["accepted drafts"] and (seen["prefix hits"] or family == "t5"):
+            if all(seen[event] for event in needed):
                 return
     pytest.fail(f"the mixes were too tame to show anything: {seen}")

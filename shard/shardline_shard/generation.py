@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+
 from shardline_proto.v1 import generate_pb2 as pb
 
 
@@ -29,26 +31,25 @@ class Outcome:
     error: str = ""
 
 
-def to_generation(outcome: Outcome) -> pb.Generation:
-    return pb.Generation(
-        request_id=outcome.request_id,
-        tokens=_chosen(outcome.samples),
-        top_tokens=_alternatives(outcome.samples),
-        prefill_tokens=_chosen(outcome.prefill),
-        prefill_top_tokens=_alternatives(outcome.prefill),
-        computed=outcome.computed,
-        drafts_proposed=outcome.drafts_proposed,
-        drafts_accepted=outcome.drafts_accepted,
-        finish=outcome.finish,
-        error=outcome.error,
-    )
+def add_generation(response: pb.StepResponse, outcome: Outcome) -> None:
+    # Built in place: nested constructors would copy every message once for each level.
+    generation = response.generations.add(request_id=outcome.request_id, computed=outcome.computed)
+    if outcome.samples:
+        _write(outcome.samples, generation.tokens, generation.top_tokens)
+    if outcome.prefill:
+        _write(outcome.prefill, generation.prefill_tokens, generation.prefill_top_tokens)
+    if outcome.drafts_proposed:
+        generation.drafts_proposed, generation.drafts_accepted = outcome.drafts_proposed, outcome.drafts_accepted
+    if outcome.finish:
+        generation.finish, generation.error = outcome.finish, outcome.error
 
 
-def _chosen(samples: list[Sample]) -> pb.Tokens | None:
-    if not samples:
-        return None
-    return pb.Tokens(ids=[sample.id for sample in samples], logprobs=[sample.logprob for sample in samples])
-
-
-def _alternatives(samples: list[Sample]) -> list[pb.Tokens]:
-    return [pb.Tokens(ids=sample.top_ids, logprobs=sample.top_logprobs) for sample in samples]
+def _write(samples: list[Sample], tokens: pb.Tokens, top_tokens: "RepeatedCompositeFieldContainer[pb.Tokens]") -> None:
+    """`top_tokens[i]` belongs to `tokens.ids[i]`, even when it is empty."""
+    for sample in samples:
+        tokens.ids.append(sample.id)
+        tokens.logprobs.append(sample.logprob)
+        alternatives = top_tokens.add()
+        if sample.top_ids:
+            alternatives.ids.extend(sample.top_ids)
+            alternatives.logprobs.extend(sample.top_logprobs)

@@ -75,7 +75,7 @@ class Group:
         return x if self.size == 1 else torch.cat(self._gather(x), dim=-1)
 
     def broadcast(self, x: Tensor) -> None:
-        """Overwrite `x`, which is on the host, with rank 0's."""
+        """Overwrite `x` with rank 0's."""
         if self.size > 1:
             self._processes.broadcast([x]).wait()
 

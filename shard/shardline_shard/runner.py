@@ -56,11 +56,16 @@ class Runner:
         embeddings = self.model.encode(source, self._cache)
         return None if embeddings is None else Embeddings(embeddings.places.cpu(), embeddings.values)
 
-    def forward(self, chunks: list[Chunk], embeddings: Embeddings | None = None) -> Tensor:
-        """Return the hidden states of the chunks' outputs, which are valid until the next call of any runner."""
+    def forward(
+        self, chunks: list[Chunk], embeddings: Embeddings | None = None, carried: Tensor | None = None
+    ) -> Tensor:
+        """Return the hidden states of the chunks' outputs, which are valid until the next call of any runner.
+
+        `carried` has, in order, the ids that the chunks give as `ON_DEVICE`.
+        """
         shape = Shape.of(chunks)
         padded = self._bucket(shape) if embeddings is None else None
-        self._staging.write(chunks, padded or shape)
+        self._staging.write(chunks, padded or shape, carried)
         if padded is None:
             return self.model.forward(self._staging.batch(shape, embeddings), self._cache)
         return self._recording(padded)()[: shape.rows]

@@ -8,6 +8,9 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.batch import Embeddings
 from shardline_shard.models.interface import Source, SourceImage
 
+ON_DEVICE = -1
+"""Stands in a chunk for a token that the last step chose, and that the host has not read yet."""
+
 
 class Sequence:
     """Only rank 0 keeps `tokens`, `computed` and `finish` up to date; it tells the others which rows to run."""
@@ -19,6 +22,8 @@ class Sequence:
         self.blocks = array("i", admit.cached_blocks)
         self.finish = pb.FINISH_REASON_UNFINISHED
         self.error = ""
+        self.reported = False
+        """Whether a reply has carried `finish`."""
 
         # Reading a message's field costs ten times a plain attribute, and these are read at every step.
         self.request_id = admit.request_id

@@ -1,7 +1,6 @@
 """The gRPC face of an engine."""
 
 import hmac
-import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,8 +10,9 @@ import torch
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_proto.v1 import generate_pb2_grpc as rpc
-from shardline_shard.engine import Engine, Step
+from shardline_shard.engine import Engine
 from shardline_shard.ops.select import device_name
+from shardline_shard.overlap import run_overlapped
 
 SECRET_METADATA = "x-shardline-secret"
 BREAK_NOTICE_SECONDS = 0.2
@@ -57,38 +57,6 @@ def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
     )
 
 
-def run_in_turn(engine: Engine, requests: Iterator[pb.StepRequest]) -> Iterator[pb.StepResponse]:
-    return map(engine.step, requests)
-
-
-def run_overlapped(engine: Engine, requests: Iterator[pb.StepRequest]) -> Iterator[pb.StepResponse]:
-    """Launch the next step, if it has arrived, before replying to the last, so that a GPU works during the reply."""
-    arrived: queue.SimpleQueue[pb.StepRequest | Exception | None] = queue.SimpleQueue()
-
-    def read() -> None:
-        try:
-            for request in requests:
-                arrived.put(request)
-            arrived.put(None)
-        except Exception as error:
-            arrived.put(error)
-
-    threading.Thread(target=read, name="step-reader", daemon=True).start()
-    unanswered: Step | None = None
-    while isinstance(request := arrived.get(), pb.StepRequest):
-        step = engine.launch(request)
-        if unanswered is not None:
-            yield unanswered.to_response()
-        unanswered = engine.finish(step)
-        if arrived.empty():
-            yield unanswered.to_response()
-            unanswered = None
-    if request is not None:
-        raise request
-    if unanswered is not None:
-        yield unanswered.to_response()
-
-
 class GenerateService(rpc.GenerateServicer):
     def __init__(
         self,
@@ -125,12 +93,13 @@ class GenerateService(rpc.GenerateServicer):
         self._enter(context)
         if not self._stream.acquire(blocking=False):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard already has a router")
-        run = run_overlapped if self.info.device == "cuda" else run_in_turn
+        # On a CPU nothing can be hidden: the engine's own thread does the arithmetic.
+        on_gpu = self.info.device == "cuda"
         failure: BaseException | None = RouterLost()
         broken = threading.Event()
         context.add_callback(broken.set)
         try:
-            for response in run(self._engine, requests):
+            for response in run_overlapped(self._engine, requests) if on_gpu else map(self._engine.step, requests):
                 if self._engine.group.rank == 0:
                     yield response
             # gRPC may end the requests of a broken stream as if it had been closed, and tell us just after.

@@ -6,10 +6,11 @@ from itertools import accumulate
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from shardline_shard.batch import Batch, Embeddings, Outputs
 from shardline_shard.ops.interface import Layout
-from shardline_shard.sequence import Chunk
+from shardline_shard.sequence import ON_DEVICE, Chunk
 from shardline_shard.transfer import upload
 
 ROW_FIELDS = ("token_ids", "positions", "slots", "adapters", "output_rows")
@@ -57,7 +58,7 @@ class Staging:
         self._arrays = {name: part.numpy() for name, part in zip(names, self._host.split(sizes), strict=True)}
         self._tensors = dict(zip(names, self._buffer.split(sizes), strict=True))
 
-    def write(self, chunks: list[Chunk], shape: Shape) -> None:
+    def write(self, chunks: list[Chunk], shape: Shape, carried: Tensor | None = None) -> None:
         """Put the chunks on the device, padded to `shape` with sequences of no rows and rows of no sequence."""
         if self._copied is not None:
             self._copied.synchronize()  # long done, unless the last step sampled nothing
@@ -88,6 +89,8 @@ class Staging:
         if self._copied is not None:
             self._buffer[: self._fixed + used].copy_(self._host[: self._fixed + used], non_blocking=True)
             self._copied.record()
+        if carried is not None:
+            self._tensors["token_ids"][upload(np.flatnonzero(token_ids == ON_DEVICE), self._device)] = carried
 
     def _write_starts(self, name: str, counts: list[int], shape: Shape) -> NDArray[np.int32]:
         starts: NDArray[np.int32] = self._arrays[name][: len(counts) + 1]

@@ -1,10 +1,21 @@
-"""Copies between the host and the device. `download` is the only place where a step waits for a GPU."""
+"""Copies between the host and the device. `Download.result` is the only place where a step waits for a GPU."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+def mark(device: torch.device) -> Event | None:
+    """Return an event that follows all the work queued so far, if the device has a queue."""
+    return torch.cuda.current_stream().record_event() if device.type == "cuda" else None
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -13,9 +24,18 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def download(*tensors: Tensor) -> list[Any]:
-    """Return the tensors as nested lists, with one synchronisation for all."""
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    if tensors[0].is_cuda:
-        torch.cuda.current_stream().synchronize()
-    return [copy.tolist() for copy in copies]
+class Download:
+    """Tensors on their way to the host. Work that is queued after them does not delay them."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        self._arrived = mark(tensors[0].device)
+
+    def ready(self) -> bool:
+        return self._arrived is None or self._arrived.query()
+
+    def result(self) -> list[Any]:
+        """Return the tensors as nested lists."""
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return [copy.tolist() for copy in self._copies]

@@ -6,7 +6,8 @@ import grpc
 import pytest
 
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_shard.service import RouterLost, run_overlapped
+from shardline_shard.overlap import run_overlapped
+from shardline_shard.service import RouterLost
 from tests.checkpoints import tiny_checkpoint
 from tests.harness import ServedShards, Shards, request
 
@@ -60,9 +61,10 @@ def test_a_fault_in_a_step_ends_the_rank_and_tells_the_router(checkpoint):
         assert isinstance(shards.services[0].ended.exception(10), KeyError)
 
 
-def test_overlapped_steps_launch_before_the_last_reply_and_skip_finished_sequences(checkpoint):
+@pytest.mark.parametrize(("speculate", "order"), [(0, ["launch 1", "finish 0"]), (2, ["finish 0", "launch 1"])])
+def test_overlapped_steps_launch_as_early_as_drafts_allow(checkpoint, speculate, order):
     grant = pb.Grant(request_id=0, max_rows=4)
-    first = pb.StepRequest(step=0, admit=[request([5, 6, 7], 3)], grants=[pb.Grant(max_rows=4, new_blocks=[0, 1])])
+    first = pb.StepRequest(step=0, admit=[request([5, 5, 5], 3)], grants=[pb.Grant(max_rows=4, new_blocks=[0, 1])])
     messages = [first] + [pb.StepRequest(step=number, grants=[grant]) for number in range(1, 5)]
     all_sent, events = threading.Event(), []
 
@@ -70,12 +72,16 @@ def test_overlapped_steps_launch_before_the_last_reply_and_skip_finished_sequenc
         yield from messages
         all_sent.set()
 
-    with Shards(checkpoint) as shards:
-        (expected,) = shards.generate([request([5, 6, 7], 3)])
-        (engine,), launch = shards.engines, shards.engines[0].launch
-        engine.launch = lambda message: (all_sent.wait(10), events.append(f"launch {message.step}"), launch(message))[2]
+    with Shards(checkpoint, speculate=speculate) as shards:
+        (expected,) = shards.generate([request([5, 5, 5], 3)])
+        (engine,) = shards.engines
+        launch, finish = engine.launch, engine.finish
+        engine.launch = lambda m, *rest: (all_sent.wait(10), events.append(f"launch {m.step}"), launch(m, *rest))[2]
+        engine.finish = lambda step: (events.append(f"finish {step.number}"), finish(step))
         replies = [(events.append(f"reply {reply.step}"), reply)[1] for reply in run_overlapped(engine, send())]
 
-    assert events[:4] == ["launch 0", "launch 1", "reply 0", "launch 2"]
+    assert events[:4] == ["launch 0", *order, "reply 0"]
     assert [reply.step for reply in replies] == list(range(5))
-    assert [generation for reply in replies for generation in reply.generations] == expected.generations
+    generations = [generation for reply in replies for generation in reply.generations]
+    assert [token for generation in generations for token in generation.tokens.ids] == expected.ids
+    assert [bool(generation.finish) for generation in generations] == [False] * (len(generations) - 1) + [True]

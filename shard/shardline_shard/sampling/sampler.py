@@ -16,7 +16,7 @@ from shardline_shard.sampling.choice import Knobs, knobs_of, make_choice
 from shardline_shard.sampling.constraint import Constraint, mask_words
 from shardline_shard.sampling.grammar import GrammarCompiler, GrammarError, Mask
 from shardline_shard.sampling.processors import needs_processing, process
-from shardline_shard.sampling.scoring import score
+from shardline_shard.sampling.scoring import Scores
 from shardline_shard.sequence import Chunk, Sequence
 from shardline_shard.transfer import upload
 
@@ -35,6 +35,20 @@ class State:
     constraint: Constraint | None
     forced: list[bool] = field(default_factory=list)
     """For each row of this step that has a mask, whether the mask left nothing but the end."""
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """One step's samples, which may still be on the device."""
+
+    work: list[tuple[int, Chunk, State]]
+    """Each chunk with the index of its first row."""
+    scores: Scores
+
+    def accept(self) -> list[list[Sample]]:
+        """Extend each sequence by its tokens of this step, and return them."""
+        samples = self.scores.samples()
+        return [accept(chunk, state, samples[first : first + chunk.samples]) for first, chunk, state in self.work]
 
 
 class Sampler:
@@ -82,8 +96,8 @@ class Sampler:
         constraint = self._states[sequence].constraint
         return drafts if constraint is None else constraint.trim(drafts)
 
-    def sample(self, chunks: list[Chunk], logits: Tensor) -> list[list[Sample]]:
-        """Extend each sequence by its tokens of this step, and return them. `logits` has the chunks' sampled rows."""
+    def sample(self, chunks: list[Chunk], logits: Tensor) -> Draw:
+        """Choose tokens without waiting for the device. `logits` has the chunks' sampled rows."""
         states = [self._states[chunk.sequence] for chunk in chunks]
         rows: list[State] = []
         indices: list[int] = []
@@ -91,7 +105,8 @@ class Sampler:
         for chunk, state in zip(chunks, states, strict=True):
             first_rows.append(len(rows))
             rows += [state] * chunk.samples
-            indices += range(chunk.sequence.generated, chunk.sequence.generated + chunk.samples)
+            generated = chunk.sequence.generated
+            indices += range(generated, generated + chunk.samples)
         work = list(zip(first_rows, chunks, states, strict=True))
 
         # On a GPU, all of this runs on the host while the device is still in the forward pass.
@@ -105,14 +120,12 @@ class Sampler:
         if raw is not None:
             mixed = not all(raw_rows)
             logits = torch.where(upload(np.array(raw_rows), raw.device)[:, None], raw, logits) if mixed else raw
-
-        samples = score(self._ops, logits, ids, [row.top_n for row in rows])
-        return [accept(chunk, state, samples[first : first + chunk.samples]) for first, chunk, state in work]
+        return Draw(work, Scores(self._ops, logits, ids, [row.top_n for row in rows]))
 
     def _masks(self, work: list[tuple[int, Chunk, State]], rows: int) -> Mask | None:
         masks = None
         for first, chunk, state in work:
-            if state.constraint is None:
+            if state.constraint is None or chunk.sequence.finish:
                 continue
             if masks is None:
                 masks = np.full((rows, mask_words(self._vocabulary)), -1, np.int32)
@@ -133,7 +146,7 @@ def accept(chunk: Chunk, state: State, samples: list[Sample]) -> list[Sample]:
     """
     sequence, constraint = chunk.sequence, state.constraint
     accepted: list[Sample] = []
-    if sequence.finish:  # its prompt scores or its mask have failed
+    if sequence.finish:  # in the step that this one ran ahead of, or because its prompt scores or its mask failed
         return accepted
     for index, sample in enumerate(samples if constraint is None else samples[: len(state.forced)]):
         forced = constraint is not None and state.forced[index]

@@ -10,23 +10,26 @@ from shardline_shard.generation import Sample
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import Ops
 from shardline_shard.sequence import Chunk
-from shardline_shard.transfer import download, upload
+from shardline_shard.transfer import Download, upload
 
 # Logits for a whole prompt would dwarf every other tensor of a step.
 PROMPT_SLICE_ROWS = 128
 
 
-def score(ops: Ops[Any, Any], logits: Tensor, ids: Tensor, top_n: list[int]) -> list[Sample]:
-    """Describe each row's token, with as many possible alternatives as that row asks for."""
-    widest = min(max(top_n), logits.shape[1])
-    rows = zip(*download(ids, *ops.score(logits, ids, widest)), top_n, strict=True)
-    samples = []
-    for token, logprob, top_ids, top_logprobs, wanted in rows:
-        if widest:
-            possible = sum(map(math.isfinite, top_logprobs[:wanted]))
-            del top_ids[possible:], top_logprobs[possible:]
-        samples.append(Sample(token, logprob, top_ids, top_logprobs))
-    return samples
+class Scores:
+    """Each row's token, with as many possible alternatives as that row asks for, once the device has them."""
+
+    def __init__(self, ops: Ops[Any, Any], logits: Tensor, ids: Tensor, top_n: list[int]) -> None:
+        self.ids, self._top_n = ids, top_n
+        self.download = Download(ids, *ops.score(logits, ids, min(max(top_n), logits.shape[1])))
+
+    def samples(self) -> list[Sample]:
+        samples = list(map(Sample, *self.download.result()))
+        if any(self._top_n):
+            for sample, wanted in zip(samples, self._top_n, strict=True):
+                possible = sum(map(math.isfinite, sample.top_logprobs[:wanted]))
+                del sample.top_ids[possible:], sample.top_logprobs[possible:]
+        return samples
 
 
 def score_prompt(model: Model, ops: Ops[Any, Any], chunk: Chunk, hidden: Tensor, leader: bool) -> list[Sample]:
@@ -38,5 +41,6 @@ def score_prompt(model: Model, ops: Ops[Any, Any], chunk: Chunk, hidden: Tensor,
         logits = model.logits(hidden[offset : offset + len(positions)])
         if leader:
             ids = upload(np.array(sequence.tokens[positions.start + 1 : positions.stop + 1], np.int32), ops.device)
-            samples += score(ops, logits, ids, [sequence.admit.scoring.prefill_top_n_tokens] * len(positions))
+            top_n = [sequence.admit.scoring.prefill_top_n_tokens] * len(positions)
+            samples += Scores(ops, logits, ids, top_n).samples()
     return samples

@@ -12,7 +12,7 @@ from shardline_shard.runner import Runner
 from shardline_shard.sampling.choice import knobs_of, make_choice
 from shardline_shard.sequence import Chunk, Sequence
 from shardline_shard.speculation.interface import Luck
-from shardline_shard.transfer import download
+from shardline_shard.transfer import Download
 
 # Reading a prompt is repaid only by the tokens that follow it: at most this many rows for each.
 ROWS_PER_TOKEN_LEFT = 8
@@ -22,7 +22,7 @@ def guess(ops: Ops[Any, Any], logits: Tensor, sequences: list[Sequence], ahead: 
     """Sample as each sequence will when it is `ahead` tokens further on, leaving out penalties and constraints."""
     knobs = [knobs_of(sequence.admit.sampling) for sequence in sequences]
     indices = [sequence.generated + offset for sequence, offset in zip(sequences, ahead, strict=True)]
-    (ids,) = download(ops.sample(logits.contiguous(), make_choice(knobs, indices, ops.device)))
+    (ids,) = Download(ops.sample(logits.contiguous(), make_choice(knobs, indices, ops.device))).result()
     return [min(max(token, 0), logits.shape[1] - 1) for token in ids]  # broken logits give a wrong guess, no more
 
 

@@ -15,13 +15,15 @@ from shardline_shard.speculation.interface import Speculator
 MAX_STEP_DRAFTS = 256
 # Chances and costs are estimates, so a gain smaller than this is not worth the risk.
 MARGIN = 1.03
+# While no drafts are made, their worth is checked for this many sequences a step, on average.
+SEQUENCES_PER_REVIEW = 8
 
 
-def choose_counts(chances: list[list[float]], rows: int, costs: Costs) -> Counter[int]:
+def choose_counts(chances: list[list[float]], rows: int, costs: Costs, stall: float = 0.0) -> Counter[int]:
     """Return the drafts for each list of `chances`, in a step that has `rows` rows without them.
 
     A certain row is worth 1 and a draft its chance. Chances fall along a run, so taking the best first takes a
-    leading part of each.
+    leading part of each. `stall` is the seconds that having any drafts at all adds to the step.
     """
     ranked = sorted(
         (-chance, depth, owner) for owner, run in enumerate(chances) for depth, chance in enumerate(run, start=1)
@@ -31,6 +33,7 @@ def choose_counts(chances: list[list[float]], rows: int, costs: Costs) -> Counte
     negated, depths, owners = zip(*ranked, strict=True)
     worth = rows - np.cumsum((0, *negated))
     seconds = costs.seconds(rows + np.arange(len(worth))) + costs.draft_seconds * np.maximum.accumulate((0, *depths))
+    seconds[1:] += stall
     rates = worth / seconds
     rates[0] *= MARGIN
     return Counter(owners[: rates.argmax()])
@@ -40,15 +43,32 @@ class Drafter:
     def __init__(self, speculator: Speculator, max_drafts: int, costs: Costs) -> None:
         self.speculator = speculator
         self._max_drafts, self._costs = max_drafts, costs
+        self._unreviewed = 0
+        self.stall = 0.0
+        """The seconds for which the device would wait for a step with drafts, and not for one without."""
+        self.wanted = True
+        """Whether drafts paid the last time that this was worked out."""
 
-    def propose(self, chunks: list[Chunk], spare_rows: list[int]) -> list[tuple[Chunk, list[int]]]:
-        """Return drafts for some of the chunks, within the rows that their grants have to spare."""
+    def _counts(self, chunks: list[Chunk], spare_rows: list[int]) -> Counter[int]:
         chances = []
         for chunk, spare in zip(chunks, spare_rows, strict=True):
             # The sample after the last draft is emitted too, so the last token allowed needs no draft.
             limit = min(spare, self._max_drafts, chunk.sequence.room - 1)
             chances.append(self.speculator.chances(chunk.sequence, limit) if limit > 0 else [])
-        counts = choose_counts(chances, sum([len(chunk.token_ids) for chunk in chunks]), self._costs)
+        counts = choose_counts(chances, sum([len(chunk.token_ids) for chunk in chunks]), self._costs, self.stall)
+        self.wanted = bool(counts)
+        return counts
+
+    def review(self, chunks: list[Chunk]) -> None:
+        """Work out whether drafts would have paid after these chunks, whose next step was launched without any."""
+        self._unreviewed += SEQUENCES_PER_REVIEW
+        if self._unreviewed >= len(chunks):
+            self._unreviewed = 0
+            self._counts(chunks, [0 if chunk.sequence.finish else self._max_drafts for chunk in chunks])
+
+    def propose(self, chunks: list[Chunk], spare_rows: list[int]) -> list[tuple[Chunk, list[int]]]:
+        """Return drafts for some of the chunks, within the rows that their grants have to spare."""
+        counts = self._counts(chunks, spare_rows)
         if not counts:
             return []
         chosen = [chunks[owner] for owner in counts]
