@@ -68,9 +68,11 @@ def test_openai_parses_structured_answers_and_calls(smollm):
 
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="-")
         body = {"model": "tgi", "messages": [{"role": "user", "content": "Describe Paris."}], "temperature": 0}
+        body["max_tokens"] = 150
         city = client.chat.completions.parse(**body, response_format=City).choices[0].message.parsed
         tools = [openai.pydantic_function_tool(Save)]
-        raw = client.chat.completions.with_raw_response.parse(**body, tools=tools, tool_choice="required")
+        body |= {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+        raw = client.chat.completions.with_raw_response.parse(**body)
         saved = raw.parse().choices[0].message.tool_calls[0].function.parsed_arguments
         return isinstance(city, City), isinstance(saved, Save), raw.headers["x-unenforced-keywords"]
 
@@ -176,7 +178,7 @@ def test_langchain_chats_calls_tools_and_completes(smollm):
         server = {"base_url": f"{url}/v1", "api_key": "-", "model": "tgi", "temperature": 0}
         chat, brief = ChatOpenAI(**server, max_tokens=60), ChatOpenAI(**server, max_tokens=6)
         question = HumanMessage("Switch the lamp on.")
-        called = chat.bind_tools([set_lamp], tool_choice="any").invoke([question])
+        called = chat.bind_tools([set_lamp], tool_choice="any", parallel_tool_calls=False).invoke([question])
         history = [question, called, *(set_lamp.invoke(call) for call in called.tool_calls)]
         try:
             overflow = brief.invoke("pebble " * 9000)

@@ -143,6 +143,13 @@ def test_text_around_calls_is_content(family, name, pattern):
     assert parse(turn, written(pattern).partition("true")[0]) == ("", "", [("set_lamp", '{"on": ')])
 
 
+def test_a_model_cannot_repeat_a_call_for_ever(family):
+    model, call = family("plain"), '{"name": "wait", "arguments": {}}'
+    for count, allowed in [(16, True), (17, False)]:
+        text = f"<tool_call>[{', '.join([call] * count)}]</tool_call>"
+        assert model.allows(model.turn(choice="required"), text) == allowed
+
+
 @pytest.mark.parametrize(("name", "marker"), [("qwen", "<tool_call>"), ("mistral", "[TOOL_CALLS]")])
 def test_spelling_out_a_marker_does_not_escape_the_grammar(family, name, marker):
     model = family(name)

@@ -16,6 +16,8 @@ from shardline_router.errors import InvalidRequest
 from shardline_router.grammar import lark_expression
 from shardline_router.request import Grammar, JsonSchema, Lark
 
+MOST_CALLS = 16
+"""In one reply. Left alone, a small model repeats a call until the context is full."""
 # Keywords that can ask for properties other than those listed beside them.
 _WIDENING = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf", "if"}
 
@@ -119,7 +121,7 @@ class _Rules:
         first = f"{self.marker(form.marker, after)} {call(form.openings, self.literal)}"
         if form.marker_is_optional:
             first += f" | {call(form.openings, lambda text: self.spelled(text, after))}"
-        more = f"{call([form.separator], self.literal)}*" if calls.parallel else ""
+        more = f"{call([form.separator], self.literal)}{{0,{MOST_CALLS - 1}}}" if calls.parallel else ""
         return f"({first}) {more} {self.literal(form.closing)}"
 
 

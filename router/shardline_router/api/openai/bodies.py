@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, StrictInt
 
-from shardline_router.api.body import Body, Integer, Number, Strings
+from shardline_router.api.body import Body, Integer, LogitBias, Number, Strings
 
 Schema = dict[str, Any]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
@@ -59,7 +59,7 @@ class GenerationBody(Body):
     frequency_penalty: Number = 0.0
     presence_penalty: Number = 0.0
     repetition_penalty: Number = 1.0
-    logit_bias: dict[str, Number] | list[Any] | None = None
+    logit_bias: LogitBias | list[Any] | None = None
     """Token ids and what to add to their logits, from -100 to 100. A list, as TGI takes, is ignored."""
     response_format: ResponseFormat | None = None
 

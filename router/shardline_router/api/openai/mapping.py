@@ -56,15 +56,8 @@ def _sampling(body: GenerationBody) -> Sampling:
         frequency_penalty=body.frequency_penalty,
         presence_penalty=body.presence_penalty,
         counts_skip_prompt=True,
-        logit_bias=_logit_bias(body.logit_bias) if isinstance(body.logit_bias, dict) else {},
+        logit_bias=body.logit_bias if isinstance(body.logit_bias, dict) else {},
     )
-
-
-def _logit_bias(given: dict[str, float]) -> dict[int, float]:
-    for key in given:
-        if not (key.isdecimal() and len(key) <= 10):
-            raise InvalidRequest(f"the keys of `logit_bias` must be token ids. Given: {key[:40]!r}", "logit_bias")
-    return {int(key): bias for key, bias in given.items()}
 
 
 def answer_grammar(body: GenerationBody) -> Grammar | None:
