@@ -19,9 +19,8 @@ def tiny_adapter(
     """
     model = stock_model(model_path)
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-    settings = peft.LoraConfig(
-        **({"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear", "task_type": task} | config)
-    )
+    usual: dict[str, Any] = {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear", "task_type": task}
+    settings = peft.LoraConfig(**(usual | config))
     with warnings.catch_warnings(action="ignore"):
         adapted = peft.get_peft_model(model, settings)
         generator = torch.Generator().manual_seed(seed)

@@ -25,7 +25,7 @@ CHAT_TEMPLATE = (
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
-def tiny_vision_checkpoint(directory, *, seed=0, **preprocessor):
+def tiny_vision_checkpoint(directory, *, seed=0, family="idefics3", **preprocessor):
     """Write a model with tiles of 32 pixels and 4 tokens, in a grid of at most 2 by 2 unless `size` is given."""
     directory.mkdir(parents=True, exist_ok=True)
     write_tokenizer(directory)
@@ -37,7 +37,8 @@ def tiny_vision_checkpoint(directory, *, seed=0, **preprocessor):
     (directory / "tokenizer_config.json").write_text(json.dumps(settings))
 
     tokens = {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
-    config = transformers.Idefics3Config(
+    config = transformers.AutoConfig.for_model(
+        family,
         vision_config=TOWER | {"image_size": 32, "patch_size": 8},
         text_config=DECODER | tokens | {"model_type": "llama", "vocab_size": tokenizer.get_vocab_size()},
         image_token_id=tokenizer.token_to_id("<image>"),
@@ -45,7 +46,7 @@ def tiny_vision_checkpoint(directory, *, seed=0, **preprocessor):
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = transformers.Idefics3ForConditionalGeneration(config)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
     randomize(model, seed)
     transformers.logging.disable_progress_bar()
     model.save_pretrained(directory)

@@ -19,21 +19,19 @@ from shardline_shard.models.decoder import Decoder
 from shardline_shard.models.interface import LayerCaches, Model, Source
 from shardline_shard.models.llama import Llama
 from shardline_shard.models.loader import Loader
+from shardline_shard.models.quantized.plain import FLOAT_TYPES
 from shardline_shard.ops.cpu import usable_cores
 
 
 class Tower:
     """Maps one tile to `[tokens_per_tile, width]`. Every rank has all of it."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, width: int) -> None:
         stored = loader.checkpoint.config
+        # Of the text model, the connector needs only the width.
         config = Idefics3Config(
             vision_config={**stored["vision_config"], "model_type": "idefics3_vision"},
-            text_config={
-                "model_type": "llama",
-                "hidden_size": stored["text_config"]["hidden_size"],
-                "num_attention_heads": 1,
-            },
+            text_config={"model_type": "llama", "hidden_size": width, "num_attention_heads": 1},
             scale_factor=stored.get("scale_factor", 2),
             attn_implementation="sdpa",
         )
@@ -55,7 +53,7 @@ class Tower:
         tensors = {}
         for name, expected in module.state_dict().items():
             stored = f"{prefix}.{name}"
-            if stored not in loader.checkpoint or not loader.checkpoint.view(stored).dtype.itemsize > 1:
+            if stored not in loader.checkpoint or loader.checkpoint.view(stored).dtype not in FLOAT_TYPES:
                 raise LaunchError(f"The checkpoint has no unquantized `{stored}`; the vision tower needs one.")
             if loader.checkpoint.shape(stored) != expected.shape:
                 raise LaunchError(f"`{stored}` does not have the shape {list(expected.shape)} that the config implies.")
@@ -77,7 +75,7 @@ class SmolVlm(Model):
         self.linears = text.linears
         self._text, self._group = text, loader.group
         self._tiling = Tiling.from_checkpoint(settings.model_path)
-        self._tower = Tower(loader)
+        self._tower = Tower(loader, text.facts.width)
         self._threads = settings.threads or max(1, usable_cores() // settings.local_world_size)
 
     def encode(self, source: Source, cache: LayerCaches) -> Embeddings:
