@@ -8,7 +8,6 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.errors import GenerationFailed
 from shardline_router.metrics import RequestMetrics
 from shardline_router.request import Alternative, Finish, FinishReason, PromptToken, Timings, Token, Update
-from shardline_router.scheduler import Sequence
 from shardline_router.text import StopStrings
 from shardline_router.tokenizer import Tokenizer
 from shardline_router.tracing import CallSpan
@@ -32,7 +31,7 @@ class Surroundings:
 
 class Choice:
     def __init__(self, validated: Validated, request_index: int, index: int, surroundings: Surroundings) -> None:
-        self.sequence = Sequence(validated.admit_for(index), validated.salts)
+        self.sequence = validated.sequence_for(index)
         self.surroundings = surroundings
         self._request = request = validated.request
         self._position = request_index, index
@@ -76,8 +75,8 @@ class Choice:
             reason = FinishReason.LENGTH
 
         metrics = self.surroundings.metrics
-        if generation.drafts_proposed:
-            metrics.observe_drafts(generation.drafts_proposed, generation.drafts_accepted)
+        if proposed := generation.drafts_proposed:
+            metrics.observe_drafts(proposed, generation.drafts_accepted)
         update = Update(*self._position, tokens)
         if self._first_token:
             metrics.between_tokens.observe(now - self._last_token)
@@ -96,7 +95,9 @@ class Choice:
     ) -> tuple[list[Token], FinishReason | None]:
         """The step's tokens up to the first that completes a stop, and the reason if the answer ends with them."""
         request, stops = self._request, self._stops
-        ids, logprobs, accepted = generation.tokens.ids, generation.tokens.logprobs, generation.drafts_accepted
+        # The scheduler has copied the ids out of the message already, and reading them there again is slower.
+        ids = self.sequence.token_ids[self.sequence.prompt_length + len(self._contents) :]
+        logprobs, accepted = generation.tokens.logprobs, generation.drafts_accepted
         tokens = []
         for index, token_id in enumerate(ids):
             special = token_id in self._special_ids
@@ -153,14 +154,13 @@ class Choice:
             per_token=(now - self._started) / max(generated, 1),
         )
         self.surroundings.metrics.observe_answer(generated, timings)
-        sampling = self.sequence.admit.sampling
         return Finish(
             reason=reason,
             text="".join(self._contents),
             generated_tokens=generated,
             speculated_tokens=self._speculated,
             cached_tokens=self.sequence.cached_tokens or 0,
-            seed=sampling.seed if self._request.sampling.temperature else None,
+            seed=self.sequence.seed if self._request.sampling.temperature else None,
             timings=timings,
         )
 

@@ -52,3 +52,11 @@ class GenerationFailed(RequestError):
     error_type = "generation"
     prefix = "Request failed during generation: "
     metric_label = "generation"
+
+
+class InternalError(RequestError):
+    """A bug in the router."""
+
+    status = 500
+    error_type = "incomplete_generation"
+    metric_label = "incomplete"

@@ -6,7 +6,7 @@ import re
 import signal
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import llguidance
@@ -26,27 +26,24 @@ JSON_OPTIONS = {
 }
 
 
-def lark_expression(grammar: Grammar) -> tuple[str, Sequence[str]]:
-    """The right-hand side of a Lark rule for `grammar`, and what is already known not to be enforced.
-
-    The keywords that a schema cannot enforce are found when the whole grammar is checked.
-    """
+def lark_expression(grammar: Grammar) -> str:
+    """The right-hand side of a Lark rule for `grammar`."""
     match grammar:
         case Regex(pattern):
-            return f"/{llguidance.regex_to_lark(pattern, '')}/" if pattern else '""', ()
+            return f"/{llguidance.regex_to_lark(pattern, '')}/" if pattern else '""'
         case JsonSchema(schema):
-            return f"%json {_schema_text(schema)}", ()
+            return f"%json {_schema_text(schema)}"
         case Choices(options):
             if not options:
                 raise _invalid("the list of choices is empty")
-            return f"({' | '.join(json.dumps(option, ensure_ascii=False) for option in options)})", ()
-        case Lark(text, unenforced):
-            return f"%lark {{\n{text}\n}}", unenforced
+            return f"({' | '.join(json.dumps(option, ensure_ascii=False) for option in options)})"
+        case Lark(text):
+            return f"%lark {{\n{text}\n}}"
 
 
 def to_llguidance(grammar: Grammar, max_bytes: int) -> str:
     """The text for `Constraint.grammar`."""
-    source = grammar.text if isinstance(grammar, Lark) else f"start: {lark_expression(grammar)[0]}"
+    source = grammar.text if isinstance(grammar, Lark) else f"start: {lark_expression(grammar)}"
     size = len(source.encode(errors="replace"))
     if size > max_bytes:
         raise _invalid(f"it has {size} bytes, and the limit is {max_bytes}")

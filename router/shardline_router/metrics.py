@@ -1,10 +1,14 @@
 """Prometheus series: TGI's under their exact names, and shardline's own. All exist from the first scrape."""
 
 import re
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.metrics_core import HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from shardline_router.limits import Limits
 from shardline_router.request import Timings
@@ -17,6 +21,26 @@ DURATION_BUCKETS = [0.0001 * 1.5**power for power in range(1, 36)]
 _TGI_COUNTER_SUFFIX = re.compile(rb"^((?:# \w+ )?tgi_\w+)_total\b", re.MULTILINE)
 
 prometheus_client.disable_created_metrics()
+
+
+class _TokenHistogram(Collector):
+    """For what is observed at every token, on the event loop. The library's walks its buckets and takes two locks."""
+
+    def __init__(self, name: str, description: str, buckets: Sequence[float], registry: CollectorRegistry) -> None:
+        self._name = name
+        self._description = description
+        self._bounds = [float(bound) for bound in buckets]
+        self._counts = [0] * (len(buckets) + 1)
+        self._sum = 0.0
+        registry.register(self)
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        buckets = list(zip([*map(repr, self._bounds), "+Inf"], accumulate(self._counts), strict=True))
+        yield HistogramMetricFamily(self._name, self._description, buckets, self._sum)
 
 
 class _Registry(CollectorRegistry):
@@ -50,14 +74,18 @@ class RequestMetrics:
         self._inference = duration("tgi_request_inference_duration", "First step to last token")
         self._per_token = duration("tgi_request_mean_time_per_token_duration", "Inference time for each token")
         self.first_token = duration("shardline_time_to_first_token_seconds", "Arrival to first token")
-        self.between_tokens = duration("shardline_time_between_tokens_seconds", "Gap between a stream's deliveries")
+        self.between_tokens = _TokenHistogram(
+            "shardline_time_between_tokens_seconds", "Gap between a stream's deliveries", DURATION_BUCKETS, registry
+        )
 
         inputs = [limits.max_input_tokens * step / 100 for step in range(1, 101)]
         totals = [limits.max_total_tokens * step / 100 for step in range(1, 101)]
         self.input_length = histogram("tgi_request_input_length", "Prompt tokens", inputs)
         self.max_new_tokens = histogram("tgi_request_max_new_tokens", "Limit on generated tokens", totals)
         self._generated = histogram("tgi_request_generated_tokens", "Generated tokens", totals)
-        self._skipped = histogram("tgi_request_skipped_tokens", "Drafts accepted in a step that had any", range(17))
+        self._skipped = _TokenHistogram(
+            "tgi_request_skipped_tokens", "Drafts accepted in a step that had any", range(17), registry
+        )
 
         self.tokens = counter("shardline_generated_tokens_total", "Tokens generated")
         self.prompt_tokens = counter("shardline_prefix_cache_queried_tokens_total", "Prompt tokens admitted")

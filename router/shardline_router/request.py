@@ -26,8 +26,6 @@ class Choices:
 @dataclass(frozen=True, slots=True)
 class Lark:
     text: str
-    unenforced: Sequence[str] = ()
-    """What `grammar.lark_expression` reported for the schemas embedded in `text`."""
 
 
 Grammar = Regex | JsonSchema | Choices | Lark

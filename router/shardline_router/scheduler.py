@@ -30,11 +30,15 @@ class Capacity:
 class Sequence:
     """The tokens of one answer, and its place in the cache."""
 
-    def __init__(self, admit: pb.Admit, salts: Mapping[int, bytes]) -> None:
-        """`admit` describes a fresh sequence. `salts` has, by position, what changes the cache besides token ids."""
+    def __init__(self, admit: pb.Admit, salts: Mapping[int, bytes], token_ids: "array[int] | None" = None) -> None:
+        """`admit` describes a fresh sequence, and may be shared by several that differ only in `seed`.
+
+        `salts` has, by position, what changes the cache besides token ids. `token_ids` spares reading those of `admit`.
+        """
         self.admit = admit
         self.salts = salts
-        self.token_ids = array("I", admit.token_ids)
+        self.seed = admit.sampling.seed
+        self.token_ids = array("I", admit.token_ids if token_ids is None else token_ids)
         self.prompt_length = len(self.token_ids)
         self.source_length = len(admit.source_ids)
         # The last token of an answer is never computed.
@@ -124,16 +128,17 @@ class Scheduler:
             if sequence is None:
                 continue
             wanted.append((sequence, generation))
-            if generation.finish != pb.FINISH_REASON_ERROR:
+            finish = generation.finish
+            if finish != pb.FINISH_REASON_ERROR:
                 computed = generation.computed
                 sequence.horizon -= step.rows[sequence] - (computed - sequence.computed)
                 sequence.computed = computed
-                sequence.token_ids.extend(generation.tokens.ids)
+                sequence.token_ids.fromlist(generation.tokens.ids[:])  # A slice costs less than iterating.
                 if sequence.unscored < sequence.prompt_length:
                     sequence.unscored += len(generation.prefill_tokens.ids)
                 if computed // block_size > sequence.published:
                     self._publish(sequence)
-            if generation.finish:
+            if finish:
                 self._release(sequence)
         return wanted
 
@@ -275,6 +280,7 @@ class Scheduler:
             admit = message.admit.add()
             admit.CopyFrom(sequence.admit)
             admit.request_id = sequence.id
+            admit.sampling.seed = sequence.seed
             admit.token_ids.extend(sequence.token_ids[sequence.prompt_length :])
             admit.cached_length = sequence.computed
             admit.cached_blocks.extend(sequence.blocks[: sequence.announced])

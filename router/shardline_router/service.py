@@ -40,6 +40,7 @@ class Service:
         self._workers = Workers(settings.validation_workers)
         self.offload = self._workers.run
         """Run a blocking function, such as a template or the tokenizer, off the event loop."""
+        self.offload_short = self._workers.run_short
         self.images = None
         if info.accepts_images:
             from shardline_router.images import Images  # Pillow is of no use to a text model.

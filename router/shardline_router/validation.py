@@ -1,5 +1,6 @@
 """A request to the message that admits it: checked, tokenized and within the limits, off the event loop."""
 
+from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -7,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_router import scheduler
 from shardline_router.errors import InvalidRequest, PromptTooLong
 from shardline_router.grammar import GrammarChecker, to_llguidance
 from shardline_router.limits import Limits
 from shardline_router.parameters import check_parameters, check_token_ids, choice_seed, to_sampling
-from shardline_router.request import Lark, Prompt, Request
+from shardline_router.request import Prompt, Request
 from shardline_router.tokenizer import Tokenizer
 from shardline_router.workers import Workers
 
@@ -31,17 +33,17 @@ class Validated:
     request: Request
     prompt: Prompt
     admit: pb.Admit
-    """For the first choice."""
+    """With the seed of the first choice. All the choices share it, since it may hold large images."""
+    token_ids: "array[int]"
+    """Those of `admit`, in a form that the event loop can copy at once for each choice."""
     salts: dict[int, bytes]
     """What the prefix cache must tell apart besides token ids, by the position from which it matters."""
 
-    def admit_for(self, choice: int) -> pb.Admit:
-        if not choice or not self.request.sampling.temperature:
-            return self.admit
-        admit = pb.Admit()
-        admit.CopyFrom(self.admit)
-        admit.sampling.seed = choice_seed(self.request.sampling, self.admit.sampling.seed, choice)
-        return admit
+    def sequence_for(self, choice: int) -> scheduler.Sequence:
+        sequence = scheduler.Sequence(self.admit, self.salts, self.token_ids)
+        if self.request.sampling.temperature:
+            sequence.seed = choice_seed(self.request.sampling, sequence.seed, choice)
+        return sequence
 
     def use_adapter(self, slot: int, digest: bytes) -> None:
         self.admit.adapter_slot = slot
@@ -69,7 +71,8 @@ class Validator:
             cut = self._cut_before_images(request, prepared.token_ids, prepared.images)
             request = replace(request, prompt=prepared.token_ids[cut:], truncate=None)
 
-        run = self.workers.run_short if len(request.prompt) <= SHORT_PROMPT else self.workers.run
+        is_short = len(request.prompt) + len(request.continuation) <= SHORT_PROMPT
+        run = self.workers.run_short if is_short else self.workers.run
         validated = await run(self._build, request)
         if prepared:
             for image, digest in zip(prepared.images, prepared.digests, strict=True):
@@ -77,8 +80,7 @@ class Validator:
                 validated.salts[image.start - cut] = digest
         if request.grammar is not None:
             unenforced = await self.grammars.check(validated.admit.constraint.grammar)
-            known = request.grammar.unenforced if isinstance(request.grammar, Lark) else ()
-            validated = replace(validated, prompt=replace(validated.prompt, unenforced=sorted({*unenforced, *known})))
+            validated = replace(validated, prompt=replace(validated.prompt, unenforced=unenforced))
         return validated
 
     def _cut_before_images(self, request: Request, token_ids: Sequence[int], images: Sequence[pb.Image]) -> int:
@@ -122,7 +124,8 @@ class Validator:
             raise InvalidRequest("grammar is not supported: the model has no EOS token to end one with", "grammar")
 
         clamped = request.max_new_tokens is not None and request.max_new_tokens > max_new_tokens
-        return Validated(request, Prompt(prompt_ids, max_new_tokens, clamped, ()), admit, {})
+        prompt = Prompt(prompt_ids, max_new_tokens, clamped, ())
+        return Validated(request, prompt, admit, array("I", admit.token_ids), {})
 
     def _tokenize(self, request: Request) -> Sequence[int]:
         if not isinstance(request.prompt, str):

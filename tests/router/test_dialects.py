@@ -151,6 +151,16 @@ async def test_invocations_answers_as_the_route_whose_body_it_got(wire):
     assert "`inputs` or `messages` or `prompt`" in neither.json["error"]
 
 
+async def test_a_failed_generation_is_a_500_on_vertex(tmp_path):
+    def reply(prompt):
+        raise ValueError("the mask took too long")
+
+    async with serve(tmp_path, reply) as wire:
+        failed = await wire.post("/vertex", {"instances": [{"inputs": "Hello"}]})
+
+    assert failed.status == 500 and "the mask took too long" in failed.json["error"]
+
+
 async def test_vertex_answers_each_instance_in_order_under_the_platforms_names(tmp_path):
     predict, health = "/v1/endpoints/7/deployedModels/8:predict", "/v1/endpoints/7/deployedModels/8"
     instances = [{"inputs": "Hello", "parameters": {"stop": ["house"]}}, CHAT | {"max_tokens": 1}]

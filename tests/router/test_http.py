@@ -6,11 +6,13 @@ import json
 import logging
 import re
 import socket
+import threading
 import zlib
 
 import pytest
 
 from shardline_router.api import call
+from shardline_router.api.native.bodies import GenerateRequest
 from tests.router.wire import serve
 
 TEXT = json.dumps({"inputs": "café", "parameters": {"max_new_tokens": 2}}, ensure_ascii=False)
@@ -199,6 +201,32 @@ async def test_only_a_browser_is_sent_to_the_playground(wire):
 
     assert (browser.status, browser.headers["Location"]) == (302, "playground")
     assert (probe.status, probe.data) == (200, b"")
+
+
+async def test_small_bodies_do_not_wait_for_the_work_on_huge_ones(wire):
+    release = threading.Event()
+    workers = range(wire.service.settings.validation_workers)
+    huge = [asyncio.create_task(wire.service.offload(release.wait)) for _ in workers]
+    bodies = {
+        "/generate": {"inputs": "Hello"},
+        "/tokenize": {"inputs": "Hello"},
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
+    }
+    try:
+        async with asyncio.timeout(20):
+            assert [(await wire.post(path, body)).status for path, body in bodies.items()] == [200] * 3
+    finally:
+        release.set()
+        await asyncio.gather(*huge)
+
+
+async def test_a_bug_is_a_500_and_is_not_counted_as_the_clients_fault(wire, monkeypatch):
+    monkeypatch.setattr(GenerateRequest, "to_request", lambda *_: 1 / 0)
+
+    reply = await wire.generate()
+
+    assert (reply.status, reply.json["error_type"]) == (500, "incomplete_generation")
+    assert b'tgi_request_failure{err="incomplete"} 1.0' in wire.service.metrics.render()
 
 
 async def test_an_idle_stream_gets_comments(wire, monkeypatch):

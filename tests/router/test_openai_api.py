@@ -300,6 +300,8 @@ async def test_bad_requests_get_openais_error_before_any_stream(serve):
         (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema"),
         (CHAT, {"response_format": {"type": "regex", "value": "(ab"}}, "unclosed"),
         (CHAT, {"chat_template_kwargs": {"tools": []}}, "belongs in the body"),
+        (CHAT, {"chat_template_kwargs": {"eos_token": "x" * 257}}, "256 characters"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "x" * 257}}]}]}, "256"),
         (CHAT, {"tool_choice": "required"}, "no `tools`"),
         (CHAT, {"tools": TOOLS, "tool_choice": "set_lamb"}, "set_lamb"),
         (CHAT, {"tools": TOOLS * 2}, "name of its own"),

@@ -89,12 +89,13 @@ async def test_choices_share_their_prompt_and_have_seeds_that_repeat(tmp_path):
     async with fake_service(tmp_path) as service:
         (first,) = await service.generate([request])
         assert shards_of(service).engine.rows_computed == 65 + 3
+        told = [admit.sampling.seed for admit in shards_of(service).admits]
         (second,) = await service.generate([request])
         unseeded = {(await answer(service, sampling=Sampling(temperature=1))).finish.seed for _ in range(3)}
         assert (await answer(service, sampling=Sampling(seed=3))).finish.seed is None
     seeds = [each.finish.seed for each in first.answers]
     assert seeds[0] == 2**64 - 1 and len(set(seeds)) == 4 and len(unseeded) == 3
-    assert [each.finish.seed for each in second.answers] == seeds
+    assert [each.finish.seed for each in second.answers] == seeds == told
     assert [each.finish.cached_tokens for each in first.answers] == [0, 64, 64, 64]
 
 
@@ -274,5 +275,9 @@ async def test_the_series_count_what_happened(tmp_path):
         "shardline_draft_tokens_accepted_total": sum(each.finish.speculated_tokens for each in answers),
         "shardline_time_to_first_token_seconds_count": 2,
         "shardline_time_between_tokens_seconds_count": 4,
+        'tgi_request_skipped_tokens_bucket{le="1.0"}': 0,
+        'tgi_request_skipped_tokens_bucket{le="2.0"}': 4,
+        'tgi_request_skipped_tokens_bucket{le="+Inf"}': 4,
+        "tgi_request_skipped_tokens_sum": 8,
     }
     assert {name: values[name] for name in expected} == expected

@@ -102,9 +102,7 @@ TREE = {
     "$defs": {"n": {"type": "object", "properties": {"z": {"type": "integer"}, "a": {"$ref": "#/$defs/n"}}}},
     "$ref": "#/$defs/n",
 }
-EMBEDDED = [
-    grammar.lark_expression(inner)[0] for inner in (Regex("[0-9]/"), Lark('start: x+\nx: "b"'), JsonSchema(TREE))
-]
+EMBEDDED = [grammar.lark_expression(inner) for inner in (Regex("[0-9]/"), Lark('start: x+\nx: "b"'), JsonSchema(TREE))]
 LANGUAGES = [
     (Regex(r"a/b\d+\n"), ["a/b12\n"], ["a/b\n"]),
     (Regex(""), [""], ["a"]),
@@ -138,7 +136,7 @@ async def test_keywords_that_cannot_be_enforced_are_named(tmp_path):
         "size": {"oneOf": [{"type": "integer"}, {"type": "number"}]},
     }
     schema = JsonSchema({"type": "object", "properties": properties})
-    wrapped = Lark(f'start: "x" call\ncall: {grammar.lark_expression(schema)[0]}')
+    wrapped = Lark(f'start: "x" call\ncall: {grammar.lark_expression(schema)}')
     async with fake_service(tmp_path) as service:
         results = await service.generate([Request(prompt="Hi", grammar=each) for each in (schema, wrapped)])
     assert [result.prompt.unenforced for result in results] == [["format", "oneOf", "uniqueItems"]] * 2

@@ -176,7 +176,7 @@ async def forward(call: Call, body: BloomForwardRequest) -> dict[str, Any]:
 
 
 async def _encode(call: Call, texts: list[str]) -> list[list[int]]:
-    return await call.service.offload(lambda: [call.service.tokenizer.encode(text) for text in texts])
+    return await call.offload(lambda: [call.service.tokenizer.encode(text) for text in texts])
 
 
 async def _shortfalls(call: Call, body: BloomGenerateRequest) -> list[int]:

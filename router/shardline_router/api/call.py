@@ -41,6 +41,8 @@ class Call:
         self.headers = {"x-request-id": request_id}
         """Goes on the reply, whichever it turns out to be."""
         self.errors = errors
+        self.offload = service.offload
+        """For work in proportion to the body. That on a small body does not queue behind that on huge ones."""
         self._logged_names = logged_names
         self._ignored: dict[str, None] = {}
         # Headers speak for the whole call, which may go to the service more than once.

@@ -55,6 +55,8 @@ class Endpoint:
 
         small = len(data) <= LARGEST_INLINE_BODY and not reading.is_compressed(data, encoding)
         body, unknown = parse() if small else await self._service.offload(parse)
+        if small:
+            call.offload = self._service.offload_short
         call.ignore(unknown)
         return body
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from shardline_router.errors import InvalidRequest, RequestError
+from shardline_router.errors import InternalError, InvalidRequest, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +31,10 @@ def to_api_error(error: Exception) -> ApiError:
     """Classify whatever a handler raised. What is not a known failure is a bug, and is logged as one."""
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, RequestError):
-        return ApiError(error.status, error.error_type, str(error), error.param, error)
-    logger.error("Unexpected error while serving a request", exc_info=error)
-    return ApiError(500, "incomplete_generation", "Internal error; the server's log has the cause")
+    if not isinstance(error, RequestError):
+        logger.error("Unexpected error while serving a request", exc_info=error)
+        error = InternalError("Internal error; the server's log has the cause")
+    return ApiError(error.status, error.error_type, str(error), error.param, error)
 
 
 def to_request_error(error: ApiError) -> RequestError:

@@ -158,7 +158,7 @@ async def root(call: Call, body: LightRootRequest) -> web.StreamResponse:
 
 
 async def count_tokens(call: Call, body: LightText) -> web.Response:
-    return call.json({"ntokens": len(await call.service.offload(call.service.tokenizer.encode, body.text))})
+    return call.json({"ntokens": len(await call.offload(call.service.tokenizer.encode, body.text))})
 
 
 async def model_name(call: Call) -> web.Response:

@@ -10,11 +10,12 @@ from pydantic import BaseModel, Discriminator, Field, Tag
 from shardline_router.api import openai
 from shardline_router.api.body import Body
 from shardline_router.api.call import Call
-from shardline_router.api.errors import NATIVE_ERRORS
+from shardline_router.api.errors import NATIVE_ERRORS, ApiError
 from shardline_router.api.native import handlers as native
 from shardline_router.api.native.bodies import GenerateRequest, RootRequest
 from shardline_router.api.native.replies import GenerateResponse, StreamResponse
 from shardline_router.api.routes import Route
+from shardline_router.errors import GenerationFailed
 
 
 def _by_field(*names: str) -> Discriminator:
@@ -69,7 +70,11 @@ async def vertex(call: Call, body: VertexRequest) -> web.Response:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(predict(instance)) for instance in body.instances]
     except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+        first = failures.exceptions[0]
+        if isinstance(first, GenerationFailed):
+            # TGI answers 500 on this route, and 424 on the others.
+            raise ApiError(500, first.error_type, str(first), cause=first) from None
+        raise first from None
     return call.json({"predictions": [task.result() for task in tasks]})
 
 

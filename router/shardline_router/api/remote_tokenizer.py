@@ -35,7 +35,7 @@ async def detokenize(call: Call, body: DetokenizeRequest) -> web.Response:
                 raise InvalidRequest(f"`tokens` must be >= 0 and < {tokenizer.size}. Given: {id}", "tokens")
         return tokenizer.decode(body.tokens, body.skip_special_tokens)
 
-    return call.json({"prompt": await call.service.offload(decode)})
+    return call.json({"prompt": await call.offload(decode)})
 
 
 async def tokenizer_info(call: Call) -> web.Response:

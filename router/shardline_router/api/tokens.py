@@ -55,13 +55,13 @@ async def tokenize_response(call: Call, text: str, add_special_tokens: bool = Tr
             listing += orjson.dumps({"id": id_, "text": piece, "start": start, "stop": stop}) + b","
         return orjson.Fragment(b"[" + listing[:-1] + b"]")
 
-    return await service.offload(describe)
+    return await call.offload(describe)
 
 
 async def tokenize(call: Call, body: TokenizeRequest) -> web.Response:
     if body.inputs is not None:
         return call.json(await tokenize_response(call, body.inputs, body.add_special_tokens))
-    ids = await call.service.offload(call.service.tokenizer.encode, body.prompt or "", body.add_special_tokens)
+    ids = await call.offload(call.service.tokenizer.encode, body.prompt or "", body.add_special_tokens)
     return call.json({"tokens": ids, "count": len(ids)})
 
 

@@ -73,10 +73,9 @@ class _Rules:
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         self._marker_ids = marker_ids
         self._lines = [r"TEXT: /(?s:.*)/", r"BLANKS: /[ \n]*/", r"BREAKS: /\n{1,2}/"]
-        self._unenforced: dict[str, None] = {}
 
     def finish(self, start: str) -> Lark:
-        return Lark("\n".join([f"start: {start}", *self._lines]), list(self._unenforced))
+        return Lark("\n".join([f"start: {start}", *self._lines]))
 
     def add(self, expression: str, options: str = "") -> str:
         name = f"rule_{len(self._lines)}"
@@ -85,9 +84,7 @@ class _Rules:
 
     def embed(self, grammar: Grammar) -> str:
         """Each schema stays a document of its own, so its `$ref`s keep their meaning."""
-        expression, unenforced = lark_expression(grammar)
-        self._unenforced |= dict.fromkeys(unenforced)
-        return self.add(expression)
+        return self.add(lark_expression(grammar))
 
     def literal(self, text: str) -> str:
         markers = "|".join(map(re.escape, self._marker_ids))

@@ -36,7 +36,7 @@ def with_native_calls(messages: Sequence[Message], form: CallFormat, parallel: b
 
 def with_calls_as_text(messages: Sequence[Message], form: CallFormat) -> list[Message]:
     """Write calls as the model would have written them, and their results as what the user said next."""
-    rewritten: list[Message] = []
+    turns: list[list[Message]] = []
     names: dict[str, str] = {}
     follows_result = False
     for message in messages:
@@ -50,16 +50,15 @@ def with_calls_as_text(messages: Sequence[Message], form: CallFormat) -> list[Me
             name = names.get(message.get("tool_call_id", "")) or message.get("name", "the call")
             message = {"role": "user", "content": joined(f"Result of {name}:", " ", message["content"])}
         # Many templates insist that the user and the assistant take turns.
-        if (
-            message["role"] == "user"
-            and (is_result or follows_result)
-            and rewritten
-            and rewritten[-1]["role"] == "user"
-        ):
-            message = {"role": "user", "content": joined(rewritten.pop()["content"], "\n", message["content"])}
-        rewritten.append(message)
+        if message["role"] == "user" and (is_result or follows_result) and turns and turns[-1][0]["role"] == "user":
+            turns[-1].append(message)
+        else:
+            turns.append([message])
         follows_result = is_result
-    return rewritten
+    return [
+        turn[0] if len(turn) == 1 else {"role": "user", "content": _join("\n", [each["content"] for each in turn])}
+        for turn in turns
+    ]
 
 
 def with_tools_as_text(
@@ -101,11 +100,14 @@ def image_markup(url: str) -> str:
 
 def joined(first: str | list[Any], separator: str, second: str | list[Any]) -> str | list[Any]:
     """Join two contents, each a text or a list of parts."""
-    if not first or not second:
-        return first or second
-    if isinstance(first, str) and isinstance(second, str):
-        return first + separator + second
-    return [*_parts(first), *_parts(separator), *_parts(second)]
+    return _join(separator, [first, second])
+
+
+def _join(separator: str, contents: Sequence[Any]) -> str | list[Any]:
+    present = [content for content in contents if content]
+    if all(isinstance(content, str) for content in present):
+        return separator.join(present)
+    return [part for content in present for part in (*_parts(separator), *_parts(content))][1:]
 
 
 def _parts(content: str | list[Any]) -> list[Any]:

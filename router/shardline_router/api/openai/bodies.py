@@ -6,6 +6,9 @@ from pydantic import AliasChoices, Field, StrictInt
 
 from shardline_router.api.body import Body, Integer, LogitBias, Number, Strings
 
+LONGEST_NAME = 256
+"""Of a function or a special token. A prompt may repeat it for every message."""
+
 Schema = dict[str, Any]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 
@@ -107,7 +110,7 @@ Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 
 
 class CalledFunction(Body):
-    name: str
+    name: str = Field(max_length=LONGEST_NAME)
     arguments: str | Schema = Field("{}", validation_alias=AliasChoices("arguments", "parameters"))
     description: Any = None
 
@@ -132,7 +135,7 @@ class ChatMessage(Body):
 
 
 class Function(Body):
-    name: str = Field(pattern=r'^[^"\\\x00-\x1f]+$', max_length=256)
+    name: str = Field(pattern=r'^[^"\\\x00-\x1f]+$', max_length=LONGEST_NAME)
     description: str | None = None
     parameters: Schema | None = Field(None, validation_alias=AliasChoices("parameters", "arguments"))
     strict: bool | None = None

@@ -8,7 +8,7 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from shardline_router.api.call import Call
-from shardline_router.api.openai.bodies import ChatMessage, ChatRequest, ImagePart, Part, Tool
+from shardline_router.api.openai.bodies import LONGEST_NAME, ChatMessage, ChatRequest, ImagePart, Part, Tool
 from shardline_router.api.openai.envelope import Envelope
 from shardline_router.api.openai.mapping import alternatives, answer_grammar, shared_request
 from shardline_router.api.openai.messages import MessageWriter
@@ -54,7 +54,7 @@ async def chat_text(call: Call, body: ChatRequest) -> str:
 
 
 async def chat_tokenize(call: Call, body: ChatRequest) -> web.Response:
-    turn = await call.service.offload(_turn, call.service, body)
+    turn = await call.offload(_turn, call.service, body)
     tokens = await tokenize_response(call, turn.prompt, add_special_tokens=False)
     return call.json({"tokenize_response": tokens, "templated_text": turn.prompt})
 
@@ -68,7 +68,7 @@ def template_source(service: Service) -> str | None:
 
 async def _request(call: Call, body: ChatRequest) -> tuple[Request, Turn]:
     shared = await shared_request(call, body)
-    turn = await call.service.offload(_turn, call.service, body)
+    turn = await call.offload(_turn, call.service, body)
     request = replace(
         shared,
         prompt=turn.prompt,
@@ -96,6 +96,12 @@ def _turn(service: Service, body: ChatRequest) -> Turn:
     for name in ("messages", "tools"):
         if name in body.chat_template_kwargs:
             raise InvalidRequest(f"`{name}` belongs in the body, not in `chat_template_kwargs`", "chat_template_kwargs")
+    # A template may write a special token once for each message, which would multiply a long one without bound.
+    for name, value in body.chat_template_kwargs.items():
+        if name.endswith("_token") and len(str(value)) > LONGEST_NAME:
+            raise InvalidRequest(
+                f"a token in `chat_template_kwargs` may have {LONGEST_NAME} characters at most", "chat_template_kwargs"
+            )
     conversation = Conversation(
         messages=[_message(message, position) for position, message in enumerate(body.messages)],
         tools=[_tool(tool) for tool in body.tools],

@@ -1,5 +1,6 @@
 """`/v1/models`: the base model, then the adapters."""
 
+import asyncio
 from typing import Any
 
 from aiohttp import web
@@ -9,7 +10,7 @@ from shardline_router.api.errors import ApiError
 
 
 async def list_models(call: Call) -> web.Response:
-    names = [call.settings.model_id, *call.service.adapters.names()]
+    names = [call.settings.model_id, *await asyncio.to_thread(call.service.adapters.names)]
     return call.json({"object": "list", "data": [_card(call, name) for name in names]})
 
 
