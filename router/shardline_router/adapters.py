@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from shardline_common.errors import LaunchError
 from shardline_common.settings import RouterSettings
 from shardline_router.adapter_sources import AdapterSources, Found, fingerprint
-from shardline_router.errors import InvalidRequest
+from shardline_router.errors import GenerationFailed, InvalidRequest, RequestError
 
 Load = Callable[[int, str, str], Awaitable[None]]
 """Fills a slot on every rank, given an adapter's name and path. Raises `InvalidRequest` for a bad adapter."""
@@ -46,6 +46,7 @@ class Adapters:
     def __init__(self, settings: RouterSettings, slots: int, load: Load) -> None:
         self._sources = AdapterSources(settings)
         self._load = load
+        self._load_seconds = settings.step_timeout
         self._size = slots
         self._empty = list(range(slots, 0, -1))
         self._slots: OrderedDict[bytes, Slot] = OrderedDict()
@@ -66,7 +67,7 @@ class Adapters:
         for name in self._sources.listed:
             try:
                 (await self.acquire(name)).release()
-            except InvalidRequest as error:
+            except RequestError as error:
                 raise LaunchError(error.detail) from error
 
     async def acquire(self, name: str) -> Lease:
@@ -83,11 +84,18 @@ class Adapters:
                 await self._freed.wait()
             lease = self._lease(slot, found.digest)
         try:
-            await asyncio.shield(slot.filled)
+            await self._until_filled(slot, name)
         except BaseException:
             lease.release()
             raise
         return lease
+
+    async def _until_filled(self, slot: Slot, name: str) -> None:
+        # Only the wait ends at the deadline. A rank may still be writing to the slot, so the load keeps it.
+        await asyncio.wait([slot.filled], timeout=self._load_seconds)
+        if not slot.filled.done():
+            raise GenerationFailed(f"adapter {name!r} was not loaded within {self._load_seconds:g} s (--step-timeout)")
+        slot.filled.result()
 
     def _assign(self, found: Found) -> Slot | None:
         """Start loading into an empty or idle slot, if there is one."""

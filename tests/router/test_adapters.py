@@ -10,7 +10,7 @@ import pytest
 from shardline_common.errors import LaunchError
 from shardline_common.settings import RouterSettings
 from shardline_router.adapters import Adapters
-from shardline_router.errors import InvalidRequest
+from shardline_router.errors import GenerationFailed, InvalidRequest
 
 
 def write_adapter(directory, weights="weights"):
@@ -97,6 +97,20 @@ async def test_a_slot_is_not_reused_while_an_abandoned_load_goes_on(root):
     loads.may_finish.set()
 
     assert loads.slots[(await b).slot] == "b"
+
+
+async def test_nobody_waits_for_ever_for_a_load_that_hangs(root):
+    adapters, loads = make(root, slots=1, step_timeout=0.2, lora_adapters={"a": str(root / "a")})
+    loads.may_finish.clear()
+    with pytest.raises(LaunchError, match="'a' was not loaded within"):
+        await adapters.preload()
+    with pytest.raises(GenerationFailed, match="'a' was not loaded within"):
+        await adapters.acquire("a")
+
+    loads.may_finish.set()
+
+    await use(adapters, "a")
+    assert loads.names == ["a"]
 
 
 async def test_a_lease_always_holds_its_own_adapter(root):
