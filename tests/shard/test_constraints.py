@@ -9,6 +9,7 @@ import pytest
 from llguidance import LLMatcher, LLParserLimits
 from tokenizers import Tokenizer
 
+from shardline_common.vocabulary import grammar_tokenizer
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.sampling import grammar as grammar_module
 from tests.checkpoints import EOS, tiny_checkpoint
@@ -70,6 +71,34 @@ def test_an_open_grammar_may_end_only_where_it_is_satisfied(shards, tokenizer):
         ]
     )
     assert [tokenizer.decode(a.ids) for a in (soon, later, never)] == ["abc", "abcabc", "abc" * 6 + "ab"]
+
+
+@pytest.mark.parametrize("grammar", ["", regex("a+")])
+def test_a_list_of_tokens_allows_eos_only_if_it_names_it(shards, tokenizer, grammar):
+    a = tokenizer.token_to_id("a")
+    settings = {"eos": [EOS], "grammar": grammar, "logit_bias": {EOS: 50.0}, "min_new_tokens": 1}
+    named, left_out = shards.generate(
+        [request(PROMPT, 4, allowed_token_ids=ids, **settings) for ids in ([a, EOS], [a])]
+    )
+    assert (named.ids, left_out.ids) == ([a, EOS], [a] * 4)
+
+
+def test_the_limit_is_the_reason_when_a_grammar_ends_at_it(shards, tokenizer):
+    a = tokenizer.token_to_id("a")
+    answers = shards.generate([request(PROMPT, limit, eos=[EOS], grammar=regex("aa")) for limit in (2, 3, 4)])
+    assert [answer.ids for answer in answers] == [[a, a], [a, a, EOS], [a, a, EOS]]
+    assert [answer.finish for answer in answers] == [pb.FINISH_REASON_LENGTH] * 2 + [pb.FINISH_REASON_EOS_TOKEN]
+
+
+def test_a_rejected_draft_that_would_end_the_grammar_changes_nothing(checkpoint, shards, tokenizer):
+    x, y, a, b = map(tokenizer.token_to_id, "xyab")
+    own_eos = grammar_tokenizer(str(checkpoint / "tokenizer.json"), shards.info.vocab_size).eos_token
+    # The prompt suggests a and then the end, where the bias chooses b.
+    prompt = [b, x, y, a, own_eos, x, x, b]
+    grammar = 'start: "x" "y" ("a" | "b" "c" "d")'
+    for chunk in (None, 3, 4):
+        (answer,) = shards.generate([request(prompt, eos=[EOS], grammar=grammar, logit_bias={b: 50.0})], chunk)
+        assert (tokenizer.decode(answer.ids), answer.finish) == ("xybcd", pb.FINISH_REASON_EOS_TOKEN)
 
 
 def test_drafts_that_break_a_schema_change_nothing(checkpoint, shards, tokenizer):

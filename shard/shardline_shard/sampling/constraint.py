@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
@@ -49,7 +50,12 @@ class Constraint:
 
     def trim(self, drafts: list[int]) -> list[int]:
         """Drop the drafts from the first that the grammar refuses."""
-        return drafts if self._grammar is None else drafts[: self._grammar.count_valid(drafts)]
+        if self._grammar is None:
+            return drafts
+        # llguidance takes its own EOS once a grammar is complete, but does not count it when rolling back.
+        eos = self._compiler.tokenizer.eos_tokens
+        drafts = list(takewhile(lambda token: token not in eos, drafts))
+        return drafts[: self._grammar.count_valid(drafts)]
 
     def advance(self, tokens: list[int]) -> None:
         if self._grammar is not None:
@@ -75,6 +81,6 @@ class Constraint:
             if forced[-1]:
                 mask[:] = self._only_eos
             elif accepting and not self._ignore_eos:
-                mask |= self._eos
+                mask |= self._eos & self._listed
         masks[len(forced) :] = self._only_eos
         return forced
