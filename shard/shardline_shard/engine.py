@@ -232,6 +232,7 @@ class Engine:
             rows += len(chunk.token_ids)
             sequence.computed = chunk.stop - len(chunk.drafts)
             if chunk.samples:
+                sequence.embeddings = None  # past its prompt, and the cache's size leaves no room to keep them
                 step.chunks.append(chunk)
                 sampled_rows += range(end - chunk.samples, end)
             elif sequence.computed == sequence.max_length and not sequence.finish:

@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -57,11 +56,10 @@ def run_overlapped(engine: Engine, requests: Iterator[pb.StepRequest]) -> Iterat
             if ahead is None:
                 engine.finish(step)
             request = ahead if ahead is not None else inbox.take(0)
-            started = time.perf_counter()
             following = None if request is None else engine.launch(request, None if ahead is None else step)
             if following is not None and following.decode_rows and engine.drafter is not None:
-                # Finishing a step takes the host about as long as launching one.
-                engine.drafter.stall = 2 * (time.perf_counter() - started)
+                # Not the whole launch: an unrecorded forward pass keeps the host, and the device too, busy for long.
+                engine.drafter.record_preparation((engine.runner.staged_ns - following.started_ns) / 1e9)
             if ahead is not None:
                 engine.finish(step)
             yield step.to_response()

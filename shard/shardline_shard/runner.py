@@ -1,5 +1,6 @@
 """A model with its cache: chunks in, hidden states out, through a recording where one fits."""
 
+import time
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,6 +52,8 @@ class Runner:
         )
         self._buckets = capacity.buckets if facts.capturable else ()
         self._recordings: dict[Shape, Callable[[], Tensor]] = {}
+        self.staged_ns = 0
+        """When the last forward pass had its inputs, and began."""
 
     def encode(self, source: Source) -> Embeddings | None:
         embeddings = self.model.encode(source, self._cache)
@@ -66,6 +69,7 @@ class Runner:
         shape = Shape.of(chunks)
         padded = self._bucket(shape) if embeddings is None else None
         self._staging.write(chunks, padded or shape, carried)
+        self.staged_ns = time.perf_counter_ns()
         if padded is None:
             return self.model.forward(self._staging.batch(shape, embeddings), self._cache)
         return self._recording(padded)()[: shape.rows]

@@ -1,11 +1,13 @@
 """The gRPC service: the handshake, the secret, the order of replies, and how a stream's end is told apart."""
 
 import threading
+import time
 
 import grpc
 import pytest
 
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard import overlap
 from shardline_shard.overlap import run_overlapped
 from shardline_shard.service import RouterLost
 from tests.checkpoints import tiny_checkpoint
@@ -85,3 +87,29 @@ def test_overlapped_steps_launch_as_early_as_drafts_allow(checkpoint, speculate,
     generations = [generation for reply in replies for generation in reply.generations]
     assert [token for generation in generations for token in generation.tokens.ids] == expected.ids
     assert [bool(generation.finish) for generation in generations] == [False] * (len(generations) - 1) + [True]
+
+
+def test_the_stall_of_drafts_leaves_out_drafting_and_the_forward_pass(checkpoint, monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(time, "perf_counter_ns", lambda: clock[0] * 10**9)
+    monkeypatch.setattr(time, "perf_counter", lambda: float(clock[0]))
+
+    def takes(seconds, owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: (clock.append(clock.pop() + seconds), function(*given))[1])
+
+    with Shards(checkpoint, speculate=2) as shards:
+        (engine,) = shards.engines
+        takes(1, engine, "_apply")
+        takes(10, engine.drafter.speculator, "draft")
+        takes(100, engine.runner.model, "logits")
+        admit = request([5] * 9, 9, logit_bias={5: 50.0})
+        messages = [
+            pb.StepRequest(admit=[admit], grants=[pb.Grant(max_rows=12, new_blocks=[0, 1])]),
+            pb.StepRequest(grants=[pb.Grant(max_rows=3)]),
+        ]
+        monkeypatch.setattr(overlap.Inbox, "take", lambda *_: messages.pop(0) if messages else None)
+        replies = list(run_overlapped(engine, iter(())))
+
+    assert replies[1].generations[0].drafts_accepted
+    assert engine.drafter.stall == 2

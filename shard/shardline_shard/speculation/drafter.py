@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardline_shard.generation import Sample
 from shardline_shard.sequence import Chunk
-from shardline_shard.speculation.costs import Costs
+from shardline_shard.speculation.costs import Costs, follow
 from shardline_shard.speculation.interface import Speculator
 
 # Bounds the logits of a step, whatever the number of sequences.
@@ -44,6 +44,7 @@ class Drafter:
         self.speculator = speculator
         self._max_drafts, self._costs = max_drafts, costs
         self._unreviewed = 0
+        self._drafting_seconds = 0.0
         self.stall = 0.0
         """The seconds for which the device would wait for a step with drafts, and not for one without."""
         self.wanted = True
@@ -74,9 +75,16 @@ class Drafter:
         chosen = [chunks[owner] for owner in counts]
         started = time.perf_counter()
         drafts = self.speculator.draft([chunk.sequence for chunk in chosen], list(counts.values()))
+        self._drafting_seconds = time.perf_counter() - started
         if depth := max(map(len, drafts)):
-            self._costs.record_drafting(depth, time.perf_counter() - started)
+            self._costs.record_drafting(depth, self._drafting_seconds)
         return list(zip(chosen, drafts, strict=True))
+
+    def record_preparation(self, seconds: float) -> None:
+        """Learn the stall from the host's time between a request and its forward pass, of which drafting is no part."""
+        # Finishing a step takes the host about as long as preparing one.
+        stall = 2 * max(seconds - self._drafting_seconds, 0)
+        self.stall = follow(self.stall, stall) if self.stall else stall
 
     def observe(
         self, chunks: list[Chunk], accepted: list[list[Sample]], hidden: Tensor, decode_rows: int, seconds: float
@@ -84,6 +92,7 @@ class Drafter:
         """Learn from a step whose sampled rows had the states `hidden`. Only steps without prompt rows are timed."""
         if decode_rows:
             self._costs.record_step(decode_rows, seconds)
+        self._drafting_seconds = 0.0
         first = 0
         for chunk, samples in zip(chunks, accepted, strict=True):
             if not chunk.sequence.finish:
