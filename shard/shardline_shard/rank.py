@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 def load(settings: ShardSettings, secret: str | None) -> tuple[GenerateService, Assembly]:
     device = select_device(settings)
     group = join_group(settings, device)
-    ops = select_ops(settings, device, select_dtype(settings, device, checkpoint_dtype(settings.model_path)))
+    ops = select_ops(settings, device, select_dtype(settings, device, checkpoint_dtype(settings.model_path)), group)
     model = load_model(settings, ops, group)
     load_adapter = None
     if settings.max_loaded_adapters:

@@ -23,7 +23,7 @@ from shardline_shard.speculation.costs import Costs
 from shardline_shard.speculation.draft import DraftModelSpeculator
 from shardline_shard.speculation.drafter import Drafter
 from shardline_shard.speculation.interface import Speculator
-from shardline_shard.speculation.medusa import MedusaSpeculator, load_heads
+from shardline_shard.speculation.medusa import MedusaSpeculator, load_heads, make_local
 from shardline_shard.speculation.ngram import NgramSpeculator
 
 logger = logging.getLogger(__name__)
@@ -50,11 +50,12 @@ class Assembly:
         self.drafts = DEFAULT_DRAFTS if settings.speculate is None else settings.speculate
         self._draft_model: Model | None = None
         self._heads = []
-        if self.drafts and group.rank == 0:
-            if settings.draft_model_path is not None:
+        if self.drafts and settings.draft_model_path is not None:
+            if group.rank == 0:
                 self._draft_model = self._load_draft_model(settings.draft_model_path)
-            elif settings.medusa_path is not None:
-                self._heads = load_heads(Path(settings.medusa_path), model, ops, sharded=group.size > 1)
+        elif self.drafts and settings.medusa_path is not None:
+            heads = load_heads(Path(settings.medusa_path), model, ops) if group.rank == 0 else []
+            self._heads = make_local(heads, model, ops, group)
 
     def _load_draft_model(self, path: str) -> Model:
         alone = replace(self.settings, model_path=path, rank=0, world_size=1, rope_scaling=None, rope_factor=None)
@@ -66,11 +67,13 @@ class Assembly:
     def capacity(self, blocks: int) -> Capacity:
         settings, device = self.settings, self.ops.device.type
         rows = settings.max_batch_prefill_tokens or STEP_ROWS[device]
+        positions = self.model.facts.max_positions
+        length = settings.max_total_tokens or positions or DEFAULT_LENGTH
         return Capacity(
             rows=rows,
             sequences=min(settings.max_batch_size, rows),
             drafts=self.drafts,
-            length=settings.max_total_tokens or self.model.facts.max_positions or DEFAULT_LENGTH,
+            length=min(length, positions or length),  # The router refuses more, but only after the warm-up.
             blocks=blocks,
             cache_dtype=self._cache_dtype(),
             buckets=self._buckets(),

@@ -1,11 +1,13 @@
 """Choosing a back end and sizing the cache."""
 
+import json
 import sys
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from shardline_common.errors import LaunchError
 from shardline_common.settings import ShardSettings
@@ -15,7 +17,7 @@ from shardline_shard.ops import cpu, select
 from shardline_shard.parallel import Group
 from tests.checkpoints import tiny_checkpoint
 from tests.harness import Shards, cpu_ops, reference_ops, request
-from tests.speculators import constant_medusa
+from tests.speculators import constant_medusa, write_medusa
 
 MIB = 2**20
 BLOCK_BYTES = 2 * 2 * 3 * 16 * 4  # for each token: layers, keys and values, heads, width, float32
@@ -76,6 +78,49 @@ def test_the_largest_warm_up_leaves_no_trace(tmp_path, family, medusa):
         assert warm.generate(asked)[0].content == cold.generate(asked)[0].content
 
 
+def test_a_draft_model_is_warmed_up_on_a_prompt_too(checkpoint):
+    with Shards(checkpoint, speculate=2, draft_model_path=str(checkpoint), max_batch_prefill_tokens=100) as shards:
+        (engine,) = shards.engines
+        model, lengths = engine.drafter.speculator.runner.model, []
+        forward = model.forward
+        model.forward = lambda batch, cache: (lengths.append(batch.layout.max_rows), forward(batch, cache))[1]
+        warmup.run_largest(engine, adapters=False)
+    assert max(lengths) == 100
+
+
+def test_medusa_heads_can_share_an_output_layer_that_is_sharded(checkpoint, tmp_path):
+    width = json.loads((checkpoint / "config.json").read_text())["hidden_size"]
+    path = write_medusa(tmp_path / "medusa", checkpoint, [(torch.zeros(width, width), torch.zeros(width))] * 2)
+    hidden = torch.randn(3, width, generator=torch.Generator().manual_seed(0))
+    asked = [request([5, 6, 7], 12)]
+    with Shards(checkpoint, ranks=2) as plain, Shards(checkpoint, ranks=2, speculate=2, medusa_path=str(path)) as fast:
+        expected = plain.on_every_rank(lambda engine: engine.runner.model.logits(hidden), plain.engines)[0]
+        for head in fast.engines[0].drafter.speculator._heads:
+            torch.testing.assert_close(head(hidden), expected)
+        (answer,) = fast.generate(asked)
+        assert answer.content == plain.generate(asked)[0].content
+    assert any(generation.drafts_proposed for generation in answer.generations)
+
+
+def test_medusa_heads_may_be_pickled_and_must_be_complete(checkpoint, tmp_path):
+    path = constant_medusa(checkpoint, tmp_path / "medusa", token=5)
+    tensors = {name: tensor.clone() for name, tensor in load_file(path / "medusa_lm_head.safetensors").items()}
+    (path / "medusa_lm_head.safetensors").unlink()
+    torch.save(tensors, path / "medusa_lm_head.pt")
+    with Shards(checkpoint, speculate=2, medusa_path=str(path)) as shards:
+        assert shards.generate([request([5, 6], logit_bias={5: 50.0})])[0].drafts_accepted
+
+    del tensors["1.0.linear.bias"]
+    torch.save(tensors, path / "medusa_lm_head.pt")
+    with pytest.raises(LaunchError, match=r"1\.0\.linear\.bias' is missing"):
+        assemble(checkpoint, medusa_path=str(path))
+
+
+def test_the_warm_up_stays_within_the_models_positions(checkpoint):
+    assembly = assemble(checkpoint, max_total_tokens=10**6)
+    assert assembly.capacity(1).length == assembly.model.facts.max_positions < 10**6
+
+
 def test_missing_kernels_mean_a_warning_and_the_reference(monkeypatch, caplog):
     def missing(*_):
         raise cpu.KernelsMissing("the kernels were not built")
@@ -87,10 +132,18 @@ def test_missing_kernels_mean_a_warning_and_the_reference(monkeypatch, caplog):
 
 
 def test_a_wrong_gpu_kernel_means_a_loud_message_and_the_reference(monkeypatch, caplog):
-
     broken = SimpleNamespace(TritonOps=lambda *_: None, verify=lambda ops: ["attend is off by 3"])
     monkeypatch.setitem(sys.modules, "shardline_shard.ops.cuda", broken)
     ops = select.select_ops(ShardSettings(model_path="", tokenizer_path=""), torch.device("cuda"), torch.float16)
     assert (ops.name, ops.device.type) == ("reference", "cuda")
     assert "attend is off by 3" in caplog.text
     assert caplog.records[-1].levelname == "ERROR"
+
+
+def test_a_wrong_kernel_on_one_rank_sends_all_to_the_reference(monkeypatch, caplog):
+    sound = SimpleNamespace(TritonOps=lambda *_: None, verify=lambda ops: [])
+    monkeypatch.setitem(sys.modules, "shardline_shard.ops.cuda", sound)
+    group = SimpleNamespace(gather_text=lambda own: [own, "failed"])
+    ops = select.select_ops(ShardSettings(model_path="", tokenizer_path=""), torch.device("cuda"), torch.float16, group)
+    assert ops.name == "reference"
+    assert "shard 1" in caplog.text

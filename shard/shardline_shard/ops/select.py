@@ -11,6 +11,7 @@ from shardline_common.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard.ops.interface import Ops
 from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.parallel import Group
 
 logger = logging.getLogger(__name__)
 
@@ -38,11 +39,13 @@ def select_dtype(settings: ShardSettings, device: torch.device, checkpoint: torc
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def select_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) -> Ops[Any, Any]:
+def select_ops(
+    settings: ShardSettings, device: torch.device, dtype: torch.dtype, group: Group | None = None
+) -> Ops[Any, Any]:
     """Return the tuned back end for the device, or say why not and return the reference."""
     if settings.disable_custom_kernels:
         return ReferenceOps(device, dtype)
-    return _gpu_ops(device, dtype) if device.type == "cuda" else _cpu_ops(settings, device, dtype)
+    return _gpu_ops(device, dtype, group or Group()) if device.type == "cuda" else _cpu_ops(settings, device, dtype)
 
 
 def _cpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) -> Ops[Any, Any]:
@@ -65,7 +68,7 @@ def _cpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) 
     return ops
 
 
-def _gpu_ops(device: torch.device, dtype: torch.dtype) -> Ops[Any, Any]:
+def _gpu_ops(device: torch.device, dtype: torch.dtype, group: Group) -> Ops[Any, Any]:
     try:
         from shardline_shard.ops.cuda import TritonOps, verify
 
@@ -73,12 +76,14 @@ def _gpu_ops(device: torch.device, dtype: torch.dtype) -> Ops[Any, Any]:
         problems = verify(ops)
     except Exception as error:  # Triton fails in many ways: missing, without a C compiler, on an unknown card
         problems = [f"{type(error).__name__}: {error}"]
-    if not problems:
+    # All ranks or none: recording a graph runs collectives, which a rank on the reference ops would never join.
+    failed = [rank for rank, verdict in enumerate(group.gather_text("failed" if problems else "")) if verdict]
+    if not failed:
         return ops
     logger.error(
         "THE TRITON KERNELS FAILED THEIR START-UP CHECK. Serving with the reference ops on the GPU, which are "
         "correct and much slower. Please report this: %s",
-        "; ".join(problems),
+        "; ".join(problems) or f"see the log of shard {failed[0]}",
     )
     return ReferenceOps(device, dtype)
 

@@ -100,7 +100,12 @@ class DraftModelSpeculator:
         self.runner.record_all(idle, adapters=False)
         if idle.sequence.source.token_ids:
             self.runner.encode(idle.sequence.source)
-        hidden = self.runner.forward([idle] * self.runner.capacity.rows)
+        # Catching up on a prompt takes other attention kernels than single rows do.
+        capacity, long = self.runner.capacity, Sequence(idle.sequence.admit)
+        rows = min(capacity.rows, capacity.length, self.runner.model.facts.max_positions or capacity.length)
+        long.blocks = idle.sequence.blocks * -(-rows // self.runner.ops.block_size)
+        self.runner.forward([Chunk(long, 0, idle.token_ids * rows, samples=1)])
+        hidden = self.runner.forward([idle] * capacity.rows)
         guess(
             self.runner.ops, self.runner.model.logits(hidden[:sequences]), [idle.sequence] * sequences, [0] * sequences
         )

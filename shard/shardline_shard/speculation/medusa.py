@@ -1,25 +1,25 @@
 """Drafts from Medusa heads: head `i` reads the state that chose the last token, and guesses `i + 1` tokens past it."""
 
-import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from shardline_common.errors import LaunchError
+from shardline_shard.checkpoint import read_json, reading
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import Activation, Ops, Weight
+from shardline_shard.parallel import Group
+from shardline_shard.sampling.scoring import PROMPT_SLICE_ROWS
 from shardline_shard.sequence import Chunk, Sequence
 from shardline_shard.speculation.draft import guess
 from shardline_shard.speculation.interface import Luck
-
-WEIGHTS_FILE = "medusa_lm_head.safetensors"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,35 +34,59 @@ class Head:
         return self.to_logits(hidden).float()
 
 
-def load_heads(path: Path, model: Model, ops: Ops[Any, Any], sharded: bool) -> list[Head]:
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    safe, pickled = path / "medusa_lm_head.safetensors", path / "medusa_lm_head.pt"
+    file = pickled if pickled.is_file() and not safe.is_file() else safe
+    with reading(file):
+        return load_file(file) if file == safe else dict(torch.load(file, map_location="cpu", weights_only=True))
+
+
+def load_heads(path: Path, model: Model, ops: Ops[Any, Any]) -> list[Head]:
     """Read `{head}.{layer}.linear.*`, then `{head}.{layers}.weight`; a head without that uses the model's own."""
+    config, tensors, width = read_json(path / "config.json"), read_tensors(path), model.facts.width
+
+    def matrix(name: str, rows: int, bias: Tensor | None = None) -> Any:
+        values = tensors[f"{name}.weight"]
+        if values.shape != (rows, width):
+            raise ValueError(f"{name}.weight is {list(values.shape)}, not {[rows, width]}")
+        return ops.pack(Weight(values.to(ops.dtype), bias))
+
+    def head(index: int, layers: int) -> Head:
+        names = [f"{index}.{layer}.linear" for layer in range(layers)]
+        blocks = [matrix(name, width, tensors[f"{name}.bias"]) for name in names]
+        if f"{index}.{layers}.weight" not in tensors:
+            return Head(ops, blocks, model.logits)
+        return Head(ops, blocks, partial(ops.linear, weight=matrix(f"{index}.{layers}", model.facts.vocab_size)))
+
     try:
-        config = json.loads((path / "config.json").read_text())
-        count, layers = config["medusa_num_heads"], config["medusa_num_layers"]
-        with safe_open(path / WEIGHTS_FILE, "pt") as file:
-
-            def matrix(name: str, rows: int, bias: Tensor | None = None) -> Any:
-                values = file.get_tensor(f"{name}.weight")
-                if values.shape != (rows, model.facts.width):
-                    raise ValueError(f"{name}.weight is {list(values.shape)}, not {[rows, model.facts.width]}")
-                return ops.pack(Weight(values.to(ops.dtype), bias))
-
-            heads, names = [], set(file.keys())
-            for head in range(count):
-                blocks = [
-                    matrix(name, model.facts.width, file.get_tensor(f"{name}.bias"))
-                    for name in (f"{head}.{layer}.linear" for layer in range(layers))
-                ]
-                if f"{head}.{layers}.weight" in names:
-                    output = matrix(f"{head}.{layers}", model.facts.vocab_size)
-                    heads.append(Head(ops, blocks, partial(ops.linear, weight=output)))
-                elif sharded:
-                    raise ValueError("they share the model's output layer, which needs --num-shard 1")
-                else:
-                    heads.append(Head(ops, blocks, model.logits))
-    except (OSError, KeyError, ValueError, SafetensorError) as error:
+        return [head(index, config["medusa_num_layers"]) for index in range(config["medusa_num_heads"])]
+    except KeyError as error:
+        raise LaunchError(f"cannot use the Medusa heads in {path}: {error} is missing") from error
+    except ValueError as error:
         raise LaunchError(f"cannot use the Medusa heads in {path}: {error}") from error
-    return heads
+
+
+@torch.no_grad()
+def make_local(heads: list[Head], model: Model, ops: Ops[Any, Any], group: Group) -> list[Head]:
+    """Give the heads that use a sharded output layer a whole copy of it, since rank 0 drafts alone.
+
+    Every rank calls this, the others without heads. The copy is read off the logits of unit vectors, which works
+    for any model and weight format.
+    """
+    shared = [head.to_logits == model.logits for head in heads]
+    if group.size == 1 or not group.gather_text("shared" if any(shared) else "")[0]:
+        return heads
+    units = torch.eye(model.facts.width, dtype=ops.activation_dtype, device=ops.device)
+    bias = model.logits(torch.zeros_like(units[:1]))
+    columns = []
+    for part in units.split(PROMPT_SLICE_ROWS):
+        logits = model.logits(part)
+        if heads:
+            columns.append((logits - bias).T.to("cpu", ops.dtype))
+    if not heads:
+        return heads
+    output = partial(ops.linear, weight=ops.pack(Weight(torch.cat(columns, dim=1).contiguous(), bias[0].cpu())))
+    return [replace(head, to_logits=output) if uses else head for head, uses in zip(heads, shared, strict=True)]
 
 
 class MedusaSpeculator:
