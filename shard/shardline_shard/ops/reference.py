@@ -36,7 +36,7 @@ def dequantize(weight: Weight) -> Tensor:
         values = torch.stack([values & 15, values >> 4], dim=-1).flatten(1)
     if weight.scales is None:
         return values.float()
-    groups = values.float().unflatten(1, (weight.scales.shape[1], -1))
+    groups: Tensor = values.float().unflatten(1, (weight.scales.shape[1], -1))
     if weight.zeros is not None:
         groups = groups - weight.zeros[..., None]
     return (groups * weight.scales[..., None]).flatten(1)
