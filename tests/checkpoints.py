@@ -100,7 +100,7 @@ def write_tokenizer(directory: Path, *, append_eos: bool = False) -> None:
 
 
 @torch.no_grad()
-def randomize(model: torch.nn.Module, seed: int) -> None:
+def randomize(model: transformers.PreTrainedModel, seed: int) -> None:
     """Replace the usual initial weights, under which attention is flat and every norm and bias is trivial."""
     generator = torch.Generator().manual_seed(seed)
     unscaled_attention = model.config.model_type == "t5"
