@@ -101,16 +101,13 @@ def run_heat(heat: Heat, rivals: list[peers.Peer], args: argparse.Namespace) -> 
 def main() -> None:
     args = parse_arguments()
     precisions = [args.precision] if args.precision else ["16-bit"] if args.against else list(FLAGS)
-    rivals = {
-        precision: [p for p in peers.PEERS[precision] if not args.against and p.format in (args.peers or [p.format])]
-        for precision in precisions
-    }
+    ops = CpuOps(torch.bfloat16)
+    rivals = {name: [] if args.against else peers.chosen(name, args.peers, ops.instruction_set) for name in precisions}
     for peer in (peer for group in rivals.values() for peer in group):
         peers.prepare(peer, args.model)
     if args.prepare:
         return
 
-    ops = CpuOps(torch.bfloat16)
     limits, size = measure_limits(ops), Size.of(model_path(args.model))
     machine = f"{ops.threads} cores of {device_name(ops.device)} ({ops.instruction_set})"
     intro = (

@@ -40,6 +40,12 @@ PEERS = {
 }
 
 
+def chosen(precision: str, formats: list[str] | None, instruction_set: str) -> list[Peer]:
+    """By default llama.cpp runs in its faster 16-bit format: bf16 where the processor multiplies it, else f16."""
+    slower = "f16" if instruction_set == "avx512_bf16" else "bf16"
+    return [peer for peer in PEERS[precision] if (peer.format in formats if formats else peer.format != slower)]
+
+
 def _run(*command: object) -> None:
     path = f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(list(map(str, command)), check=True, env=ENVIRONMENT | {"PATH": path}, stdout=sys.stderr)
@@ -96,7 +102,18 @@ def serve(peer: Peer, model: Path, threads: int) -> Iterator[str]:
     command: list[object] = [PYTHON, Path(__file__).with_name("openvino_server.py"), model, port]
     if peer.program == "llama.cpp":
         # Unpinned, its threads often end up on one core.
-        command = ["env", "OMP_PROC_BIND=spread", "OMP_PLACES=cores", LLAMA_SERVER, "-m", model, "-t", threads, "--port", port]
+        command = [
+            "env",
+            "OMP_PROC_BIND=spread",
+            "OMP_PLACES=cores",
+            LLAMA_SERVER,
+            "-m",
+            model,
+            "-t",
+            threads,
+            "--port",
+            port,
+        ]
         command += ["-np", 16, "-c", 40960, "--spec-type", "ngram-simple"]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(list(map(str, command)), env=ENVIRONMENT, stdout=log, stderr=log)

@@ -41,7 +41,7 @@ def build(instruction_set: str, directory: Path) -> None:
     """Compile one library into `directory`. A process that has the old one loaded is not disturbed."""
     compiler = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS.split(), *INSTRUCTION_SETS[instruction_set].split()]
     directory.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=directory) as temporary, ThreadPoolExecutor(os.cpu_count()) as pool:
+    with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(os.cpu_count()) as pool:
 
         def compile_source(source: Path) -> Path:
             output = Path(temporary, source.stem + ".o")
@@ -49,9 +49,9 @@ def build(instruction_set: str, directory: Path) -> None:
             return output
 
         objects = list(pool.map(compile_source, sorted(HERE.glob("kernels/*.cpp"))))
-        library = Path(temporary, library_name(instruction_set))
+        library = directory / f"unfinished-{os.getpid()}.so"
         subprocess.run([*compiler, "-shared", *objects, "-o", library], check=True)
-        library.replace(directory / library.name)
+        library.replace(directory / library_name(instruction_set))
 
 
 def build_all(instruction_sets: Sequence[str], directory: Path) -> list[str]:

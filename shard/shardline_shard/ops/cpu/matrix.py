@@ -68,7 +68,7 @@ class Packer:
         return Matrix(kind, outputs, columns, weight.order is not None, words, memory)
 
     def _survey(self, values: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Return the scales and where each panel's strays start, if these bfloat16 values are worth packing in 12 bits."""
+        """Return the scales and where each panel's strays start, if these values are worth packing in 12 bits."""
         scales, counts = torch.empty(len(values), 1), torch.empty(len(values), 1, dtype=torch.int32)
         results = address(scales), address(counts, torch.int32)
         self._kernels.run(encode(Kernel.SURVEY, *rows(values, torch.bfloat16), *values.shape, *results))
@@ -80,4 +80,4 @@ class Packer:
         """Map `[outputs, groups]` to a new `[panels, groups, panel width]`."""
         width = self._kernels.panel_width
         padded = functional.pad(table, (0, 0, 0, -len(table) % width))
-        return padded.unflatten(0, (-1, width)).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+        return padded.reshape(-1, width, table.shape[1]).transpose(1, 2).clone(memory_format=torch.contiguous_format)

@@ -57,7 +57,8 @@ public:
                 const Index from = std::max(span * SPAN, first_key(q) / BLOCK * BLOCK);
                 const Index to = std::min((span + 1) * SPAN, end_key(q + count - 1));
                 if (from >= to) continue;
-                with_constant<TILE>(count, [&](auto r) { attend_tile<r>(q, {queries[q], queries.stride}, from, to, parts); });
+                with_constant<TILE>(count,
+                                    [&](auto r) { attend_tile<r>(q, {queries[q], queries.stride}, from, to, parts); });
                 for (Index r = 0; r < count; r++) merge(states[q + r], parts[r]);
             }
         }
@@ -73,7 +74,8 @@ public:
         }
         const float peak = std::max(old.peak, added.peak);
         const Floats a = exp(splat(old.peak - peak)), b = exp(splat(added.peak - peak));
-        for (Index i = 0; i < pages.width; i += LANES) store(state + i, multiply_add(load(state + i), a, load(part + i) * b));
+        for (Index i = 0; i < pages.width; i += LANES)
+            store(state + i, multiply_add(load(state + i), a, load(part + i) * b));
         old = {peak, old.total * a[0] + added.total * b[0]};
     }
 
@@ -105,7 +107,8 @@ private:
         }
         for (int r = 0; r < R; r++) softmax_of(parts[r]) = weigh(q + r, from, to, scores[r], weights[r]);
         Index column = 0;
-        for (; column + STRIDE <= pages.width; column += STRIDE) multiply_values<R, BREADTH>(weights[0], from, to, column, parts);
+        for (; column + STRIDE <= pages.width; column += STRIDE)
+            multiply_values<R, BREADTH>(weights[0], from, to, column, parts);
         for (; column < pages.width; column += LANES) multiply_values<R, 1>(weights[0], from, to, column, parts);
     }
 
@@ -136,8 +139,8 @@ private:
             }
         }
         const float scale = call.scale;
-        UNROLLED for (int r = 0; r < R; r++)
-            UNROLLED for (int v = 0; v < BREADTH; v++) store(scores + r * SPAN + v * LANES, sums[r][v] * scale);
+        UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int v = 0; v < BREADTH; v++)
+            store(scores + r * SPAN + v * LANES, sums[r][v] * scale);
     }
 
     void add_cap_and_biases(Index q, Index from, Index count, float* scores) const {
@@ -157,7 +160,8 @@ private:
         const int32_t first = std::clamp<Index>(first_key(q) - from, 0, count);
         const int32_t end = std::clamp<Index>(end_key(q) - from, 0, to - from);
         const Floats hidden = splat(-INFINITY);
-        for (int32_t i = 0; i < first; i += LANES) store(scores + i, lane_numbers() + i < first ? hidden : load(scores + i));
+        for (int32_t i = 0; i < first; i += LANES)
+            store(scores + i, lane_numbers() + i < first ? hidden : load(scores + i));
         for (int32_t i = end / LANES * LANES; i < count; i += LANES)
             store(scores + i, lane_numbers() + i < end ? load(scores + i) : hidden);
 
@@ -199,8 +203,8 @@ private:
         // The other half of a last pair may hold NaN, which a weight of 0 would not cancel.
         if constexpr (DEPTH == 2)
             if (whole < to) add(values_at(whole), weights + whole - from, [](Words pair) { return pair & 0xFFFF; });
-        UNROLLED for (int r = 0; r < R; r++)
-            UNROLLED for (int v = 0; v < V; v++) store(parts[r] + column + v * LANES, sums[r][v]);
+        UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int v = 0; v < V; v++)
+            store(parts[r] + column + v * LANES, sums[r][v]);
     }
 
     const Attend& call;
@@ -218,7 +222,8 @@ std::vector<Bundle> bundles_of(const Attend& call) {
         for (Index s = 0; s < call.sequences; s++) {
             const Index end = call.row_starts[s + 1];
             for (Index row = call.row_starts[s]; row < end; row += most_rows)
-                bundles.push_back({head, s, row, call.lengths[s] - (end - row), std::min(most_rows, end - row) * group});
+                bundles.push_back(
+                    {head, s, row, call.lengths[s] - (end - row), std::min(most_rows, end - row) * group});
         }
     }
     return bundles;
@@ -244,7 +249,9 @@ void attend_all(Pool& pool, const Attend& call) {
     }
     // Too few bundles to keep the threads busy: make each span a task.
     float* memory = scratch.take<float>(count * spans * queries * size);
-    const auto states = [&](Index b, Index span) { return Rows<float>{memory + (b * spans + span) * queries * size, size}; };
+    const auto states = [&](Index b, Index span) {
+        return Rows<float>{memory + (b * spans + span) * queries * size, size};
+    };
     pool.run(count * spans, [&](Index task) {
         const Index b = task / spans, span = task % spans;
         Attention<T>(call, bundles[b]).attend(span, span + 1, states(b, span));

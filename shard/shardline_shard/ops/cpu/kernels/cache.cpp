@@ -41,7 +41,8 @@ void execute(Pool& pool, const RotateAndStore& call) {
     const Index width = call.cache.width, kv_heads = call.cache.kv_heads;
     pool.for_rows(call.rows, (call.query_heads + 8 * kv_heads) * width, [&](Index row) {
         float* queries = call.qkv[row];
-        for (Index head = 0; head < call.query_heads; head++) rotate(call, row, queries + head * width, call.query_norm);
+        for (Index head = 0; head < call.query_heads; head++)
+            rotate(call, row, queries + head * width, call.query_norm);
         for (Index head = 0; head < kv_heads; head++) {
             float* key = queries + (call.query_heads + head) * width;
             rotate(call, row, key, call.key_norm);

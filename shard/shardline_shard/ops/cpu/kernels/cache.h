@@ -6,7 +6,8 @@
 constexpr int BLOCK = 16;  // positions
 
 // The cache is [blocks, kv heads] pages, and a page is its keys and then its values, each as the right-hand side of a
-// matrix product: keys [width / DEPTH, BLOCK, DEPTH], values [BLOCK / DEPTH, width, DEPTH]. Heads are padded with zeros.
+// matrix product: keys [width / DEPTH, BLOCK, DEPTH], values [BLOCK / DEPTH, width, DEPTH]. Heads are padded with
+// zeros.
 template <class T>
 struct Pages {
     static constexpr int DEPTH = Product<T>::DEPTH;

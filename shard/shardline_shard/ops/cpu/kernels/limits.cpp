@@ -28,7 +28,8 @@ void execute(Pool& pool, const ReadMemory& call) {
     constexpr Index PIECE = 4 << 20;
     pool.run(call.bytes / PIECE, [&](Index piece) {
         Words seen = {};
-        UNROLLED for (Index at = 0; at < PIECE; at += sizeof(Words)) seen |= read<Words>(call.data + piece * PIECE + at);
+        UNROLLED for (Index at = 0; at < PIECE; at += sizeof(Words)) seen |=
+            read<Words>(call.data + piece * PIECE + at);
         if (sum_of(Floats(seen)) == 1) sink = 0;
     });
 }

@@ -60,7 +60,7 @@ void multiply_panels(Pool& pool, const Linear& call, Index expanded_bytes, Expan
     // One tile streams its panel from memory, and several share the work of fetching the next. With next to no
     // arithmetic between its loads, the hardware prefetches best when it is left alone.
     const bool streaming = tiles.parts == 1 && expanded_bytes == bytes;
-    const bool unaided = streaming && LANES == 16 && call.rows <= 2;
+    const bool unaided = streaming && LANES == 16 && call.rows <= 2 && matrix.type != Type::BF12;
     const Index share = bytes / (tiles.parts / bands.parts), pace = unaided ? 0 : ceil_div(256 * share, expanded_bytes);
 
     pool.run(bands.parts * columns, [&](Index task) {
@@ -84,7 +84,8 @@ void multiply_panels(Pool& pool, const Linear& call, Index expanded_bytes, Expan
 
 template <class Kernel>
 void multiply_in_place(Pool& pool, const Linear& call) {
-    multiply_panels<Kernel>(pool, call, panel_bytes(call.matrix), [&](Index panel) { return panel_at(call.matrix, panel); });
+    multiply_panels<Kernel>(pool, call, panel_bytes(call.matrix),
+                            [&](Index panel) { return panel_at(call.matrix, panel); });
 }
 
 // Decoding in registers is free beside bfloat16 dot products. Where weights have to be widened to float32, several

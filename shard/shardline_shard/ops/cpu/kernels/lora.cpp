@@ -16,11 +16,12 @@ void project_down(Rows<float> reduced, Rows<const float> x, Rows<const T> down, 
             UNROLLED for (int j = 0; j < BREADTH; j++) {
                 prefetch(rows[j] + BREADTH * down.stride + i);
                 const Floats weights = load(rows[j] + i, count);
-                UNROLLED for (int r = 0; r < R; r++) sums[r][j] = multiply_add(weights, load(x[r] + i, count), sums[r][j]);
+                UNROLLED for (int r = 0; r < R; r++) sums[r][j] =
+                    multiply_add(weights, load(x[r] + i, count), sums[r][j]);
             }
         });
-        UNROLLED for (int r = 0; r < R; r++)
-            UNROLLED for (int j = 0; j < BREADTH; j++) reduced[r][first + j] = sum_of(sums[r][j]) * scale;
+        UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int j = 0; j < BREADTH; j++) reduced[r][first + j] =
+            sum_of(sums[r][j]) * scale;
     }
 }
 

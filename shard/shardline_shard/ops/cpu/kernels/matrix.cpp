@@ -24,13 +24,13 @@ struct PanelSource {
 
     template <class T>
     void copy_plain(char* to) const {
-        interleave<T>(to, outputs, inputs, padded, [*this](Index o, Index i) { return read<T>(rows[o] + i * sizeof(T)); });
+        interleave<T>(to, outputs, inputs, padded,
+                      [*this](Index o, Index i) { return read<T>(rows[o] + i * sizeof(T)); });
     }
 
     void copy_pairs(char* to) const {
-        interleave<uint32_t>(to, outputs, inputs / 2, padded / 2, [*this](Index o, Index i) {
-            return read<uint32_t>(rows[o] + 4 * i);
-        });
+        interleave<uint32_t>(to, outputs, inputs / 2, padded / 2,
+                             [*this](Index o, Index i) { return read<uint32_t>(rows[o] + 4 * i); });
         for (Index o = 0; inputs % 2 && o < outputs; o++)
             std::memcpy(to + (inputs / 2 * PANEL + o) * 4, rows[o] + 2 * (inputs - 1), 2);
     }
@@ -44,8 +44,8 @@ struct PanelSource {
             if (4 * i + 4 <= bytes) given = read<uint32_t>(rows[o] + 4 * i);
             else std::memcpy(&given, rows[o] + 4 * i, bytes - 4 * i);
             if (BITS == 8) given ^= 0x80808080;  // four-bit values arrive unsigned, and `zeros` allows for OFFSET
-            UNROLLED for (int j = 0; j < Format::INPUTS; j++)
-                word |= (given >> j * BITS & Format::FIELD) << Format::shift_of(j);
+            UNROLLED for (int j = 0; j < Format::INPUTS; j++) word |= (given >> j * BITS & Format::FIELD)
+                                                                      << Format::shift_of(j);
             return word;
         });
     }

@@ -65,17 +65,17 @@ struct Bf12 {
     static constexpr float STAND_IN = 0x1p-15f;
 
     static INLINE void encode(char* unit, const Words (&pairs)[4]) {
-        const Words last = pairs[3], top = (last & 0x80008000) >> 1 | (last & 0x07000700) << 3;
-        write(unit, (pairs[0] & ~SPARE) | (last << 11 & SPARE));
-        write(unit + VECTOR, (pairs[1] & ~SPARE) | (last << 7 & SPARE));
-        write(unit + 2 * VECTOR, (pairs[2] & ~SPARE) | top);
+        const Words last = pairs[3];
+        write(unit, (pairs[0] & ~SPARE) | (last << 4 & SPARE));
+        write(unit + VECTOR, (pairs[1] & ~SPARE) | (last << 8 & SPARE));
+        write(unit + 2 * VECTOR, (pairs[2] & ~SPARE) | (rotate_left<28>(last) & SPARE));
     }
 
     template <class Use>
     static INLINE void decode(const char* unit, Use use) {
         const Words a = read<Words>(unit), b = read<Words>(unit + VECTOR), c = read<Words>(unit + 2 * VECTOR);
         Bf16Pairs::use_pairs(0, (a & ~SPARE) | FIXED, (b & ~SPARE) | FIXED, use);
-        const Words last = (a & SPARE) >> 11 | (b & SPARE) >> 7 | (c >> 3 & 0x07000700) | (c << 1 & 0x80008000);
+        const Words last = (a & SPARE) >> 4 | (b & SPARE) >> 8 | rotate_left<4>(c & SPARE);
         Bf16Pairs::use_pairs(1, (c & ~SPARE) | FIXED, last | FIXED, use);
     }
 };

@@ -21,7 +21,8 @@ INLINE void for_lanes(uint32_t lanes, Index first, Visit visit) {
 
 Index best_token(const float* logits, Index size, float peak) {
     for (Index i = 0; i < size; i += LANES)
-        if (const uint32_t lanes = lanes_at_least(load(logits + i, size - i, NAN), splat(peak))) return i + __builtin_ctz(lanes);
+        if (const uint32_t lanes = lanes_at_least(load(logits + i, size - i, NAN), splat(peak)))
+            return i + __builtin_ctz(lanes);
     return 0;
 }
 
@@ -36,8 +37,8 @@ void apply_mask(float* logits, Index size, const uint32_t* allowed) {
 float weight_up_to(const float* badness, const float* weights, Index size, float limit) {
     Floats sums[2] = {};
     for (Index i = 0; i < size; i += 2 * LANES)
-        UNROLLED for (int v = 0; v < 2; v++)
-            sums[v] += load(badness + i + v * LANES) <= limit ? load(weights + i + v * LANES) : Floats{};
+        UNROLLED for (int v = 0; v < 2; v++) sums[v] +=
+            load(badness + i + v * LANES) <= limit ? load(weights + i + v * LANES) : Floats{};
     return sum_of(sums[0] + sums[1]);
 }
 
@@ -112,7 +113,8 @@ void apply_filters(const Sample& call, Index row) {
         keep_least_bad(logits, size, below_best, probability, [&](float total) { return p * total; });
     if (const float p = call.typical_p[row]; p > 0 && p < 1) {
         const float mean = mean_logit(logits, size);
-        keep_least_bad(logits, size, [&](Floats x) { return abs(x - mean); }, probability, [&](float total) { return p * total; });
+        keep_least_bad(
+            logits, size, [&](Floats x) { return abs(x - mean); }, probability, [&](float total) { return p * total; });
     }
 }
 
@@ -144,7 +146,9 @@ Index noisy_best(const float* logits, Index size, const uint32_t* keys) {
 
 // Fill `ids` with the best `n` tokens, best first, and return how many are possible.
 Index best_tokens(const float* logits, Index size, int32_t* ids, Index n) {
-    const auto better = [&](int32_t a, int32_t b) { return logits[a] > logits[b] || (logits[a] == logits[b] && a < b); };
+    const auto better = [&](int32_t a, int32_t b) {
+        return logits[a] > logits[b] || (logits[a] == logits[b] && a < b);
+    };
     Index found = 0;
     float bar = -FLT_MAX;
     for_vectors(size, [&](Index i, int count) INLINED {
@@ -175,9 +179,8 @@ void execute(Pool& pool, const Sample& call) {
             call.out[row] = best_token(logits, size, peak);
             return;
         }
-        for_vectors(size, [&](Index i, int count) INLINED {
-            store(logits + i, (load(logits + i, count) - peak) / temperature, count);
-        });
+        for_vectors(size, [&](Index i, int count)
+                              INLINED { store(logits + i, (load(logits + i, count) - peak) / temperature, count); });
         apply_filters(call, row);
         call.out[row] = noisy_best(logits, size, call.keys[row]);
     });

@@ -20,6 +20,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))  // for lambdas
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 using Index = int64_t;
 
@@ -136,6 +137,15 @@ INLINE Ints multiply_add(Words weights, Words x, Ints sum) {
 INLINE Floats multiply_add(Words a, Words b, Floats sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 #endif
 
+template <int BITS>
+INLINE Words rotate_left(Words x) {
+#if defined(USE_AVX512)
+    return Words(_mm512_rol_epi32(__m512i(x), BITS));
+#else
+    return x << BITS | x >> (32 - BITS);
+#endif
+}
+
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
 
@@ -184,7 +194,9 @@ INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, LANE...>) {
 template <int DISTANCE = LANES / 2, class Combine>
 INLINE float reduce(Floats x, Combine combine) {
     if constexpr (DISTANCE == 0) return x[0];
-    else return reduce<DISTANCE / 2>(combine(x, swap_lanes<DISTANCE>(x, std::make_integer_sequence<int, LANES>{})), combine);
+    else
+        return reduce<DISTANCE / 2>(combine(x, swap_lanes<DISTANCE>(x, std::make_integer_sequence<int, LANES>{})),
+                                    combine);
 }
 
 INLINE float sum_of(Floats x) {

@@ -51,7 +51,7 @@ struct FloatKernel {
         Lookahead lookahead = tile.lookahead;
         const Factor* x = reinterpret_cast<const Factor*>(tile.x);
         for (Index chunks = padded_inputs(tile.matrix) / CHUNK; chunks--; x += (R - 1) * CHUNK) {
-            _Pragma("GCC unroll 1") for (const Factor* end = x + CHUNK; x < end; x += Format::INPUTS) {
+            ROLLED for (const Factor* end = x + CHUNK; x < end; x += Format::INPUTS) {
                 lookahead.advance<Format::BYTES>();
                 Format::decode(unit, [&](int step, auto left, auto right) INLINED {
                     UNROLLED for (int r = 0; r < R; r++) {
@@ -70,13 +70,16 @@ struct FloatKernel {
     static void restore(const Tile& tile, Index rows) {
         const Matrix& matrix = tile.matrix;
         const float* scales = matrix.scales + tile.panel * PANEL;
-        for (Index i = 0; i < rows * PANEL; i += LANES) store(tile.sums + i, load(tile.sums + i) * load(scales + i % PANEL));
+        for (Index i = 0; i < rows * PANEL; i += LANES)
+            store(tile.sums + i, load(tile.sums + i) * load(scales + i % PANEL));
         for (Index i = matrix.stray_starts[tile.panel]; i < matrix.stray_starts[tile.panel + 1]; i++) {
             const Stray stray = matrix.strays[i];
             const float missing = stray.value - Bf12::STAND_IN * scales[stray.column];
-            const Factor* x = reinterpret_cast<const Factor*>(tile.x) + stray.input / CHUNK * rows * CHUNK + stray.input % CHUNK;
+            const Factor* x =
+                reinterpret_cast<const Factor*>(tile.x) + stray.input / CHUNK * rows * CHUNK + stray.input % CHUNK;
             for (Index r = 0; r < rows; r++, x += CHUNK) {
-                if constexpr (Math::DEPTH == 2) tile.sums[r * PANEL + stray.column] += missing * bits_as<float>(x->bits << 16);
+                if constexpr (Math::DEPTH == 2)
+                    tile.sums[r * PANEL + stray.column] += missing * bits_as<float>(x->bits << 16);
                 else tile.sums[r * PANEL + stray.column] += missing * *x;
             }
         }
@@ -167,8 +170,8 @@ struct IntegerKernel {
             }
         }
         const float* scales = matrix.scales + tile.panel * PANEL;
-        UNROLLED for (int i = 0; i < 2 * R; i++)
-            store(tile.sums + i * LANES, GROUPED ? sums[i / 2][i % 2] : sums[i / 2][i % 2] * load(scales + i % 2 * LANES));
+        UNROLLED for (int i = 0; i < 2 * R; i++) store(
+            tile.sums + i * LANES, GROUPED ? sums[i / 2][i % 2] : sums[i / 2][i % 2] * load(scales + i % 2 * LANES));
     }
 
     static void run(const Tile& tile, Index rows) {
