@@ -128,7 +128,7 @@ class Shards:
             if own.max_loaded_adapters:
                 from shardline_shard.lora import Adapters
 
-                self.adapters[rank] = Adapters(model, ops, groups[rank], own)
+                self.adapters[rank] = Adapters(model, ops, own)
             return Assembly(own, model, ops, groups[rank]).engine(blocks, FreeRows())
 
         groups = [Group()] if ranks == 1 else list(self._threads.map(join, range(ranks)))

@@ -13,7 +13,6 @@ from shardline_shard.lora_files import Update, read_adapter
 from shardline_shard.models.interface import Model
 from shardline_shard.models.layers import Part
 from shardline_shard.ops.interface import LoraBank, Ops
-from shardline_shard.parallel import Group
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +28,7 @@ class Adapters:
     where they divide the inputs, its columns of `down` and all of `up`, and the layer's own all-reduce adds them up.
     """
 
-    def __init__(self, model: Model, ops: Ops[Any, Any], group: Group, settings: ShardSettings) -> None:
+    def __init__(self, model: Model, ops: Ops[Any, Any], settings: ShardSettings) -> None:
         self._slots, self._max_rank, self._dtype = settings.max_loaded_adapters, settings.max_lora_rank, ops.dtype
         self._targets: list[Target] = []
         count = sum(len(linear.parts) for linear in model.linears)

@@ -29,7 +29,7 @@ def load(settings: ShardSettings, secret: str | None) -> tuple[GenerateService, 
     if settings.max_loaded_adapters:
         from shardline_shard.lora import Adapters
 
-        load_adapter = Adapters(model, ops, group, settings).load
+        load_adapter = Adapters(model, ops, settings).load
     assembly = Assembly(settings, model, ops, group)
     logger.info("Warming up model")
     engine = start_engine(assembly)

@@ -135,7 +135,9 @@ def host_room(assembly: Assembly) -> int:
     settings, capacity = assembly.settings, assembly.capacity(0)
     assembly.group.gather_text("")  # wait until the weights of every rank count as used
     logits = 3 * 4 * assembly.model.facts.vocab_size * warmup.most_samples(capacity.sequences, capacity.drafts)
-    return int(HOST_SHARE * (available_memory() - HOST_RESERVE - logits) / settings.local_world_size)
+    banks = [bank for linear in assembly.model.linears for _, bank in linear.lora]
+    adapters = sum(bank.down[1:].nbytes + bank.up[1:].nbytes for bank in banks)  # untouched, so not yet counted as used
+    return int(HOST_SHARE * (available_memory() - HOST_RESERVE - logits) / settings.local_world_size) - adapters
 
 
 def gpu_room(assembly: Assembly) -> int:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from shardline_common.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard import startup, warmup
+from shardline_shard.lora import Adapters
 from shardline_shard.models import load_model
 from shardline_shard.ops import cpu, select
 from shardline_shard.parallel import Group
@@ -44,6 +45,17 @@ def test_the_cache_takes_most_of_free_memory_and_touches_none_of_it(checkpoint, 
 
     assert 2500 * MIB < engine.runner.capacity.blocks * assembly.ops.block_size * BLOCK_BYTES < 4096 * MIB
     assert psutil.Process().memory_info().rss - before < 100 * MIB
+
+
+def test_adapter_slots_come_out_of_the_caches_memory(checkpoint, monkeypatch):
+    monkeypatch.setattr(startup, "available_memory", lambda: 4096 * MIB)
+    assembly = assemble(checkpoint, max_loaded_adapters=3, max_lora_rank=8)
+    without = startup.host_room(assembly)
+
+    Adapters(assembly.model, assembly.ops, assembly.settings)
+
+    widths = sum(sum(part.shape) for linear in assembly.model.linears for part in linear.parts)
+    assert without - startup.host_room(assembly) == 3 * 8 * widths * 4 > 0
 
 
 def test_too_little_memory_is_one_clear_message(checkpoint, monkeypatch):
