@@ -15,7 +15,7 @@ from benchmarks.race import peers, report
 from benchmarks.race.bounds import bounds
 from benchmarks.race.models import TITLES, Size, model_path
 from benchmarks.race.report import Heat
-from benchmarks.race.work import WORK, Client, stream_gap
+from benchmarks.race.work import WORK, Client, stream_gap, warm_up
 from shardline_shard.ops.cpu import CpuOps, usable_cores
 from shardline_shard.ops.select import device_name
 from tests.server import launch
@@ -56,7 +56,7 @@ async def take_turns(heat: Heat, urls: dict[str, str], names: list[str], args: a
     async with aiohttp.ClientSession(timeout=timeout, connector=connector) as http:
         clients = {server: Client(http, url, args.seed) for server, url in urls.items()}
         for client in clients.values():
-            await client.seconds(client.words(64), new_tokens=8)
+            await warm_up(client, names)
         for work in names:
             runs: dict[str, list[float]] = {server: [] for server in clients}
             for _ in range(args.rounds):
@@ -113,7 +113,8 @@ def main() -> None:
     intro = (
         f"On {machine}, which read {limits.bandwidth / 1e9:.0f} GB/s and peak at "
         f"{2 * limits.multiply_adds['bfloat16'] / 1e9:.0f} GFLOP/s on 16-bit weights and "
-        f"{2 * limits.multiply_adds['int8'] / 1e9:.0f} on int8. Medians of {args.rounds} round{'s' * (args.rounds > 1)}."
+        f"{2 * limits.multiply_adds['int8'] / 1e9:.0f} on int8. "
+        + (f"Medians of {args.rounds} rounds." if args.rounds > 1 else "One round.")
     )
     print(intro, end="\n\n", flush=True)
     heats = [Heat(name, bounds={} if args.against else bounds(size, limits, name)) for name in precisions]

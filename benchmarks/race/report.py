@@ -74,7 +74,7 @@ def plot(heats: list[Heat], title: str) -> None:
             bars = axes.bar(offsets, heights, width, label=server, color=next(colours[server.split()[0]]))
             axes.bar_label(bars, [f"{speed:.0f}" for speed in speeds], fontsize=7)
         axes.set_xticks(range(len(heat.speeds)), list(heat.speeds))
-        axes.set(title=heat.title, ylabel="Relative to the best peer (labels: tokens/s)")
+        axes.set(title=heat.title, ylabel="Relative to the best peer\n(labels: tokens/s)")
         axes.label_outer()
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=len(heat.servers), frameon=False, fontsize=8)

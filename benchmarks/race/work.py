@@ -26,6 +26,7 @@ PERSON = {
     "additionalProperties": False,
 }
 PEOPLE = {"type": "array", "items": PERSON, "minItems": 10}  # too long to end within the answer
+AS_PEOPLE = {"type": "json_schema", "json_schema": {"name": "people", "schema": PEOPLE}}
 
 
 class Client:
@@ -93,9 +94,14 @@ async def edit(client: Client) -> float:
 
 async def schema(client: Client) -> float:
     """`crowd`, with every answer held to a JSON schema."""
-    return await crowd(
-        client, response_format={"type": "json_schema", "json_schema": {"name": "people", "schema": PEOPLE}}
-    )
+    return await crowd(client, response_format=AS_PEOPLE)
+
+
+async def warm_up(client: Client, names: list[str]) -> None:
+    """Pay what a server pays only once: its buffers for a full step, and loading the vocabulary for grammars."""
+    await client.seconds(client.words(512), new_tokens=8)
+    if "schema" in names:
+        await client.seconds(client.words(8), new_tokens=8, response_format=AS_PEOPLE)
 
 
 async def stream_gap(client: Client) -> tuple[float, float]:
