@@ -15,7 +15,7 @@ from benchmarks.race import peers, report
 from benchmarks.race.bounds import bounds
 from benchmarks.race.models import TITLES, Size, model_path
 from benchmarks.race.report import Heat
-from benchmarks.race.work import WORK, Client, stream_gap, warm_up
+from benchmarks.race.work import WORK, Client, schema_costs, stream_gap, warm_up
 from shardline_shard.ops.cpu import CpuOps, usable_cores
 from shardline_shard.ops.select import device_name
 from tests.server import launch
@@ -70,10 +70,12 @@ async def take_turns(heat: Heat, urls: dict[str, str], names: list[str], args: a
                 f"While 2,048 tokens were prefilled, the longest gap in another stream was {gap:.2f} s, "
                 f"{gap / first_token:.0%} of that prompt's {first_token:.1f} s to its first token."
             )
-    if {"crowd", "schema"} <= set(names):
-        for server in urls:
-            cost = heat.speeds["crowd"][server] / heat.speeds["schema"][server] - 1
-            heat.notes.append(f"With {server}, the schema changes the time per token by {cost:+.1%}.")
+        if args.against and not args.only:
+            costs = await schema_costs(clients["shardline"], args.rounds)
+            heat.notes.append(
+                f"A JSON schema changed the time per token of `crowd` by {statistics.median(costs):+.1%}: the median "
+                f"of back-to-back pairs, which ranged from {min(costs):+.1%} to {max(costs):+.1%}."
+            )
 
 
 def run_heat(heat: Heat, rivals: list[peers.Peer], args: argparse.Namespace) -> None:

@@ -92,16 +92,11 @@ async def edit(client: Client) -> float:
     return made / (time.perf_counter() - start)
 
 
-async def schema(client: Client) -> float:
-    """`crowd`, with every answer held to a JSON schema."""
-    return await crowd(client, response_format=AS_PEOPLE)
-
-
-async def warm_up(client: Client, names: list[str]) -> None:
-    """Pay what a server pays only once: its buffers for a full step, and loading the vocabulary for grammars."""
-    await client.seconds(client.words(512), new_tokens=8)
-    if "schema" in names:
-        await client.seconds(client.words(8), new_tokens=8, response_format=AS_PEOPLE)
+async def schema_costs(client: Client, pairs: int) -> list[float]:
+    """Return the share of time that a JSON schema adds to `crowd`. Runs are paired, as speed drifts by more than it."""
+    schema = {"type": "json_schema", "json_schema": {"name": "people", "schema": PEOPLE}}
+    await client.seconds(client.words(1), new_tokens=1, response_format=schema)  # a server's first grammar sets up
+    return [await crowd(client) / await crowd(client, response_format=schema) - 1 for _ in range(pairs)]
 
 
 async def stream_gap(client: Client) -> tuple[float, float]:
@@ -119,5 +114,5 @@ async def stream_gap(client: Client) -> tuple[float, float]:
 
 TYPOS = Path(__file__).with_name("typos.txt").read_text()
 WORK: dict[str, Callable[[Client], Awaitable[float]]] = {
-    work.__name__: work for work in (solo, crowd, long, warm, copy, edit, schema)
+    work.__name__: work for work in (solo, crowd, long, warm, copy, edit)
 }
