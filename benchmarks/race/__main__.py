@@ -15,7 +15,7 @@ from benchmarks.race import peers, report
 from benchmarks.race.bounds import bounds
 from benchmarks.race.models import TITLES, Size, model_path
 from benchmarks.race.report import Heat
-from benchmarks.race.work import WORK, Client, schema_costs, stream_gap, warm_up
+from benchmarks.race.work import WORK, Client, schema_costs, stream_gap
 from shardline_shard.ops.cpu import CpuOps, usable_cores
 from shardline_shard.ops.select import device_name
 from tests.server import launch
@@ -56,7 +56,7 @@ async def take_turns(heat: Heat, urls: dict[str, str], names: list[str], args: a
     async with aiohttp.ClientSession(timeout=timeout, connector=connector) as http:
         clients = {server: Client(http, url, args.seed) for server, url in urls.items()}
         for client in clients.values():
-            await warm_up(client, names)
+            await client.seconds(client.words(512), new_tokens=8)  # allocates the buffers of a full step
         for work in names:
             runs: dict[str, list[float]] = {server: [] for server in clients}
             for _ in range(args.rounds):

@@ -94,9 +94,8 @@ async def edit(client: Client) -> float:
 
 async def schema_costs(client: Client, pairs: int) -> list[float]:
     """Return the share of time that a JSON schema adds to `crowd`. Runs are paired, as speed drifts by more than it."""
-    schema = {"type": "json_schema", "json_schema": {"name": "people", "schema": PEOPLE}}
-    await client.seconds(client.words(1), new_tokens=1, response_format=schema)  # a server's first grammar sets up
-    return [await crowd(client) / await crowd(client, response_format=schema) - 1 for _ in range(pairs)]
+    await client.seconds(client.words(8), new_tokens=8, response_format=AS_PEOPLE)  # loads the grammars' vocabulary
+    return [await crowd(client) / await crowd(client, response_format=AS_PEOPLE) - 1 for _ in range(pairs)]
 
 
 async def stream_gap(client: Client) -> tuple[float, float]:
