@@ -5,6 +5,7 @@ import asyncio
 import shlex
 import statistics
 import time
+from collections import deque
 from contextlib import ExitStack
 
 import aiohttp
@@ -59,9 +60,11 @@ async def take_turns(heat: Heat, urls: dict[str, str], names: list[str], args: a
             await client.seconds(client.words(512), new_tokens=8)  # allocates the buffers of a full step
         for work in names:
             runs: dict[str, list[float]] = {server: [] for server in clients}
+            order = deque(clients)
             for _ in range(args.rounds):
-                for server, client in clients.items():
-                    runs[server].append(await WORK[work](client))
+                for server in order:
+                    runs[server].append(await WORK[work](clients[server]))
+                order.rotate(-1)  # so that no server always goes first
             heat.speeds[work] = {server: statistics.median(speeds) for server, speeds in runs.items()}
             print(*([heat.header()] if work == names[0] else []), heat.row(work), sep="\n", flush=True)
         if heat.bounds and not args.only:
