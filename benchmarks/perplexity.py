@@ -1,4 +1,4 @@
-"""What `--quantize int8` costs in perplexity, through the server: `python -m benchmarks.perplexity`.
+"""What 16-bit and int8 arithmetic cost against float32, through the server: `python -m benchmarks.perplexity`.
 
 The text is the Python language reference that comes with the interpreter, in passages spread evenly over it.
 """
@@ -17,6 +17,7 @@ from tests.server import launch
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PASSAGE_CHARACTERS = 3000
 TARGET = 0.01
+PRECISIONS = {"float32": ["--dtype", "float32"], "as stored": [], "int8": ["--quantize", "int8"]}
 
 
 def passages(text: str, count: int) -> list[str]:
@@ -43,14 +44,17 @@ def main() -> None:
     text = options.text.read_text() if options.text else "\n".join(dict.fromkeys(topics.values()))
     texts = passages(text, options.passages)
 
-    stored, int8 = logprobs(options.model, texts), logprobs(options.model, texts, "--quantize", "int8")
+    runs = {name: logprobs(options.model, texts, *flags) for name, flags in PRECISIONS.items()}
+    exact, stored, int8 = runs.values()
 
     losses = [before - after for before, after in zip(stored, int8, strict=True)]
     rise, error = math.expm1(statistics.fmean(losses)), statistics.stdev(losses) / math.sqrt(len(losses))
     source = options.text or f"the language reference of Python {platform.python_version()}"
-    print(f"{options.model} on {len(losses):,} tokens of {source}\n\n| Weights | Perplexity |\n|---|---|")
-    for name, values in {"as stored": stored, "int8": int8}.items():
-        print(f"| {name} | {math.exp(-statistics.fmean(values)):.3f} |")
+    print(f"{options.model} on {len(losses):,} tokens of {source}\n")
+    print("| Precision | Perplexity | Mean distance of a logprob from float32's |\n|---|--:|--:|")
+    for name, values in runs.items():
+        distance = statistics.fmean(abs(value - wanted) for value, wanted in zip(values, exact, strict=True))
+        print(f"| {name} | {math.exp(-statistics.fmean(values)):.4f} | {distance:.4f} |")
     print(f"\nint8 changes it by {rise:+.2%}, with a standard error of {error:.2%}.")
     if rise >= TARGET:
         raise SystemExit(f"Above the target of {TARGET:.0%}.")

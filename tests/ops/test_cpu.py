@@ -33,8 +33,34 @@ def test_linear(instruction_set, dtype):
     for rows, outputs, inputs in [(1, 64, 64), (0, 8, 8), (5, 1, 7), (13, 101, 333), (70, 96, 960)]:
         weight = cases.weight("plain", outputs, inputs)
         weight = replace(weight, values=weight.values.to(dtype))
-        x = torch.randn(rows, inputs + 3).bfloat16().float()[:, 1:-2]  # no kernel has to round these
-        close(ops.linear(x, ops.pack(weight)), reference.linear(x, reference.pack(weight)))
+        x = torch.randn(rows, inputs + 3).bfloat16().float()[:, 1:-2]  # only integer products round these
+        tolerance = 2e-3 if (instruction_set, dtype) == ("avx2", torch.bfloat16) else 2e-5
+        close(ops.linear(x, ops.pack(weight)), reference.linear(x, reference.pack(weight)), tolerance)
+
+
+@pytest.mark.parametrize("outliers", [1, 1000])
+def test_bfloat16_products_err_less_than_rounding_the_activations_would(instruction_set, outliers):
+    ops, values, x = CpuOps(torch.bfloat16, 2, instruction_set), torch.randn(200, 960).bfloat16(), torch.randn(20, 960)
+    x[:, ::300] *= outliers
+    exact = x.double() @ values.double().T
+
+    error = (ops.linear(x, ops.pack(Weight(values))) - exact).norm()
+
+    rounding = (x.bfloat16().double() @ values.double().T - exact).norm()
+    assert error < rounding * (1.01 if instruction_set == "avx512_bf16" else 0.2)
+
+
+@pytest.mark.parametrize("kind", ["plain", "int8"])
+def test_the_largest_sums_do_not_overflow_and_a_nan_is_kept(instruction_set, kind):
+    ops, signs = CpuOps(torch.bfloat16, 1, instruction_set), torch.tensor([[1.0], [-1.0]]).expand(2, 512)
+    plain, int8 = Weight((signs * 255).bfloat16()), Weight((signs * 127).to(torch.int8), scales=torch.ones(2, 1))
+    weight, x = plain if kind == "plain" else int8, torch.full((2, 512), 255.0)
+    x[1, 70] = torch.nan
+
+    out = ops.linear(x, ops.pack(weight))
+
+    close(out[0], 255 * weight.values.float().sum(1), 1e-3)
+    assert out[1].isnan().all()
 
 
 @pytest.mark.parametrize("kind", cases.QUANTIZED)
@@ -59,13 +85,22 @@ def test_twelve_bits_lose_nothing(instruction_set):
     ops, values = CpuOps(torch.bfloat16, 2, instruction_set), torch.randn(70, 1001)
     values *= 2.0 ** torch.randint(-30, 30, (70, 1))
     values[3], values[5, 7], values[6, 1000], values[7, 0] = 0, 0, 1e-30, -1e-25
+    values[8, :6] = values[8].abs().max().log2().floor().exp2() * torch.tensor([1, -1, 1, -1, 1.01, -1.01]) / 2**15
     values = values.bfloat16()
     packed = ops.pack(Weight(values))
 
     assert packed.type is Type.BF12
     assert packed.nbytes < 0.76 * 96 * 1024 * 2
     assert torch.equal(ops.embed(ints(range(70)), packed), values.float())
-    assert torch.equal(ops.linear(torch.eye(1001), packed).T[8:], values.float()[8:])
+    errors = (ops.linear(torch.eye(1001), packed).T - values).abs() / values.abs().amax(dim=1, keepdim=True)
+    assert errors[8:].max() <= (2**-15 * 1.01 if instruction_set == "avx2" else 0)
+
+
+def test_a_weight_that_dwarfs_its_row_does_not_coarsen_the_others(instruction_set):
+    ops, values = CpuOps(torch.bfloat16, 1, instruction_set), torch.randn(64, 1024).bfloat16()
+    values[0, 0], x = 1000, torch.randn(3, 1024).bfloat16().float()
+    x[:, 0] = 0
+    close(ops.linear(x, ops.pack(Weight(values))), x @ values.float().T, 1e-4)
 
 
 @pytest.mark.parametrize("spoiler", [0.0, torch.inf])

@@ -29,6 +29,8 @@ class Pages:
 
 @dataclass(slots=True)
 class _Recording:
+    source: Callable[[], Tensor]
+    """Kept for the inputs that it holds, of which the calls have only addresses."""
     calls: list[bytes] = field(default_factory=list)
     written: list[Tensor] = field(default_factory=list)
     """Results outside the shared buffers, which must live as long as the calls that write them."""
@@ -193,7 +195,7 @@ class CpuOps:
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Nothing is computed while recording. A buffer is free again as soon as `run` drops it, as it would be if
         the calls ran at once, and all recordings draw on the same buffers."""
-        recording = self._caller.recording = _Recording()
+        recording = self._caller.recording = _Recording(run)
         try:
             result = run()
         finally:

@@ -25,7 +25,7 @@ INLINE void with_type(Type type, Visit visit) {
     }
 }
 
-// A weight too small for BF12; see matrix.h.
+// A weight too small for BF12; see bf12.h.
 struct Stray {
     uint32_t input : 27, column : 5;
     float value;

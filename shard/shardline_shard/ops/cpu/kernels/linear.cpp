@@ -47,9 +47,9 @@ void finish(const Linear& call, const Tile& tile, Index first_row, Index rows, I
     }
 }
 
-// `expand(panel)` returns the panel as `Kernel` reads it: where it lies, or a decoded copy of `expanded_bytes`.
-template <class Kernel, class Expand>
-void multiply_panels(Pool& pool, const Linear& call, Index expanded_bytes, Expand expand) {
+// `run(tile, rows, role)` multiplies one tile.
+template <class Kernel, class Run>
+void multiply_panels(Pool& pool, const Linear& call, Run run) {
     const Matrix& matrix = call.matrix;
     const Split tiles{call.rows, ceil_div(call.rows, Kernel::ROWS)};
     const char* prepared = prepare_rows<Kernel>(pool, call, tiles);
@@ -59,63 +59,53 @@ void multiply_panels(Pool& pool, const Linear& call, Index expanded_bytes, Expan
 
     // One tile streams its panel from memory, and several share the work of fetching the next. With next to no
     // arithmetic between its loads, the hardware prefetches best when it is left alone.
-    const bool streaming = tiles.parts == 1 && expanded_bytes == bytes;
+    const bool streaming = tiles.parts == 1;
     const bool unaided = streaming && LANES == 16 && call.rows <= 2 && matrix.type != Type::BF12;
-    const Index share = bytes / (tiles.parts / bands.parts), pace = unaided ? 0 : ceil_div(256 * share, expanded_bytes);
+    const Index sharers = tiles.parts / bands.parts, share = bytes / sharers,
+                pace = unaided ? 0 : ceil_div(256, sharers);
 
     pool.run(bands.parts * columns, [&](Index task) {
         alignas(64) float sums[Kernel::ROWS * PANEL];
+        static thread_local Scratch scratch;
+        char* const decoded = scratch.take<char>(padded_inputs(matrix) * PANEL * sizeof(float));
         const Index band = task / columns, column = task % columns;
+        const Index first_tile = bands.start(band), end_tile = bands.start(band + 1);
         for (Index panel = column; panel < panels; panel += columns) {
-            const char* weights = expand(panel);
             const char* ahead = panel_at(matrix, panel + columns < panels ? panel + columns : column + 1);
-            if (streaming) ahead = unaided ? weights : weights + STREAM_LEAD;
-            for (Index t = bands.start(band), end = bands.start(band + 1); t < end; t++, ahead += share) {
-                const Index first = tiles.start(t), rows = tiles.start(t + 1) - first;
+            if (streaming) ahead = panel_at(matrix, panel) + (unaided ? 0 : STREAM_LEAD);
+            for (Index t = first_tile, first = tiles.start(t); t < end_tile; t++, ahead += share) {
+                const Index rows = tiles.start(t + 1) - first;
                 for (Index r = first; r < first + rows; r++)
                     for (int half : {0, LANES}) __builtin_prefetch(call.out[r] + column * PANEL + half, 1);
-                const Tile tile{matrix, panel, weights, prepared + first * row_bytes, {ahead, pace}, sums};
-                Kernel::run(tile, rows);
+                const Tile tile{matrix, panel, prepared + first * row_bytes, {ahead, pace}, decoded, sums};
+                run(tile, rows, streaming ? Role::ALONE : t == first_tile ? Role::FIRST : Role::LATER);
                 finish(call, tile, first, rows, column * PANEL, panel != column);
+                first += rows;
             }
         }
     });
 }
 
+// The bits are the same in every role.
 template <class Kernel>
-void multiply_in_place(Pool& pool, const Linear& call) {
-    multiply_panels<Kernel>(pool, call, panel_bytes(call.matrix),
-                            [&](Index panel) { return panel_at(call.matrix, panel); });
-}
-
-// Decoding in registers is free beside bfloat16 dot products. Where weights have to be widened to float32, several
-// tiles are better off sharing one decoded copy of each panel. The bits are the same.
-template <class Format>
-void multiply_narrow(Pool& pool, const Linear& call) {
-    if (Format::Math::DEPTH == 2 || call.rows <= TILE) return multiply_in_place<FloatKernel<Format>>(pool, call);
-    const Index bytes = padded_inputs(call.matrix) * PANEL * sizeof(float);
-    multiply_panels<FloatKernel<Plain<float>>>(pool, call, bytes, [&](Index panel) {
-        static thread_local Scratch scratch;
-        char* const decoded = scratch.take<char>(bytes);
-        const char* unit = panel_at(call.matrix, panel);
-        for (char* to = decoded; to < decoded + bytes; unit += Format::BYTES) {
-            Format::decode(unit, [&](int, auto left, auto right) INLINED {
-                write(to, left);
-                write(to + VECTOR, right);
-                to += 2 * VECTOR;
-            });
+void multiply(Pool& pool, const Linear& call) {
+    multiply_panels<Kernel>(pool, call, [](const Tile& tile, Index rows, Role role) {
+        if constexpr (Kernel::WIDENS) {
+            if (role == Role::FIRST) return Kernel::template run<Role::FIRST>(tile, rows);
+            if (role == Role::LATER) return Kernel::template run<Role::LATER>(tile, rows);
         }
-        return decoded;
+        Kernel::template run<Role::ALONE>(tile, rows);
     });
 }
 
 void multiply_dequantized(Pool& pool, const Linear& call) {
-    const Index floats = padded_inputs(call.matrix) * PANEL;
-    multiply_panels<FloatKernel<Plain<float>>>(pool, call, floats * sizeof(float), [&](Index panel) {
-        static thread_local Scratch scratch;
-        float* weights = scratch.take<float>(floats);
-        for (int half : {0, 1}) unpack(call.matrix, panel, half, weights + half * LANES, PANEL);
-        return reinterpret_cast<const char*>(weights);
+    using Kernel = FloatKernel<Plain<float>>;
+    multiply_panels<Kernel>(pool, call, [](Tile tile, Index rows, Role role) {
+        if (role == Role::ALONE) tile.lookahead = {panel_at(tile.matrix, tile.panel + 1), 256};
+        tile.lookahead.pace = ceil_div(tile.lookahead.pace * bits_of(tile.matrix.type), 32);
+        for (int half = 0; role != Role::LATER && half < 2; half++)
+            unpack(tile.matrix, tile.panel, half, reinterpret_cast<float*>(tile.decoded) + half * LANES, PANEL);
+        Kernel::run<Role::LATER>(tile, rows);
     });
 }
 
@@ -126,15 +116,19 @@ void execute(Pool& pool, const Linear& call) {
     const Matrix& matrix = call.matrix;
     if (call.rows == 0) return;
     switch (matrix.type) {
-        case Type::F32: return multiply_in_place<FloatKernel<Plain<float>>>(pool, call);
-        case Type::F16: return multiply_narrow<Plain<Half>>(pool, call);
-        case Type::BF16: return multiply_narrow<Bf16Pairs>(pool, call);
-        case Type::BF12: return multiply_narrow<Bf12>(pool, call);
+        case Type::F32: return multiply<FloatKernel<Plain<float>>>(pool, call);
+        case Type::F16: return multiply<FloatKernel<Plain<Half>>>(pool, call);
+        case Type::BF16: return multiply<FloatKernel<Bf16Pairs>>(pool, call);
+#if defined(USE_AVX2)
+        case Type::BF12: return multiply<IntegerKernel<Bf12Levels, false>>(pool, call);
+#else
+        case Type::BF12: return multiply<FloatKernel<Bf12>>(pool, call);
+#endif
         default: break;
     }
     const bool whole_groups = matrix.groups == 1 || matrix.inputs / matrix.groups % 32 == 0;
     if (matrix.type == Type::E4M3 || matrix.exact || !whole_groups) return multiply_dequantized(pool, call);
-    if (matrix.type == Type::INT4) return multiply_in_place<IntegerKernel<4, true>>(pool, call);
-    if (matrix.groups > 1 || matrix.zeros) return multiply_in_place<IntegerKernel<8, true>>(pool, call);
-    multiply_in_place<IntegerKernel<8, false>>(pool, call);
+    if (matrix.type == Type::INT4) return multiply<IntegerKernel<Integers<4>, true>>(pool, call);
+    if (matrix.groups > 1 || matrix.zeros) return multiply<IntegerKernel<Integers<8>, true>>(pool, call);
+    multiply<IntegerKernel<Integers<8>, false>>(pool, call);
 }

@@ -1,5 +1,5 @@
 // Packing weights into panels, and reading them back.
-#include "matrix.h"
+#include "bf12.h"
 
 namespace {
 
@@ -60,13 +60,13 @@ void pack_bf12(const Matrix& matrix, Index panel, const PanelSource& source) {
     // Divide the weights of one input, given as floats, by their scales, and return them as bfloat16 in the high half.
     const auto rescale = [&](Words bits, Index input, int half) INLINED {
         const Floats scale = load(matrix.scales + panel * PANEL + half * LANES);
-        const Floats least = max(scale * Bf12::STAND_IN, splat(0x1p-126f)), size = abs(Floats(bits));
-        const uint32_t small = ~lanes_at_least(size, least) & lanes_at_least(scale, splat(0x1p-126f));
+        const Floats least = max(scale * -BF12_STAND_IN, splat(0x1p-126f)), size = abs(Floats(bits));
+        const uint32_t small = lanes_at_least(least, size) & lanes_at_least(scale, splat(0x1p-126f));
         for (uint32_t lanes = input < matrix.inputs ? small : 0; lanes; lanes &= lanes - 1) {
             const int lane = __builtin_ctz(lanes);
             *stray++ = {uint32_t(input), uint32_t(half * LANES + lane), Floats(bits)[lane]};
         }
-        return size >= least ? bits - Words(scale) + Words(splat(1.0f)) : Words(splat(Bf12::STAND_IN));
+        return size > least ? bits - Words(scale) + Words(splat(1.0f)) : Words(splat(BF12_STAND_IN));
     };
 
     for (Index unit = 0; unit < source.padded / Bf12::INPUTS; unit++) {
@@ -138,7 +138,7 @@ void unpack(const Matrix& matrix, Index panel, int half, float* out, Index strid
 }
 
 // Find each output's BF12 scale and count its strays. The scale is 0 for a row of zeros, and infinite if a weight is
-// not finite.
+// not finite or dwarfs the others.
 template <>
 void execute(Pool& pool, const Survey& call) {
     pool.for_rows(call.outputs, call.inputs, [&](Index output) {
@@ -146,10 +146,14 @@ void execute(Pool& pool, const Survey& call) {
         int16_t largest = 0;
         for (Index i = 0; i < call.inputs; i++) largest = std::max<int16_t>(largest, row[i] & 0x7FFF);
         const int exponent = largest ? std::max(exponent_of(largest), 1) : 0;
-        const int16_t least = largest ? least_exponent(exponent) << 7 : 0;
+        const int16_t least = largest ? least_exponent(exponent) << 7 : -1;
         int32_t strays = 0;
-        for (Index i = 0; i < call.inputs; i++) strays += int16_t(row[i] & 0x7FFF) < least;
-        call.scales[output] = bits_as<float>(exponent << 23);
+        for (Index i = 0; i < call.inputs; i++) strays += int16_t(row[i] & 0x7FFF) <= least;
+        Floats sizes = {};
+        for_vectors(call.inputs, [&](Index i, int count)
+                                     INLINED { sizes += abs(load(reinterpret_cast<const Bf16*>(row) + i, count)); });
+        const bool dwarfs = bits_as<float>(largest << 16) > Bf12::MOST_SPREAD * sum_of(sizes) / call.inputs;
+        call.scales[output] = dwarfs ? INFINITY : bits_as<float>(exponent << 23);
         call.strays[output] = strays;
     });
 }

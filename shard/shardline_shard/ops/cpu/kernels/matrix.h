@@ -24,13 +24,12 @@ INLINE char* panel_at(const Matrix& matrix, Index panel) { return matrix.panels 
 template <class T>
 struct Plain {
     using Math = Product<float>;
-    static constexpr int INPUTS = 2, BYTES = 2 * PANEL * sizeof(T);
+    static constexpr int INPUTS = 2, BYTES = INPUTS * PANEL * sizeof(T);
 
     template <class Use>
     static INLINE void decode(const char* unit, Use use) {
         const T* values = reinterpret_cast<const T*>(unit);
-        use(0, load(values), load(values + LANES));
-        use(1, load(values + PANEL), load(values + PANEL + LANES));
+        UNROLLED for (int i = 0; i < INPUTS; i++) use(i, load(values + i * PANEL), load(values + i * PANEL + LANES));
     }
 };
 
@@ -55,36 +54,12 @@ struct Bf16Pairs {
     }
 };
 
-// bfloat16 without loss in 12 bits. Divided by a power of two, its scale, nearly every weight of an output lies in
-// [2^-15, 2), where the top four bits of the exponent are 0111. Three vectors of pairs carry a fourth in those bits.
-// The one weight in thousands that is smaller is stored as STAND_IN, and listed as a `Stray`.
-struct Bf12 {
-    using Math = Product<Bf16>;
-    static constexpr int INPUTS = 4, BYTES = 3 * VECTOR;
-    static constexpr uint32_t SPARE = 0x78007800, FIXED = 0x38003800;
-    static constexpr float STAND_IN = 0x1p-15f;
-
-    static INLINE void encode(char* unit, const Words (&pairs)[4]) {
-        const Words last = pairs[3];
-        write(unit, (pairs[0] & ~SPARE) | (last << 4 & SPARE));
-        write(unit + VECTOR, (pairs[1] & ~SPARE) | (last << 8 & SPARE));
-        write(unit + 2 * VECTOR, (pairs[2] & ~SPARE) | (rotate_left<28>(last) & SPARE));
-    }
-
-    template <class Use>
-    static INLINE void decode(const char* unit, Use use) {
-        const Words a = read<Words>(unit), b = read<Words>(unit + VECTOR), c = read<Words>(unit + 2 * VECTOR);
-        Bf16Pairs::use_pairs(0, (a & ~SPARE) | FIXED, (b & ~SPARE) | FIXED, use);
-        const Words last = (a & SPARE) >> 4 | (b & SPARE) >> 8 | rotate_left<4>(c & SPARE);
-        Bf16Pairs::use_pairs(1, (c & ~SPARE) | FIXED, last | FIXED, use);
-    }
-};
-
 // [inputs / INPUTS, PANEL] of words, which hold unsigned integers: the values plus OFFSET. A shift and a mask leave
 // INTEGER_DEPTH consecutive inputs in the fields that an integer multiply-add reads.
 template <int BITS>
 struct Integers {
-    static constexpr int INPUTS = 32 / BITS, BYTES = 2 * VECTOR, OFFSET = 1 << (BITS - 1);
+    static constexpr int INPUTS = 32 / BITS, BYTES = 2 * VECTOR, OFFSET = 1 << (BITS - 1), LARGEST = OFFSET;
+    static constexpr float STEP = 1;
     static constexpr uint32_t FIELD = (1 << BITS) - 1, FIELDS = FIELD * (INTEGER_DEPTH == 4 ? 0x01010101 : 0x00010001);
 
     static constexpr int shift_of(int input) {
@@ -96,6 +71,18 @@ struct Integers {
         const Words left = read<Words>(unit), right = read<Words>(unit + VECTOR);
         UNROLLED for (int step = 0; step < INPUTS / INTEGER_DEPTH; step++)
             use(step, left >> step * BITS & FIELDS, right >> step * BITS & FIELDS);
+    }
+};
+
+// The operands that another format's `decode` gave, end to end. A step covers DEPTH inputs.
+template <class Operand, int DEPTH>
+struct Decoded {
+    static constexpr int STEPS = 4, INPUTS = STEPS * DEPTH, BYTES = STEPS * 2 * VECTOR;
+
+    template <class Use>
+    static INLINE void decode(const char* unit, Use use) {
+        UNROLLED for (int step = 0; step < STEPS; step++)
+            use(step, read<Operand>(unit + 2 * step * VECTOR), read<Operand>(unit + (2 * step + 1) * VECTOR));
     }
 };
 

@@ -1,4 +1,4 @@
-// The vector abstraction. Everything that differs between instruction sets is in this file.
+// The vector abstraction. All that differs between instruction sets is here, but for one layout in bf12.h.
 //
 // The build forbids the compiler to fuse or reorder floating-point operations, so an expression rounds the same way
 // wherever it is inlined. Batch invariance rests on that.
@@ -37,8 +37,10 @@ constexpr int LANES = 4, REGISTERS = 16;
 // How many bfloat16 values, and how many integers, one lane multiplies at a time.
 #if defined(USE_DOT_PRODUCTS)
 constexpr int BF16_DEPTH = 2, INTEGER_DEPTH = 4;
+#define UNROLLED_IF_DOTS UNROLLED
 #else
 constexpr int BF16_DEPTH = 1, INTEGER_DEPTH = 2;
+#define UNROLLED_IF_DOTS ROLLED  // an integer tile would overflow the cache of decoded instructions
 #endif
 
 template <class T>

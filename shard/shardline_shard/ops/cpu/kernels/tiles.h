@@ -4,18 +4,19 @@
 // that were rounded with no regard to other rows. So its bits do not depend on the batch.
 #pragma once
 
-#include "matrix.h"
+#include "bf12.h"
 
 constexpr int TILE = REGISTERS == 32 ? 12 : 6;  // rows
 
 // Addresses to prefetch while a tile runs, at a steady pace so that memory is never idle and never swamped.
 struct Lookahead {
     const char* next;
-    Index pace;  // bytes to advance for every 256 that the tile reads
+    Index pace;  // bytes to advance for every 256 stored bytes that the tile goes through
 
-    template <int BYTES>
+    // One prefetch for every APART lines of the BYTES.
+    template <int BYTES, int APART>
     INLINE void advance() {
-        UNROLLED for (int line = 0; line < BYTES / 64 + (BYTES % 64 > 0); line++) prefetch(next + (pace * line >> 2));
+        UNROLLED for (int line = 0; line * 64 < BYTES; line += APART) prefetch(next + (pace * line >> 2));
         next += (pace * BYTES + 255) >> 8;
     }
 };
@@ -23,10 +24,45 @@ struct Lookahead {
 struct Tile {
     const Matrix& matrix;
     Index panel;
-    const char* weights;
     const char* x;
     Lookahead lookahead;
-    float* sums;  // [rows, PANEL]
+    char* decoded;  // room for the panel's operands, if tiles share them
+    float* sums;    // [rows, PANEL]
+};
+
+// Where decoding costs more than a load, the first tile to use a panel leaves its operands for the others.
+enum class Role { ALONE, FIRST, LATER };
+
+// Goes through a panel unit by unit, as the tile's role requires.
+template <class Stored, class Shared, Role ROLE>
+class Reader {
+    using Format = std::conditional_t<ROLE == Role::LATER, Shared, Stored>;
+    const char* unit;
+    char* decoded;
+    Lookahead lookahead;
+
+public:
+    static constexpr int INPUTS = Format::INPUTS;
+
+    INLINE explicit Reader(const Tile& tile)
+        : unit(ROLE == Role::LATER ? tile.decoded : panel_at(tile.matrix, tile.panel)),
+          decoded(tile.decoded),
+          lookahead(tile.lookahead) {}
+
+    template <class Use>
+    INLINE void next(Use use) {
+        // A later tile is one of two at least, so its share of the next panel takes half the prefetches.
+        lookahead.advance<Stored::BYTES * INPUTS / Stored::INPUTS, ROLE == Role::LATER ? 2 : 1>();
+        Format::decode(unit, [&](int step, auto left, auto right) INLINED {
+            if constexpr (ROLE == Role::FIRST) {
+                write(decoded, left);
+                write(decoded + VECTOR, right);
+                decoded += 2 * VECTOR;
+            }
+            use(step, left, right);
+        });
+        unit += Format::BYTES;
+    }
 };
 
 // Products of floats or of bfloat16 pairs. A tile's activations are [chunks, rows, CHUNK].
@@ -35,6 +71,7 @@ struct FloatKernel {
     using Math = typename Format::Math;
     using Factor = typename Math::Factor;
     static constexpr int ROWS = TILE, CHUNK = 64 / sizeof(Factor);
+    static constexpr bool WIDENS = Math::DEPTH == 1 && !std::is_same_v<Format, Plain<float>>;
 
     static Index row_bytes(Index inputs) { return inputs * sizeof(Factor); }
 
@@ -44,23 +81,20 @@ struct FloatKernel {
             store(to + i / CHUNK * rows * CHUNK + i % CHUNK, load(x + i, inputs - i));
     }
 
-    template <int R>
+    template <int R, Role ROLE>
     static __attribute__((noinline)) void multiply(const Tile& tile) {
         Floats sums[R][2] = {};
-        const char* unit = tile.weights;
-        Lookahead lookahead = tile.lookahead;
+        Reader<Format, Decoded<Floats, 1>, ROLE> reader(tile);
         const Factor* x = reinterpret_cast<const Factor*>(tile.x);
         for (Index chunks = padded_inputs(tile.matrix) / CHUNK; chunks--; x += (R - 1) * CHUNK) {
-            ROLLED for (const Factor* end = x + CHUNK; x < end; x += Format::INPUTS) {
-                lookahead.advance<Format::BYTES>();
-                Format::decode(unit, [&](int step, auto left, auto right) INLINED {
+            ROLLED for (const Factor* end = x + CHUNK; x < end; x += reader.INPUTS) {
+                reader.next([&](int step, auto left, auto right) INLINED {
                     UNROLLED for (int r = 0; r < R; r++) {
                         const auto factor = Math::broadcast(x + r * CHUNK + step * Math::DEPTH);
                         sums[r][0] = multiply_add(left, factor, sums[r][0]);
                         sums[r][1] = multiply_add(right, factor, sums[r][1]);
                     }
                 });
-                unit += Format::BYTES;
             }
         }
         UNROLLED for (int i = 0; i < 2 * R; i++) store(tile.sums + i * LANES, sums[i / 2][i % 2]);
@@ -74,7 +108,7 @@ struct FloatKernel {
             store(tile.sums + i, load(tile.sums + i) * load(scales + i % PANEL));
         for (Index i = matrix.stray_starts[tile.panel]; i < matrix.stray_starts[tile.panel + 1]; i++) {
             const Stray stray = matrix.strays[i];
-            const float missing = stray.value - Bf12::STAND_IN * scales[stray.column];
+            const float missing = stray.value - BF12_STAND_IN * scales[stray.column];
             const Factor* x =
                 reinterpret_cast<const Factor*>(tile.x) + stray.input / CHUNK * rows * CHUNK + stray.input % CHUNK;
             for (Index r = 0; r < rows; r++, x += CHUNK) {
@@ -85,25 +119,27 @@ struct FloatKernel {
         }
     }
 
+    template <Role ROLE>
     static void run(const Tile& tile, Index rows) {
         const Matrix& matrix = tile.matrix;
         if (matrix.type == Type::BF12) {
             for (int line : {0, 8}) prefetch(matrix.strays + matrix.stray_starts[tile.panel] + line);
             for (int half : {0, LANES}) prefetch(matrix.scales + tile.panel * PANEL + half);
         }
-        with_constant<ROWS>(rows, [&](auto r) { multiply<r>(tile); });
+        with_constant<ROWS>(rows, [&](auto r) { multiply<r, ROLE>(tile); });
         if (matrix.type == Type::BF12) restore(tile, rows);
     }
 };
 
 // Integer products. Activations get a scale for every GROUP inputs, so that an outlier coarsens only its neighbours.
 // GROUPED weights have their own scales and zeros along the inputs; the others have one scale per output.
-template <int BITS, bool GROUPED>
+template <class Format, bool GROUPED>
 struct IntegerKernel {
-    using Format = Integers<BITS>;
     using Level = std::conditional_t<INTEGER_DEPTH == 4, int8_t, int16_t>;
     static constexpr int ROWS = REGISTERS == 32 ? 6 : 5, GROUP = GROUPED || INTEGER_DEPTH == 4 ? 32 : 64;
     static constexpr float TOP = INTEGER_DEPTH == 4 ? 127 : 32767;
+    static constexpr float TOP_SUM = 0x1p31f / Format::LARGEST - GROUP;  // of a group's sizes, so that no dot overflows
+    static constexpr bool WIDENS = INTEGER_DEPTH == 2;
 
     struct Group {  // a tile's activations are [groups, rows] of these
         Level levels[GROUP];
@@ -116,12 +152,15 @@ struct IntegerKernel {
     static void prepare(char* tile, Index rows, Index row, const float* x, Index inputs) {
         Group* group = reinterpret_cast<Group*>(tile) + row;
         for (Index first = 0; first < round_up(inputs, PADDING); first += GROUP, group += rows) {
-            Floats values[GROUP / LANES], largest = {}, total = {};
+            Floats values[GROUP / LANES], largest = {}, sizes = {}, total = {};
             UNROLLED for (int v = 0; v < GROUP / LANES; v++) {
                 values[v] = load(x + first + v * LANES, inputs - first - v * LANES);
                 largest = max(largest, abs(values[v]));
+                sizes += abs(values[v]);
             }
-            const float size = std::max(max_of(largest), 1e-30f), inverse = TOP / size;
+            // The sum comes first, since it keeps a NaN.
+            const float step = std::max({sum_of(sizes) * (1 / TOP_SUM), max_of(largest) * (1 / TOP), 1e-30f});
+            const float inverse = 1 / step;
             UNROLLED for (int v = 0; v < GROUP / LANES; v++) {
                 const Ints levels = nearest_ints(values[v] * inverse);
                 write(group->levels + v * LANES, __builtin_convertvector(levels, Vector<Level>));
@@ -129,16 +168,15 @@ struct IntegerKernel {
             }
             const float sum = sum_of(total);
             group->start = -Format::OFFSET * int32_t(sum);
-            group->scale = size * (1 / TOP);
+            group->scale = step * Format::STEP;
             group->sum = sum * group->scale;
         }
     }
 
-    template <int R>
+    template <int R, Role ROLE>
     static __attribute__((noinline)) void multiply(const Tile& tile) {
         const Matrix& matrix = tile.matrix;
-        const char* unit = tile.weights;
-        Lookahead lookahead = tile.lookahead;
+        Reader<Format, Decoded<Words, INTEGER_DEPTH>, ROLE> reader(tile);
         const Group* x = reinterpret_cast<const Group*>(tile.x);
         Floats sums[R][2] = {};
         const Index spans = ceil_div(matrix.inputs / matrix.groups, GROUP);
@@ -147,10 +185,9 @@ struct IntegerKernel {
             const float* zeros = matrix.zeros ? matrix.zeros + at * PANEL : nullptr;
             for (Index span = 0; span < spans; span++, x += R) {
                 Ints dots[R][2];
-                UNROLLED for (int r = 0; r < R; r++) dots[r][0] = dots[r][1] = splat(x[r].start);
-                UNROLLED for (int i = 0; i < GROUP; i += Format::INPUTS, unit += Format::BYTES) {
-                    lookahead.advance<Format::BYTES>();
-                    Format::decode(unit, [&](int step, Words left, Words right) INLINED {
+                UNROLLED for (int r = 0; r < R; r++) dots[r][0] = dots[r][1] = splat(Format::OFFSET ? x[r].start : 0);
+                UNROLLED_IF_DOTS for (int i = 0; i < GROUP; i += reader.INPUTS) {
+                    reader.next([&](int step, Words left, Words right) INLINED {
                         UNROLLED for (int r = 0; r < R; r++) {
                             const Words levels = splat(read<uint32_t>(x[r].levels + i + step * INTEGER_DEPTH));
                             dots[r][0] = multiply_add(left, levels, dots[r][0]);
@@ -174,8 +211,9 @@ struct IntegerKernel {
             tile.sums + i * LANES, GROUPED ? sums[i / 2][i % 2] : sums[i / 2][i % 2] * load(scales + i % 2 * LANES));
     }
 
+    template <Role ROLE>
     static void run(const Tile& tile, Index rows) {
         for (int half : {0, LANES}) prefetch(tile.matrix.scales + tile.panel * tile.matrix.groups * PANEL + half);
-        with_constant<ROWS>(rows, [&](auto r) { multiply<r>(tile); });
+        with_constant<ROWS>(rows, [&](auto r) { multiply<r, ROLE>(tile); });
     }
 };
