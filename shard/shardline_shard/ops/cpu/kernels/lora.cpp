@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr int ROWS = REGISTERS == 32 ? 4 : 2, BREADTH = 4;
+constexpr int ROWS = REGISTERS == 32 ? 4 : 3, BREADTH = 4;
 
 // reduced[r][j] = scale * (x[r] . down[j]), BREADTH ranks at a time.
 template <class T, int R>
