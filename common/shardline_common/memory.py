@@ -1,5 +1,6 @@
 """How much memory this process can still take, inside a container as well."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -14,6 +15,12 @@ _VERSION_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_f
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that neither the machine nor any cgroup above this process would refuse."""
     return min([psutil.virtual_memory().available, *_room_in_cgroups(root)])
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes that loading a model leaves in its heap, unless it is asked."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:

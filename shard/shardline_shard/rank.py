@@ -10,6 +10,7 @@ import torch
 
 from shardline_common import lifeline
 from shardline_common.errors import LaunchError
+from shardline_common.memory import return_freed_memory
 from shardline_common.settings import ShardSettings
 from shardline_shard.models import checkpoint_dtype, load_model
 from shardline_shard.ops.select import select_device, select_dtype, select_ops
@@ -31,6 +32,7 @@ def load(settings: ShardSettings, secret: str | None) -> tuple[GenerateService, 
 
         load_adapter = Adapters(model, ops, settings).load
     assembly = Assembly(settings, model, ops, group)
+    return_freed_memory()
     logger.info("Warming up model")
     engine = start_engine(assembly)
     return GenerateService(engine, describe(engine, settings.max_loaded_adapters), load_adapter, secret), assembly
