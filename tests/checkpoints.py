@@ -141,7 +141,8 @@ def auto_class(config: Any) -> Any:
 def stock_model(path: Path, attention: str | None = "eager", **overrides: Any) -> Any:
     """Load a checkpoint as transformers runs it, in float32. Only its eager attention applies soft caps."""
     config = transformers.AutoConfig.from_pretrained(path, **overrides)
-    return auto_class(config).from_pretrained(path, config=config, dtype=torch.float32, attn_implementation=attention)
+    options = {"dtype": torch.float32, "attn_implementation": attention, "use_kernels": False}
+    return auto_class(config).from_pretrained(path, config=config, **options)
 
 
 def edit_config(path: Path, *removed: str, **changed: Any) -> Path:

@@ -77,6 +77,7 @@ def load(loader: Loader, config: Any, max_positions: int | None) -> Any:
     transformers.logging.disable_progress_bar()
     remote = {"trust_remote_code": loader.settings.trust_remote_code}
     options = {"config": config, "dtype": loader.ops.dtype, "attn_implementation": "eager", "output_loading_info": True}
+    options["use_kernels"] = False  # transformers would fetch compiled code from the Hub
     for section in ("quantization_config", "compression_config"):
         vars(config).pop(section, None)
     with LOADING:
