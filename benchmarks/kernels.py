@@ -34,6 +34,7 @@ def linears(ops: CpuOps, quantized: bool) -> Iterator[Case]:
     weights = [weight(*shape) for shape in MATRICES]
     packed = [ops.pack(weight) for _ in range(LAYERS) for weight in weights]
     kind = "int8" if quantized else "bfloat16"
+    peak = "int8" if ops.instruction_set == "avx2" else kind
 
     def run(x: Tensor) -> Tensor:
         for matrix in packed:
@@ -45,7 +46,7 @@ def linears(ops: CpuOps, quantized: bool) -> Iterator[Case]:
     for rows in (1, 2, 4, 8, 12, 16, 32, 256):
         replay = ops.capture(partial(run, torch.randn(rows, INNER)))
         products = rows * sum(matrix.outputs * matrix.inputs for matrix in packed)
-        yield Case(f"linear, {kind}, {rows} rows", replay, sum(matrix.nbytes for matrix in packed), products, kind)
+        yield Case(f"linear, {kind}, {rows} rows", replay, sum(matrix.nbytes for matrix in packed), products, peak)
 
 
 def attention(ops: CpuOps) -> Iterator[Case]:

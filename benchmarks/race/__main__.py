@@ -117,12 +117,12 @@ def main() -> None:
     machine = f"{ops.threads} cores of {device_name(ops.device)} ({ops.instruction_set})"
     intro = (
         f"On {machine}, which read {limits.bandwidth / 1e9:.0f} GB/s and peak at "
-        f"{2 * limits.multiply_adds['bfloat16'] / 1e9:.0f} GFLOP/s on 16-bit weights and "
-        f"{2 * limits.multiply_adds['int8'] / 1e9:.0f} on int8. "
+        f"{2 * limits.multiply_adds['bfloat16'] / 1e9:.0f} GFLOP/s on floats and "
+        f"{2 * limits.multiply_adds['int8'] / 1e9:.0f} on integers. "
         + (f"Medians of {args.rounds} rounds." if args.rounds > 1 else "One round.")
     )
     print(intro, end="\n\n", flush=True)
-    heats = [Heat(name, bounds={} if args.against else bounds(size, limits, name)) for name in precisions]
+    heats = [Heat(n, bounds={} if args.against else bounds(size, limits, n, ops.instruction_set)) for n in precisions]
     for heat in heats:
         run_heat(heat, rivals[heat.title], args)
     if args.write:

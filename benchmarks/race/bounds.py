@@ -5,9 +5,11 @@ from benchmarks.race.models import Size
 from benchmarks.race.work import CROWD
 
 
-def bounds(size: Size, limits: Limits, precision: str) -> dict[str, float]:
+def bounds(size: Size, limits: Limits, precision: str, instruction_set: str) -> dict[str, float]:
     """A step takes as long as its reading or its arithmetic, whichever is slower, and nothing else takes any time."""
-    weight_bytes, kind = (1, "int8") if precision == "int8" else (1.5, "bfloat16")
+    weight_bytes = 1 if precision == "int8" else 1.5
+    # On AVX2 both kinds of weight are multiplied as 16-bit integers.
+    kind = "int8" if precision == "int8" or instruction_set == "avx2" else "bfloat16"
 
     def step(rows: int, sampled: int, keys_per_row: float, keys_read: float) -> float:
         linear = (rows * size.layer_weights + sampled * size.head_weights) / limits.multiply_adds[kind]
