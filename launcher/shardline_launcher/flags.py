@@ -104,7 +104,7 @@ class HardwareFlags:
     kv_cache_dtype: str = flag(
         _SHARD.kv_cache_dtype, OneOf(("auto", "fp8_e4m3fn", "fp8_e5m2")), "The type of the KV cache on a GPU."
     )
-    cuda_graphs: list[int] = flag(_SHARD.cuda_graphs, values.graph_sizes, "Batch sizes to capture; 0 captures none.")
+    cuda_graphs: list[int] = flag(_SHARD.cuda_graphs, values.graph_sizes, "Row counts to capture; 0 captures none.")
     cuda_memory_fraction: float = flag(_SHARD.cuda_memory_fraction, values.fraction, "The share of each GPU to use.")
 
 

@@ -5,8 +5,10 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +17,7 @@ from shardline_shard.models.interface import Model, Source
 from shardline_shard.ops.interface import Ops
 from shardline_shard.sequence import Chunk
 from shardline_shard.staging import Shape, Staging
+from shardline_shard.transfer import upload
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,7 +32,7 @@ class Capacity:
     blocks: int
     cache_dtype: torch.dtype
     buckets: tuple[int, ...] = ()
-    """The ascending row counts that are recorded. Decode and verification steps are padded to the next one."""
+    """The ascending row counts that are recorded. A step is padded to the next one."""
 
 
 class Runner:
@@ -72,12 +75,17 @@ class Runner:
         self.staged_ns = time.perf_counter_ns()
         if padded is None:
             return self.model.forward(self._staging.batch(shape, embeddings), self._cache)
-        return self._recording(padded)()[: shape.rows]
+        hidden = self._recording(padded)()
+        if shape.outputs == shape.rows:
+            return hidden[: shape.rows]
+        ends = zip(chunks, accumulate(len(chunk.token_ids) for chunk in chunks), strict=True)
+        wanted = np.concatenate([np.arange(end - chunk.outputs, end) for chunk, end in ends])
+        return hidden[upload(wanted, self.ops.device)]
 
     def record_all(self, idle: Chunk, adapters: bool) -> None:
         """Record every shape now and not at its first use. `idle` is one row whose result nobody needs."""
         for rows in reversed(self._buckets):  # the smaller then fit in the memory of the largest
-            for max_rows in {1, min(rows, 1 + self.capacity.drafts)}:
+            for max_rows in self._lengths(rows):
                 for with_adapters in {False, adapters}:
                     shape = Shape(rows, rows, max_rows, rows, with_adapters)
                     self._staging.write([idle], shape)
@@ -85,11 +93,14 @@ class Runner:
 
     def _bucket(self, shape: Shape) -> Shape | None:
         index = bisect_left(self._buckets, shape.rows)
-        longest = 1 + self.capacity.drafts
-        if shape.outputs < shape.rows or shape.max_rows > longest or index == len(self._buckets):
+        if index == len(self._buckets):
             return None
         rows = self._buckets[index]
-        return Shape(rows, rows, 1 if shape.max_rows == 1 else min(rows, longest), rows, shape.adapters)
+        return Shape(rows, rows, min(n for n in self._lengths(rows) if n >= shape.max_rows), rows, shape.adapters)
+
+    def _lengths(self, rows: int) -> set[int]:
+        """The most rows of a sequence in each recording: of decodes, of drafts, and of steps with short prompts."""
+        return {1, min(rows, 1 + self.capacity.drafts), rows}
 
     def _recording(self, shape: Shape) -> Callable[[], Tensor]:
         if shape not in self._recordings:
