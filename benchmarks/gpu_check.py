@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.engine import Engine
 from shardline_shard.models import load_model
 from shardline_shard.ops.select import device_name, select_device, select_dtype
+from shardline_shard.overlap import run_overlapped
 from shardline_shard.parallel import Group
 from shardline_shard.startup import Assembly, start_engine
 
@@ -101,7 +103,7 @@ def transformers_speed(model: Any, workload: Workload) -> float:
 
 
 def decode_seconds(engine: Engine, workload: Workload) -> float:
-    """Read the prompts, then time the engine's steps: staging, forward pass, sampling and the reply."""
+    """Read the prompts, then time the engine's steps as a shard runs them, with staging, sampling and the reply."""
     ids = range(workload.batch)
     blocks = -(-(workload.prompt + workload.tokens) // engine.runner.ops.block_size)
     if blocks * workload.batch > engine.runner.capacity.blocks:
@@ -113,7 +115,7 @@ def decode_seconds(engine: Engine, workload: Workload) -> float:
         engine.step(pb.StepRequest(admit=[admit], grants=[grant]))
     step = pb.StepRequest(grants=[pb.Grant(request_id=index, max_rows=1) for index in ids])
     started = time.perf_counter()
-    replies = [engine.step(step) for _ in range(workload.tokens)]
+    replies = list(run_overlapped(engine, repeat(step, workload.tokens)))
     seconds = time.perf_counter() - started
     engine.step(pb.StepRequest(release=ids))
     generations = [generation for reply in replies for generation in reply.generations]

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from llguidance import LLMatcher
 
 if not torch.cuda.is_available():
     pytest.skip("there is no GPU", allow_module_level=True)
@@ -14,10 +15,12 @@ from shardline_shard.ops.cuda import TritonOps, checks, verify
 from shardline_shard.ops.interface import Norm
 from shardline_shard.ops.reference import ReferenceOps
 from tests.adapters import tiny_adapter
-from tests.checkpoints import NATIVE, tiny_checkpoint
+from tests.checkpoints import EOS, NATIVE, tiny_checkpoint
 from tests.harness import Shards, reference_ops, request
 from tests.ops.cuda_cases import BF16, CASES, E4M3, F16, F32, attention, matrix
-from tests.server import launch
+from tests.server import free_port, launch
+from tests.speculators import constant_medusa, nearby_model
+from tests.vision import encoded, image_prompt, markup, picture, tiny_vision_checkpoint
 
 pytestmark = pytest.mark.timeout(900)  # every variant is compiled at its first use
 
@@ -29,8 +32,9 @@ LARGE_CASES = {
     ),
     "one long decode": attention((8, 1, 128), [(1, 20000)]),
     "drafts on an fp8 cache": attention((8, 2, 128), [(16, 3000), (5, 900)], cache_dtype=E4M3, window=1024),
-    "int8": matrix(torch.int8, (1024, 4096), [1, 33, 300]),
-    "int4": matrix(torch.uint8, (1024, 4096), [1, 33, 300], groups=32, extras=True),
+    "one row": matrix(None, (1022, 14336), [1], extras=True),
+    "int8": matrix(torch.int8, (1024, 4096), [1, 7, 20, 33, 300]),
+    "int4": matrix(torch.uint8, (1024, 4096), [1, 7, 20, 33, 300], groups=32, extras=True),
     "sampling": partial(checks.check_sampling, vocabulary=151936, masked=True),
 }
 
@@ -83,13 +87,34 @@ def assert_same(answers, expected):
         assert answer.logprobs == pytest.approx(wanted.logprobs, abs=2e-3)
 
 
-@pytest.mark.parametrize("family", NATIVE)
+@pytest.mark.parametrize("family", [*NATIVE, "granite", "gpt_neox", "qwen2_moe"])
 def test_graphs_and_drafts_give_the_tokens_of_the_cpu(tmp_path, family):
     path = tiny_checkpoint(family, tmp_path)
     with Shards(path, make_ops=gpu_ops, speculate=3) as gpu, Shards(path, make_ops=reference_ops) as cpu:
         answers = gpu.generate(requests_for(family), chunk=64)
         assert_same(answers, cpu.generate(requests_for(family)))
     assert answers[0].drafts_accepted, "no draft was accepted, so verification was not tested"
+
+
+@pytest.mark.parametrize("speculator", ["draft_model_path", "medusa_path"])
+def test_other_speculators_under_a_grammar_give_the_tokens_of_the_cpu(tmp_path, speculator):
+    path = tiny_checkpoint("llama", tmp_path / "model")
+    make = nearby_model if speculator == "draft_model_path" else partial(constant_medusa, token=7)
+    settings = {"speculate": 3, speculator: str(make(path, tmp_path / "speculator"))}
+    grammar = LLMatcher.grammar_from_regex("[ -~]{14}")
+    requests = [*requests_for("llama"), request([9, 8], 20, eos=[EOS], grammar=grammar, repetition_penalty=1.3)]
+    with Shards(path, make_ops=gpu_ops, **settings) as gpu, Shards(path, make_ops=reference_ops) as cpu:
+        answers = gpu.generate(requests)
+        assert_same(answers, cpu.generate(requests))
+    assert any(answer.drafts_accepted for answer in answers), "no draft was accepted, so verification was not tested"
+
+
+def test_an_image_gives_the_tokens_of_the_cpu(tmp_path):
+    path = tiny_vision_checkpoint(tmp_path)
+    prompt = image_prompt(path, f"{markup(encoded(picture()))}What is it?")
+    requests = [request(prompt.token_ids, images=prompt.images)]
+    with Shards(path, make_ops=gpu_ops) as gpu, Shards(path, make_ops=reference_ops) as cpu:
+        assert_same(gpu.generate(requests, chunk=8), cpu.generate(requests))
 
 
 def test_adapters_on_int8_weights_give_the_tokens_of_the_cpu(tmp_path):
@@ -103,8 +128,11 @@ def test_adapters_on_int8_weights_give_the_tokens_of_the_cpu(tmp_path):
     assert_same(*answers)
 
 
-def served_ids(path, *flags):
-    with launch(path, "--dtype", "float32", "--max-batch-total-tokens", 8192, *flags) as server:
+SERVER_FLAGS = ("--dtype", "float32", "--max-batch-total-tokens", 8192)
+
+
+def served_ids(path, *flags, env=None):
+    with launch(path, *SERVER_FLAGS, *flags, env=env) as server:
         generate = partial(server.generate, max_new_tokens=32)
         with ThreadPoolExecutor(3) as clients:
             replies = list(clients.map(generate, ["tick tock " * 20, "A", "The ferry leaves at"]))
@@ -123,6 +151,18 @@ def test_the_server_gives_the_tokens_of_the_cpu(llama, ranks):
         pytest.skip(f"there are fewer than {ranks} GPUs")
     path, expected = llama
     ids, logs = served_ids(path, "--num-shard", ranks)
+    assert "triton back end" in logs
+    assert ids == expected
+
+
+def test_two_nodes_give_the_tokens_of_the_cpu_over_nccl(llama):
+    """One card will do: NCCL lets ranks share it if it takes them to be on different hosts."""
+    path, expected = llama
+    flags = ("--nnodes", 2, "--num-shard", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
+    shared = {"SHARDLINE_GROUP_SECRET": "two nodes", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    first, second = (shared | {"NCCL_HOSTID": name} for name in ("first", "second"))
+    with launch(path, *SERVER_FLAGS, *flags, "--node-rank", 1, env=second, wait=False):
+        ids, logs = served_ids(path, *flags, env=first)
     assert "triton back end" in logs
     assert ids == expected
 

@@ -64,7 +64,8 @@ def main(capability):
             print(json.dumps({"case": case, "kernel": kernel.name, **facts}), flush=True)
 
     triton.JITFunction.run = compile_only
-    make_ops = partial(TritonOps, torch.device("cpu"), hardware=Hardware(capability, processors=108))
+    hardware = Hardware(capability, processors=108, launches_early=capability >= 90)
+    make_ops = partial(TritonOps, torch.device("cpu"), hardware=hardware)
     for case in CASES:
         dtype, check = CASES[case]
         check(checks.Inputs(make_ops(dtype), seed=0))

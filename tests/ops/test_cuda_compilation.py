@@ -11,7 +11,7 @@ import pytest
 from tests.ops.cuda_interpreter import interpreter
 
 # isort: split
-from shardline_shard.ops.cuda import attention, cache, lora, matrix, pointwise, sampling
+from shardline_shard.ops.cuda import attention, cache, lora, matrix, pointwise, products, sampling
 
 # sm_86 and sm_89 get the same tiles as sm_80, and have less shared memory than it.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
@@ -31,17 +31,17 @@ def test_every_variant_compiles_once_and_fits_shared_memory(capability):
 
     assert {variant["kernel"] for variant in variants} == {
         name
-        for module in (attention, cache, lora, matrix, pointwise, sampling)
+        for module in (attention, cache, lora, matrix, pointwise, products, sampling)
         for name, value in vars(module).items()
         if name.endswith("_kernel") and isinstance(value, interpreter.InterpretedFunction)
     }
     assert [variant for variant in variants if variant["shared"] > SHARED_BYTES[capability]] == []
     assert [variant for variant in variants if variant["case"] == "another batch"] == [], "would compile while serving"
-    products = [
+    tiled = [
         variant
         for variant in variants
         if variant["kernel"] in ("attention_kernel", "product_kernel")
         and variant["case"] in ("attention, groups of 7", "attention, e4m3 and ALiBi", "int8", "int4 in groups")
     ]
-    assert len(products) == 9
-    assert all(variant["tensor_cores"] and variant["async_loads"] for variant in products)
+    assert len(tiled) == 8
+    assert all(variant["tensor_cores"] and variant["async_loads"] for variant in tiled)

@@ -61,7 +61,7 @@ def test_quantized_products_of_random_shapes(seed):
     groups = pick.choice([1, 2, 5])
     inputs = 2 * pick.randint(1, 300) if groups == 1 else groups * pick.choice([2, 16, 32, 96, 256])
     dtype, shape = [torch.int8, torch.uint8, E4M3][seed % 3], (pick.randint(1, 100), inputs)
-    check = matrix(dtype, shape, [0, pick.randint(1, 40)], groups=groups, extras=pick.random() < 0.5)
+    check = matrix(dtype, shape, [0, 1, pick.randint(2, 40), 129], groups=groups, extras=pick.random() < 0.5)
     checks.compare(interpreted_ops(F32, capability=pick.choice([80, 90]), processors=pick.choice([1, 6])), check, seed)
 
 

@@ -18,12 +18,14 @@ from torch import Tensor
 
 from shardline_shard.ops.cuda.cache import BLOCK_SIZE, PagedCache, cache_offsets
 from shardline_shard.ops.cuda.fp8 import readable, widen
+from shardline_shard.ops.cuda.launch import early, take_turn
 from shardline_shard.ops.cuda.pointwise import tanh
 from shardline_shard.ops.cuda.tiles import AttentionTile, Hardware, attention_tiles, ceil_div, padded, row_stride
 from shardline_shard.ops.interface import Heads, Layout, Scores
 
 FEW_ROWS = 16
 MOST_SPLITS = 64
+SPLITS_AT_ONCE = 8
 UNLIMITED = 1 << 30
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -84,13 +86,14 @@ def attention_kernel(
     out, log_masses, queries, keys, values, query_stride, row_starts, lengths, block_starts, blocks, sequences,
     few_rows, behind, ahead, scale, soft_cap, alibi, distance_bias, reach,
     GROUP: tl.constexpr, WIDTH: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    PAIRS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    PAIRS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """The grid is KV heads by tiles by splits. A query sees `behind` keys before its own, and `ahead` after it.
 
     With `log_masses`, serve the sequences of at most `few_rows` rows, and write each split's result for
     `merge_kernel`. Without, serve the others.
     """
+    take_turn(EARLY)
     SPLIT: tl.constexpr = log_masses is not None
     kv_head, kv_heads = tl.program_id(0), tl.num_programs(0)
     if SPLIT:
@@ -153,25 +156,30 @@ def attention_kernel(
 @triton.jit(do_not_specialize=["row_starts", "few_rows", "splits"])
 def merge_kernel(
     out, parts, log_masses, row_starts, few_rows, splits,
-    WIDTH: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, SPLITS: tl.constexpr, AT_ONCE: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Average the splits of one sequence and query head by their masses. One without keys has written no part."""
+    take_turn(EARLY)
     sequence, head, heads = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.num_programs(1)
     first_row = tl.load(row_starts + sequence)
     count = tl.load(row_starts + sequence + 1) - first_row
     if count > few_rows:
         return
-    split = tl.arange(0, SPLITS)
-    columns = tl.arange(0, COLUMNS)
+    every, columns = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
     first_source = first_part(sequence, first_row, few_rows)
     for row in range(count):
-        sources = ((first_source + row) * heads + head) * splits + split
-        log_mass = tl.load(log_masses + sources, split < splits, float("-inf"))
-        written = (log_mass != float("-inf"))[:, None] & (columns < WIDTH)[None, :]
-        part = tl.load(parts + sources[:, None] * WIDTH + columns[None, :], written, 0.0)
-        weights = tl.exp2(log_mass - tl.max(log_mass, 0))
-        merged = tl.sum(part * weights[:, None], 0) / tl.sum(weights, 0)
-        tl.store(out + ((first_row + row) * heads + head) * WIDTH + columns, merged, columns < WIDTH)
+        source = ((first_source + row) * heads + head) * splits
+        all_masses = tl.load(log_masses + source + every, every < splits, float("-inf"))
+        most = tl.max(all_masses, 0)
+        merged = tl.full((AT_ONCE, COLUMNS), 0.0, tl.float32)
+        for start in range(0, tl.max(tl.where(all_masses == float("-inf"), 0, every + 1), 0), AT_ONCE):
+            split = start + tl.arange(0, AT_ONCE)[:, None]
+            log_mass = tl.load(log_masses + source + split, split < splits, float("-inf"))
+            written = (log_mass != float("-inf")) & (columns < WIDTH)[None, :]
+            part = tl.load(parts + (source + split) * WIDTH + columns[None, :], written, 0.0)
+            merged += part * tl.exp2(log_mass - most)
+        mean = tl.sum(merged, 0) / tl.sum(tl.exp2(all_masses - most), 0)
+        tl.store(out + ((first_row + row) * heads + head) * WIDTH + columns, mean, columns < WIDTH)
 
 
 def attend(
@@ -195,6 +203,7 @@ def attend(
             alibi, bias, 0 if bias is None else bias.shape[1] // 2,
             GROUP=group, WIDTH=heads.width, BLOCK_SIZE=BLOCK_SIZE,
             PAIRS=tile.pairs, KEYS=tile.keys, COLUMNS=padded(heads.width), num_warps=tile.warps, num_stages=tile.stages,
+            **early(hardware),
         )  # fmt: skip
 
     small, large = attention_tiles(heads.width, queries.dtype, bias is not None)
@@ -207,6 +216,7 @@ def attend(
     launch(small, sequences * ceil_div(few_rows * group, small.pairs), splits, parts, log_masses)
     merge_kernel[sequences, heads.query](
         out, parts, log_masses, layout.row_starts, few_rows, splits,
-        WIDTH=heads.width, SPLITS=MOST_SPLITS, COLUMNS=padded(heads.width), num_warps=max(4, padded(heads.width) // 32),
+        WIDTH=heads.width, SPLITS=MOST_SPLITS, AT_ONCE=SPLITS_AT_ONCE, COLUMNS=padded(heads.width),
+        num_warps=ceil_div(SPLITS_AT_ONCE * padded(heads.width), 1024), **early(hardware),
     )  # fmt: skip
     return out

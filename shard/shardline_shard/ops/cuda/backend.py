@@ -9,7 +9,8 @@ from torch import Tensor
 from shardline_shard.ops.cuda import attention, lora, pointwise, sampling
 from shardline_shard.ops.cuda.cache import BLOCK_SIZE, PagedCache, rotate_and_store
 from shardline_shard.ops.cuda.graphs import GraphRecorder
-from shardline_shard.ops.cuda.matrix import Matrix, embed, multiply
+from shardline_shard.ops.cuda.matrix import Matrix, embed
+from shardline_shard.ops.cuda.products import multiply
 from shardline_shard.ops.cuda.tiles import Hardware
 from shardline_shard.ops.interface import Activation, Choice, Heads, Layout, LoraBank, Norm, Rotation, Scores, Weight
 
@@ -31,14 +32,17 @@ class TritonOps:
         self._recorder = GraphRecorder(device) if on_gpu else None
 
     def pack(self, weight: Weight) -> Matrix:
-        return Matrix.pack(weight, self.device, self.dtype, self.hardware)
+        matrix = Matrix.pack(weight, self.device, self.dtype, self.hardware)
+        if self.hardware.launches_early and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # a kernel that starts early reads weights without waiting
+        return matrix
 
     def linear(self, x: Tensor, weight: Matrix, activation: Activation | None = None) -> Tensor:
         out = multiply(x, weight, self.hardware)
         return out if activation is None else self.activate(out, activation)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        return pointwise.activate(x, activation)
+        return pointwise.activate(x, activation, self.hardware)
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
         lora.add_lora(out, x, bank, slots, self.hardware)
@@ -47,10 +51,10 @@ class TritonOps:
         return embed(ids, weight, scale, add, self.activation_dtype)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return pointwise.add_norm(x, None, norm)[0]
+        return pointwise.add_norm(x, None, norm, self.hardware)[0]
 
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        return pointwise.add_norm(x, residual, norm)
+        return pointwise.add_norm(x, residual, norm, self.hardware)
 
     def allocate_cache(self, blocks: int, heads: Heads, dtype: torch.dtype) -> PagedCache:
         both = torch.empty(2, blocks, heads.kv, BLOCK_SIZE, heads.width, dtype=dtype, device=self.device)
@@ -59,7 +63,7 @@ class TritonOps:
     def rotate_and_store(
         self, qkv: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: PagedCache
     ) -> Tensor:
-        return rotate_and_store(qkv, positions, slots, heads, rotation, cache)
+        return rotate_and_store(qkv, positions, slots, heads, rotation, cache, self.hardware)
 
     def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: PagedCache) -> Tensor:
         return attention.attend(queries, heads, scores, layout, cache, self.hardware)

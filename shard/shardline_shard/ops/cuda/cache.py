@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.fp8 import MANTISSA_BITS, narrow
+from shardline_shard.ops.cuda.launch import early, take_turn
 from shardline_shard.ops.cuda.pointwise import affine, moments
-from shardline_shard.ops.cuda.tiles import ceil_div, padded, row_stride
+from shardline_shard.ops.cuda.tiles import Hardware, ceil_div, padded, row_stride
 from shardline_shard.ops.interface import Heads, Norm, Rotation
 
 BLOCK_SIZE = 16
@@ -63,8 +64,10 @@ def rotate_and_store_kernel(
     key_weight, key_bias, key_eps, KEY_CENTERED: tl.constexpr,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
     FP8_MANTISSA: tl.constexpr, BLOCK_SIZE: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     """A program takes consecutive pairs of a row and a head: of queries, or, past those, of keys and values."""
+    take_turn(EARLY)
     query_programs = (count * QUERY_HEADS + PAIRS - 1) // PAIRS
     is_query = tl.program_id(0) < query_programs
     pairs = (tl.program_id(0) - tl.where(is_query, 0, query_programs)) * PAIRS + tl.arange(0, PAIRS)[:, None]
@@ -100,8 +103,9 @@ def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, flo
 
 
 def rotate_and_store(
-    qkv: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: PagedCache
-) -> Tensor:
+    qkv: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: PagedCache,
+    hardware: Hardware,
+) -> Tensor:  # fmt: skip
     queries = qkv.new_empty(len(qkv), heads.query * heads.width)
     keys, values, table = cache.keys, cache.values, rotation.table
     if mantissa := MANTISSA_BITS.get(keys.dtype):
@@ -112,6 +116,6 @@ def rotate_and_store(
         row_stride(qkv), 0 if table is None else row_stride(table),
         *norm_arguments(rotation.query_norm), *norm_arguments(rotation.key_norm),
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, WIDTH=heads.width, HALF=0 if table is None else table.shape[1] // 2,
-        FP8_MANTISSA=mantissa, BLOCK_SIZE=BLOCK_SIZE, PAIRS=pairs, COLUMNS=padded(heads.width),
+        FP8_MANTISSA=mantissa, BLOCK_SIZE=BLOCK_SIZE, PAIRS=pairs, COLUMNS=padded(heads.width), **early(hardware),
     )  # fmt: skip
     return queries

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""Products with, and rows of, weight matrices. Quantized values are widened tile by tile, in registers."""
+"""Weight matrices on the device, and reading them: by the tile, by the row, or whole."""
 
 import math
 from dataclasses import dataclass
@@ -9,13 +9,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
 from shardline_shard.ops.cuda.fp8 import readable, widen
-from shardline_shard.ops.cuda.tiles import Hardware, ceil_div, product_tile, row_stride
+from shardline_shard.ops.cuda.tiles import Hardware, ceil_div, row_stride
 from shardline_shard.ops.interface import Weight
 
-MOST_SPLITS = 8
+WIDENED_OUTPUTS = 32
 COLUMNS = 1024
 
 
@@ -55,11 +54,22 @@ class Matrix:
     def group_size(self) -> int:
         return self.shape[1] // (1 if self.scales is None else len(self.scales))
 
+    def step(self, most: int) -> tuple[int, bool]:
+        """Return how many inputs to read at a time, and whether they share a scale. If not, each loads its own."""
+        step = most if self.group_size == self.shape[1] else math.gcd(most, self.group_size)
+        return max(step, 32), step >= 32
+
 
 @triton.jit
 def small_to_float(x):
-    """Convert integers in [0, 2**23) by placing them in a float's mantissa: the instruction for it is slower."""
-    return (x.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+    """Convert integers in [-2**22, 2**22) by placing them in a float's mantissa: the instruction for it is slower."""
+    return (x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+
+
+@triton.jit
+def count_inputs(stored, NIBBLES: tl.constexpr):
+    """Kernels are given the stored width, since Triton uses wide loads only if it sees that to be a multiple of 16."""
+    return stored * (2 if NIBBLES else 1)
 
 
 @triton.jit
@@ -75,13 +85,11 @@ def load_weights(
     if NIBBLES:
         places = start // 2 + tl.arange(0, INPUTS // 2)[None, :]
         packed = tl.load(values + rows.to(tl.int64) * (inputs // 2) + places, places < inputs // 2, 0)
-        weights = small_to_float(tl.interleave(packed & 15, packed >> 4))
+        both, high = small_to_float(packed), small_to_float(packed.to(tl.int32) >> 4)
+        weights = tl.interleave(both - 16.0 * high, high)
     else:
         stored = tl.load(values + rows.to(tl.int64) * inputs + columns, columns < inputs, 0.0)
-        if stored.dtype == tl.int8:
-            weights = small_to_float(stored.to(tl.int32) + 128) - 128.0
-        else:
-            weights = widen(stored, tl.float32)
+        weights = small_to_float(stored) if stored.dtype == tl.int8 else widen(stored, tl.float32)
     if scales is not None:
         groups = (start if ONE_GROUP else tl.minimum(columns, inputs - 1)) // group_size
         if zeros is not None:
@@ -90,68 +98,28 @@ def load_weights(
     return weights
 
 
-@triton.jit(do_not_specialize=["count"])
-def product_kernel(
-    out, parts, x, values, scales, zeros, bias, x_stride, count, outputs, inputs, group_size,
-    NIBBLES: tl.constexpr, ONE_GROUP: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+@triton.jit
+def widen_kernel(
+    out, values, scales, zeros, outputs, stored, group_size,
+    NIBBLES: tl.constexpr, ONE_GROUP: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """The grid is row tiles by output tiles by splits of the inputs. Several splits leave their sums in `parts`."""
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    weight_rows = tl.minimum(columns, outputs - 1)[:, None]
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    steps = (inputs + INPUTS - 1) // INPUTS
-    total = tl.full((ROWS, OUTPUTS), 0.0, tl.float32)
-    for step in range(split * steps // splits, (split + 1) * steps // splits):
-        places = step * INPUTS + tl.arange(0, INPUTS)[None, :]
-        left = tl.load(x + rows * x_stride + places, (rows < count) & (places < inputs), 0.0)
-        right = load_weights(
-            values, scales, zeros, weight_rows, step * INPUTS, outputs, inputs, group_size, NIBBLES, ONE_GROUP, INPUTS
-        )
-        total = tl.dot(left, tl.trans(right.to(left.dtype)), total, input_precision="ieee")
-    if bias is not None:
-        total += tl.load(bias + columns, columns < tl.where(split == 0, outputs, 0), 0.0).to(tl.float32)[None, :]
-    inside = (rows < count) & (columns < outputs)[None, :]
-    if splits == 1:
-        tl.store(out + rows * outputs + columns[None, :], total, inside)
-    else:
-        tl.store(parts + (split * count + rows) * outputs + columns[None, :], total, inside)
+    inputs = count_inputs(stored, NIBBLES)
+    rows, start = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None], tl.program_id(0) * INPUTS
+    columns = start + tl.arange(0, INPUTS)[None, :]
+    held = tl.minimum(rows, outputs - 1)
+    weights = load_weights(values, scales, zeros, held, start, outputs, inputs, group_size, NIBBLES, ONE_GROUP, INPUTS)
+    tl.store(out + rows.to(tl.int64) * inputs + columns, weights, (rows < outputs) & (columns < inputs))
 
 
-@triton.jit(do_not_specialize=["splits"])
-def sum_kernel(out, parts, outputs, splits, SPLITS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Add up the splits. Atomic adds would save this launch, but not give the same bits twice."""
-    row, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    split = tl.arange(0, SPLITS)[:, None]
-    sources = parts + (split * tl.num_programs(0) + row) * outputs + columns[None, :]
-    part = tl.load(sources, (split < splits) & (columns < outputs)[None, :], 0.0)
-    tl.store(out + row * outputs + columns, tl.sum(part, 0), columns < outputs)
-
-
-def multiply(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
-    if matrix.order is not None:
-        x = x.index_select(1, matrix.order)
+def widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if matrix.scales is None:
-        return functional.linear(x, matrix.values, matrix.bias)
-    rows, (outputs, inputs) = len(x), matrix.shape
-    out = x.new_empty(rows, outputs)
-    if not rows:
-        return out
-    tile = product_tile(rows, x.dtype)
-    # A step that stays inside one group loads one scale per output. Groups too small for that get one per weight.
-    step = tile.inputs if matrix.group_size == inputs else math.gcd(tile.inputs, matrix.group_size)
-    one_group, step = step >= 32, max(step, 32)
-    grid = ceil_div(rows, tile.rows), ceil_div(outputs, tile.outputs)
-    # Each split's sums are written and read again, which only few rows can afford.
-    splits = hardware.splits(math.prod(grid), min(MOST_SPLITS, 256 // rows, inputs // step))
-    parts = x.new_empty(splits * out.numel() if splits > 1 else 0, dtype=torch.float32)
-    product_kernel[*grid, splits](
-        out, parts, x, matrix.values, matrix.scales, matrix.zeros, matrix.bias,
-        row_stride(x), rows, outputs, inputs, matrix.group_size, NIBBLES=matrix.nibbles, ONE_GROUP=one_group,
-        ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=step, num_warps=tile.warps, num_stages=tile.stages,
+        return matrix.values
+    (outputs, inputs), (step, one_group) = matrix.shape, matrix.step(128)
+    out = matrix.values.new_empty(outputs, inputs, dtype=dtype)
+    widen_kernel[ceil_div(inputs, step), ceil_div(outputs, WIDENED_OUTPUTS)](
+        out, matrix.values, matrix.scales, matrix.zeros, *matrix.values.shape, matrix.group_size,
+        NIBBLES=matrix.nibbles, ONE_GROUP=one_group, OUTPUTS=WIDENED_OUTPUTS, INPUTS=step,
     )  # fmt: skip
-    if splits > 1:
-        sum_kernel[rows, ceil_div(outputs, COLUMNS)](out, parts, outputs, splits, MOST_SPLITS, COLUMNS)
     return out
 
 

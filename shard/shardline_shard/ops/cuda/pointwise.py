@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_shard.ops.cuda.tiles import ceil_div, padded, row_stride
+from shardline_shard.ops.cuda.launch import early, take_turn
+from shardline_shard.ops.cuda.tiles import Hardware, ceil_div, padded, row_stride
 from shardline_shard.ops.interface import Activation, Norm
 
 ACTIVATION_COLUMNS = 1024
@@ -29,21 +30,27 @@ def moments(x, inside, width, eps, CENTERED: tl.constexpr):
 
 
 @triton.jit
-def affine(x, weight, bias, columns, inside):
-    x *= tl.load(weight + columns, inside, 0.0)
+def shifted(x, bias, columns, inside):
     if bias is not None:
         x += tl.load(bias + columns, inside, 0.0)
     return x
 
 
 @triton.jit
+def affine(x, weight, bias, columns, inside):
+    return shifted(x * tl.load(weight + columns, inside, 0.0), bias, columns, inside)
+
+
+@triton.jit
 def norm_kernel(
     out, total, source, residual, weight, bias, source_stride, residual_stride, width, eps,
-    CENTERED: tl.constexpr, COLUMNS: tl.constexpr,
+    CENTERED: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    take_turn(EARLY)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, COLUMNS)
     inside = columns < width
+    gain = tl.load(weight + columns, inside, 0.0)  # now, so that it arrives along with the rest
     x = tl.load(source + row * source_stride + columns, inside, 0.0)
     if residual is not None:
         other = tl.load(residual + row * residual_stride + columns, inside, 0.0)
@@ -51,10 +58,10 @@ def norm_kernel(
         tl.store(total + row * width + columns, x, inside)
     x = x.to(tl.float32)
     mean, factor = moments(x, inside, width, eps, CENTERED)
-    tl.store(out + row * width + columns, affine((x - mean) * factor, weight, bias, columns, inside), inside)
+    tl.store(out + row * width + columns, shifted((x - mean) * factor * gain, bias, columns, inside), inside)
 
 
-def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, hardware: Hardware) -> tuple[Tensor, Tensor]:
     """Return the norm of `x + residual`, and that sum."""
     rows, width = x.shape
     out = x.new_empty(rows, width)
@@ -63,13 +70,16 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Te
     norm_kernel[(rows,)](
         out, total, x, residual, norm.weight, norm.bias,
         row_stride(x), 0 if residual is None else row_stride(residual), width, float(norm.eps),
-        CENTERED=norm.centered, COLUMNS=columns, num_warps=min(16, ceil_div(columns, 512)),
+        CENTERED=norm.centered, COLUMNS=columns, num_warps=min(16, ceil_div(columns, 512)), **early(hardware),
     )  # fmt: skip
     return out, total
 
 
 @triton.jit
-def activate_kernel(out, source, stride, width, FUNCTION: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
+def activate_kernel(
+    out, source, stride, width, FUNCTION: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr
+):
+    take_turn(EARLY)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < width
@@ -88,10 +98,11 @@ def activate_kernel(out, source, stride, width, FUNCTION: tl.constexpr, GATED: t
     tl.store(out + row * width + columns, x, inside)
 
 
-def activate(x: Tensor, activation: Activation) -> Tensor:
+def activate(x: Tensor, activation: Activation, hardware: Hardware) -> Tensor:
     rows, width = len(x), x.shape[1] // (2 if activation.gated else 1)
     out = x.new_empty(rows, width)
     activate_kernel[rows, ceil_div(width, ACTIVATION_COLUMNS)](
-        out, x, row_stride(x), width, FUNCTION=activation.function, GATED=activation.gated, COLUMNS=ACTIVATION_COLUMNS
-    )
+        out, x, row_stride(x), width, FUNCTION=activation.function, GATED=activation.gated, COLUMNS=ACTIVATION_COLUMNS,
+        **early(hardware),
+    )  # fmt: skip
     return out

@@ -17,6 +17,8 @@ class Hardware:
     capability: int
     """80 for sm_80."""
     processors: int
+    launches_early: bool = False
+    """See `launch.py`."""
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -24,7 +26,7 @@ class Hardware:
             # The interpreter runs one program at a time.
             return cls(capability=80, processors=1)
         properties = torch.cuda.get_device_properties(device)
-        return cls(10 * properties.major + properties.minor, properties.multi_processor_count)
+        return cls(10 * properties.major + properties.minor, properties.multi_processor_count, properties.major >= 9)
 
     def splits(self, programs: int, most: int) -> int:
         """Into how many parts to cut the work of each of `programs`, so that every processor has several."""
@@ -54,16 +56,19 @@ class ProductTile:
 # with one because several programs share a processor.
 ATTENTION_TILES = {
     128: (AttentionTile(16, 64, warps=4, stages=3), AttentionTile(128, 64, warps=4, stages=5)),
-    256: (AttentionTile(16, 64, warps=4, stages=3), AttentionTile(128, 64, warps=8, stages=5)),
+    256: (AttentionTile(16, 64, warps=4, stages=2), AttentionTile(128, 64, warps=8, stages=5)),
     512: (AttentionTile(16, 32, warps=4, stages=3), AttentionTile(64, 32, warps=4, stages=3)),
     1024: (AttentionTile(16, 16, warps=4, stages=2), AttentionTile(32, 16, warps=8, stages=2)),
 }
 
-PRODUCT_TILES = (
-    ProductTile(16, 64, 128, warps=4, stages=4),
-    ProductTile(64, 64, 64, warps=4, stages=4),
-    ProductTile(128, 128, 64, warps=8, stages=3),
-)
+# By the most rows. More than these are worth widening the whole matrix for torch.
+PRODUCT_TILES = {
+    16: ProductTile(16, 64, 128, warps=4, stages=4),
+    32: ProductTile(32, 64, 128, warps=4, stages=4),
+    128: ProductTile(128, 64, 128, warps=4, stages=3),
+}
+# For one row. `inputs` is in bytes of weights.
+VECTOR_TILE = ProductTile(1, 4, 2048, warps=4, stages=1)
 
 
 def attention_tiles(width: int, dtype: torch.dtype, distance_bias: bool) -> tuple[AttentionTile, AttentionTile]:
@@ -76,10 +81,10 @@ def attention_tiles(width: int, dtype: torch.dtype, distance_bias: bool) -> tupl
     raise LaunchError(f"attention heads of width {width} in {dtype} are too wide; use --disable-custom-kernels")
 
 
-def product_tile(rows: int, dtype: torch.dtype) -> ProductTile:
-    if rows <= 16 or dtype == torch.float32:  # without tensor cores a larger tile gains nothing
-        return PRODUCT_TILES[0]
-    return PRODUCT_TILES[1 if rows <= 128 else 2]
+def product_tile(rows: int, dtype: torch.dtype) -> ProductTile | None:
+    tile = next((tile for most, tile in PRODUCT_TILES.items() if rows <= most), None)
+    # Without tensor cores a larger tile gains nothing.
+    return PRODUCT_TILES[16] if tile and dtype == torch.float32 else tile
 
 
 def ceil_div(count: int, size: int) -> int:
