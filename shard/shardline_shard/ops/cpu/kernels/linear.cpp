@@ -61,8 +61,8 @@ void multiply_panels(Pool& pool, const Linear& call, Run run) {
     // arithmetic between its loads, the hardware prefetches best when it is left alone.
     const bool streaming = tiles.parts == 1;
     const bool unaided = streaming && LANES == 16 && call.rows <= 2 && matrix.type != Type::BF12;
-    const Index sharers = tiles.parts / bands.parts, share = bytes / sharers,
-                pace = unaided ? 0 : ceil_div(256, sharers);
+    const Index sharers = tiles.parts / bands.parts, share = bytes / sharers;
+    const Index pace = unaided ? 0 : ceil_div(256, sharers);
 
     pool.run(bands.parts * columns, [&](Index task) {
         alignas(64) float sums[Kernel::ROWS * PANEL];
