@@ -13,6 +13,8 @@ from tests.router.fakes import EOS, fake_service, shards_of
 
 SENTENCE = " the lighthouse keeper sleeps"
 ENDLESS = Request(prompt="Hi", ignore_eos=True, max_new_tokens=900)
+# With steps that take no time, ENDLESS could end while another request is being validated.
+ONE_AT_A_TIME = {"info": {"max_step_grants": 1}, "step_seconds": 0.005}
 speculation = pytest.mark.parametrize("info", [{}, {"max_drafts": 4}], ids=["plain", "speculating"])
 
 
@@ -153,7 +155,7 @@ async def test_adapters_take_turns_in_one_slot_and_share_no_prefix(tmp_path):
 
 
 async def test_leaving_frees_everything_whether_queued_or_running(tmp_path):
-    async with fake_service(tmp_path, info={"max_step_grants": 1}, max_concurrent_requests=2) as service:
+    async with fake_service(tmp_path, **ONE_AT_A_TIME, max_concurrent_requests=2) as service:
         for _ in range(50):
             with await service.submit([ENDLESS]) as running, await service.submit([ENDLESS]):
                 await anext(running)
@@ -193,7 +195,7 @@ async def test_a_request_that_fails_in_the_shard_fails_alone(tmp_path):
 
 @pytest.mark.parametrize(("fault", "message"), [("dead", "is gone"), ("hung", "not finished a step in 0.3 s")])
 async def test_a_lost_shard_ends_running_and_queued_streams(tmp_path, fault, message):
-    async with fake_service(tmp_path, info={"max_step_grants": 1}, step_timeout=0.3) as service:
+    async with fake_service(tmp_path, **ONE_AT_A_TIME, step_timeout=0.3) as service:
         shards = shards_of(service)
         with await service.submit([ENDLESS]) as running, await service.submit([ENDLESS]) as queued:
             await anext(running)
