@@ -156,6 +156,7 @@ def measure(arguments: argparse.Namespace, directory: str) -> None:
     dtype = select_dtype(settings, device, torch.float32)
     bandwidth = measure_bandwidth(device)
     release_memory()
+    print("Timing transformers, and then shardline. This takes a few minutes.", file=sys.stderr)
     model = random_model(arguments.shape, device, dtype)
     theirs, step_bytes = transformers_speed(model, crowd), bytes_per_token(model, solo)
     model.save_pretrained(directory, max_shard_size="2GB")

@@ -33,8 +33,8 @@ LARGE_CASES = {
     "one long decode": attention((8, 1, 128), [(1, 20000)]),
     "drafts on an fp8 cache": attention((8, 2, 128), [(16, 3000), (5, 900)], cache_dtype=E4M3, window=1024),
     "one row": matrix(None, (1022, 14336), [1], extras=True),
-    "int8": matrix(torch.int8, (1024, 4096), [1, 7, 20, 33, 300]),
-    "int4": matrix(torch.uint8, (1024, 4096), [1, 7, 20, 33, 300], groups=32, extras=True),
+    "int8": matrix(torch.int8, (1024, 4096), [1, 7, 20, 33, 100, 300]),
+    "int4": matrix(torch.uint8, (1024, 4096), [1, 7, 20, 33, 100, 300], groups=32, extras=True),
     "sampling": partial(checks.check_sampling, vocabulary=151936, masked=True),
 }
 

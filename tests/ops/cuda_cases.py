@@ -44,7 +44,7 @@ CASES = {
     "attention, wide heads": (BF16, attention((1, 1, 512))),
     "attention, partly rotated": (F32, attention((2, 1, 24), MIXED, turning=12, centered=True)),
     "unquantized matrix": (F32, matrix(None, (42, 1100), [1, 3], extras=True)),
-    "int8": (BF16, matrix(torch.int8, (80, 400), [1, 2, 20, 40, 140])),
+    "int8": (BF16, matrix(torch.int8, (80, 400), [1, 2, 20, 40, 70, 140])),
     "int4 in groups": (F16, matrix(torch.uint8, (80, 384), [1, 5, 130], groups=3, extras=True)),
     "int4 in small groups": (F32, matrix(torch.uint8, (37, 144), [1, 18, 130], groups=9, extras=True)),
     "fp8 weights": (BF16, matrix(E4M3, (80, 192), [1, 2], groups=2)),

@@ -43,5 +43,5 @@ def test_every_variant_compiles_once_and_fits_shared_memory(capability):
         if variant["kernel"] in ("attention_kernel", "product_kernel")
         and variant["case"] in ("attention, groups of 7", "attention, e4m3 and ALiBi", "int8", "int4 in groups")
     ]
-    assert len(tiled) == 8
+    assert len(tiled) == 9
     assert all(variant["tensor_cores"] and variant["async_loads"] for variant in tiled)

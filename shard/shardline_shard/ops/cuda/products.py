@@ -16,7 +16,15 @@ from torch.nn import functional
 
 from shardline_shard.ops.cuda.launch import early, take_turn
 from shardline_shard.ops.cuda.matrix import Matrix, count_inputs, load_weights, widened
-from shardline_shard.ops.cuda.tiles import VECTOR_TILE, Hardware, ProductTile, ceil_div, product_tile, row_stride
+from shardline_shard.ops.cuda.tiles import (
+    PLAIN_VECTOR_TILE,
+    QUANTIZED_VECTOR_TILE,
+    Hardware,
+    ProductTile,
+    ceil_div,
+    product_tile,
+    row_stride,
+)
 
 MOST_SPLITS = 8
 COLUMNS = 1024
@@ -108,12 +116,12 @@ def multiply(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
 
 
 def multiply_vector(x: Tensor, matrix: Matrix, span: int, hardware: Hardware) -> Tensor:
-    outputs, tile = matrix.shape[0], VECTOR_TILE
+    outputs, tile = matrix.shape[0], PLAIN_VECTOR_TILE if matrix.scales is None else QUANTIZED_VECTOR_TILE
     out = x.new_empty(1, outputs)
     vector_kernel[(ceil_div(outputs, tile.outputs),)](
         out, x, matrix.values, matrix.scales, matrix.zeros, matrix.bias, *matrix.values.shape, matrix.group_size,
-        NIBBLES=matrix.nibbles, SPAN=span, OUTPUTS=tile.outputs, INPUTS=tile.inputs // LOAD_BYTES * span,
-        num_warps=tile.warps, num_stages=tile.stages, **early(hardware),
+        NIBBLES=matrix.nibbles, SPAN=span, OUTPUTS=tile.outputs, INPUTS=tile.bytes // LOAD_BYTES * span,
+        num_warps=tile.warps, num_stages=1, **early(hardware),
     )  # fmt: skip
     return out
 

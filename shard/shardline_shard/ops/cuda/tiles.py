@@ -1,5 +1,6 @@
 """How work is cut into programs: a fixed table, since autotuning would stall a server and vary between ranks.
 
+The products, and attention on heads of 128 and 256 bytes, were timed on an H200.
 Compiled for sm_80, every entry fits in 99 KiB of shared memory, which is all that an A10 or an L4 gives a program.
 """
 
@@ -51,6 +52,14 @@ class ProductTile:
     stages: int
 
 
+@dataclass(frozen=True, slots=True)
+class VectorTile:
+    outputs: int
+    bytes: int
+    """Of each output's weights."""
+    warps: int
+
+
 # By the most bytes in a padded head: the tile for sequences with few rows, and the tile for those with many.
 # Looking up blocks takes half of the stages, so five give keys two buffers, and three give them one. Small tiles do
 # with one because several programs share a processor.
@@ -65,10 +74,11 @@ ATTENTION_TILES = {
 PRODUCT_TILES = {
     16: ProductTile(16, 64, 128, warps=4, stages=4),
     32: ProductTile(32, 64, 128, warps=4, stages=4),
+    64: ProductTile(64, 64, 128, warps=4, stages=3),
     128: ProductTile(128, 64, 128, warps=4, stages=3),
 }
-# For one row. `inputs` is in bytes of weights.
-VECTOR_TILE = ProductTile(1, 4, 2048, warps=4, stages=1)
+PLAIN_VECTOR_TILE = VectorTile(8, 4096, warps=8)
+QUANTIZED_VECTOR_TILE = VectorTile(4, 1024, warps=2)
 
 
 def attention_tiles(width: int, dtype: torch.dtype, distance_bias: bool) -> tuple[AttentionTile, AttentionTile]:
