@@ -32,7 +32,7 @@ class FreeRows(Costs):
     """Drafts cost nothing, so what is drafted does not depend on the clock."""
 
     def __init__(self):
-        super().__init__(free_rows=1)
+        super().__init__(free_rows=96)
 
     def seconds(self, rows):
         return np.ones(len(rows))

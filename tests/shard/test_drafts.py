@@ -1,4 +1,4 @@
-"""The parts of speculation that need no model: finding matches, and deciding how much to draft."""
+"""Finding matches, and deciding how much to draft."""
 
 import random
 
@@ -9,7 +9,8 @@ from shardline_shard.sequence import Sequence
 from shardline_shard.speculation.costs import LIFETIME, Costs
 from shardline_shard.speculation.drafter import choose_counts
 from shardline_shard.speculation.ngram import LONGEST_MATCH, NgramSpeculator, longest_match
-from tests.harness import request
+from tests.checkpoints import tiny_checkpoint
+from tests.harness import Shards, request
 
 
 def test_the_longest_and_then_the_latest_match_wins():
@@ -72,6 +73,13 @@ def test_a_slow_speculator_is_dropped_and_later_tried_again():
     for _ in range(LIFETIME):
         costs.record_step(1, 0.02)
     assert choose_counts(chances, 1, costs)
+
+
+def test_a_draft_model_reads_a_prompt_for_one_user_and_not_for_a_crowd(tmp_path):
+    path, asked = tiny_checkpoint("llama", tmp_path), request(list(range(3, 33)), max_new_tokens=8)
+    with Shards(path, speculate=3, draft_model_path=str(path)) as shards:
+        assert shards.generate([asked])[0].drafts_accepted
+        assert not any(answer.drafts_accepted for answer in shards.generate([asked] * 12))
 
 
 def test_one_disturbed_step_does_not_upset_the_costs():

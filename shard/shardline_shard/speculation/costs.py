@@ -17,7 +17,7 @@ class Costs:
 
     def __init__(self, free_rows: int) -> None:
         """`free_rows` is a first guess at the row count at which arithmetic takes as long as reading the weights."""
-        self._free_rows = free_rows
+        self.free_rows = free_rows
         self._scales: dict[int, tuple[float, int]] = {}
         self._steps = 0
         self.draft_seconds = 0.0
@@ -27,13 +27,13 @@ class Costs:
         """Predict the time of steps with these ascending row counts."""
         octaves = sorted(self._scales)
         scale = np.interp(np.log2(rows), octaves, [self._scales[o][0] for o in octaves]) if octaves else 1.0
-        return np.maximum.accumulate(scale * (1 + rows / self._free_rows))
+        return np.maximum.accumulate(scale * (1 + rows / self.free_rows))
 
     def record_step(self, rows: int, seconds: float) -> None:
         self._steps += 1
         self.draft_seconds *= 1 - 1 / LIFETIME  # so that drafting, once found too slow, is tried again some day
         octave = round(np.log2(rows))
-        scale = seconds / (1 + rows / self._free_rows)
+        scale = seconds / (1 + rows / self.free_rows)
         if self._scales:
             nearest = min(self._scales, key=lambda known: abs(known - octave))
             scale = follow(self._scales[nearest][0], scale)

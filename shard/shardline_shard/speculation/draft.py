@@ -14,9 +14,6 @@ from shardline_shard.sequence import Chunk, Sequence
 from shardline_shard.speculation.interface import Luck
 from shardline_shard.transfer import Download
 
-# Reading a prompt is repaid only by the tokens that follow it: at most this many rows for each.
-ROWS_PER_TOKEN_LEFT = 8
-
 
 def guess(ops: Ops[Any, Any], logits: Tensor, sequences: list[Sequence], ahead: list[int]) -> list[int]:
     """Sample as each sequence will when it is `ahead` tokens further on, leaving out penalties and constraints."""
@@ -42,10 +39,12 @@ class DraftModelSpeculator:
         self.runner, self._vocabulary = runner, vocabulary
         self._progress: WeakKeyDictionary[Sequence, Progress] = WeakKeyDictionary()
 
+    def backlog(self, sequence: Sequence) -> int:
+        progress = self._progress.get(sequence)
+        return len(sequence.tokens) - 1 - (0 if progress is None else progress.computed)
+
     def chances(self, sequence: Sequence, limit: int) -> list[float]:
         progress = self._progress.get(sequence) or self._progress.setdefault(sequence, Progress())
-        if len(sequence.tokens) - progress.computed > ROWS_PER_TOKEN_LEFT * sequence.room:
-            return []
         positions = self.runner.model.facts.max_positions or sequence.max_length
         return progress.luck.chances(0, min(limit, positions - len(sequence.tokens)))
 

@@ -17,6 +17,9 @@ MAX_STEP_DRAFTS = 256
 MARGIN = 1.03
 # While no drafts are made, their worth is checked for this many sequences a step, on average.
 SEQUENCES_PER_REVIEW = 8
+# Drafts use the rows that a step has for free, and its sequences share those. For each token that a sequence has left,
+# a backlog may take this part of its share.
+BACKLOG_SHARE = 1 / 3
 
 
 def choose_counts(chances: list[list[float]], rows: int, costs: Costs, stall: float = 0.0) -> Counter[int]:
@@ -51,11 +54,13 @@ class Drafter:
         """Whether drafts paid the last time that this was worked out."""
 
     def _counts(self, chunks: list[Chunk], spare_rows: list[int]) -> Counter[int]:
-        chances = []
+        chances, backlog_per_token = [], BACKLOG_SHARE * self._costs.free_rows / max(len(chunks), 1)
         for chunk, spare in zip(chunks, spare_rows, strict=True):
+            sequence = chunk.sequence
             # The sample after the last draft is emitted too, so the last token allowed needs no draft.
-            limit = min(spare, self._max_drafts, chunk.sequence.room - 1)
-            chances.append(self.speculator.chances(chunk.sequence, limit) if limit > 0 else [])
+            limit = min(spare, self._max_drafts, sequence.room - 1)
+            worthwhile = limit > 0 and self.speculator.backlog(sequence) <= backlog_per_token * sequence.room
+            chances.append(self.speculator.chances(sequence, limit) if worthwhile else [])
         counts = choose_counts(chances, sum([len(chunk.token_ids) for chunk in chunks]), self._costs, self.stall)
         self.wanted = bool(counts)
         return counts

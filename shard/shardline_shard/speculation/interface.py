@@ -10,6 +10,9 @@ from shardline_shard.sequence import Chunk, Sequence
 class Speculator(Protocol):
     name: str
 
+    def backlog(self, sequence: Sequence) -> int:
+        """How many earlier tokens a model would have to read before the first draft."""
+
     def chances(self, sequence: Sequence, limit: int) -> list[float]:
         """For up to `limit` drafts, cheaply: the chance that each is accepted along with all before it."""
 

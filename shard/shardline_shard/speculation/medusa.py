@@ -96,6 +96,9 @@ class MedusaSpeculator:
         self._heads, self._ops, self._width = heads, ops, width
         self._states: WeakKeyDictionary[Sequence, tuple[Tensor, Luck]] = WeakKeyDictionary()
 
+    def backlog(self, sequence: Sequence) -> int:
+        return 0
+
     def chances(self, sequence: Sequence, limit: int) -> list[float]:
         state = self._states.get(sequence)
         return [] if state is None else state[1].chances(0, min(limit, len(self._heads)))

@@ -40,6 +40,9 @@ class NgramSpeculator:
     def __init__(self) -> None:
         self._histories: WeakKeyDictionary[Sequence, History] = WeakKeyDictionary()
 
+    def backlog(self, sequence: Sequence) -> int:
+        return 0
+
     def chances(self, sequence: Sequence, limit: int) -> list[float]:
         history = self._histories.get(sequence)
         if history is None:
