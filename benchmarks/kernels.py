@@ -74,12 +74,12 @@ def attention(ops: CpuOps) -> Iterator[Case]:
 
 
 def adapters(ops: CpuOps) -> Iterator[Case]:
-    def bank(outputs: int, inputs: int) -> LoraBank:
-        down, up = (torch.ones(16, 16, width, dtype=ops.dtype) for width in (inputs, outputs))
-        return LoraBank(down, up, torch.full((16,), 16, dtype=torch.int32), torch.ones(16))
-
-    modules = [(WIDTH, WIDTH), (320, WIDTH)] * 2 + [(INNER, WIDTH)] * 2 + [(WIDTH, INNER)]
-    banks = [bank(*shape) for _ in range(LAYERS) for shape in modules]
+    modules = [(WIDTH, WIDTH), (WIDTH, 320)] * 2 + [(WIDTH, INNER)] * 2 + [(INNER, WIDTH)]
+    halves = [
+        half.fill_(1) for half in ops.allocate_lora(16, 16, [width for pair in modules for width in pair] * LAYERS)
+    ]
+    ranks, scales = torch.full((16,), 16, dtype=torch.int32), torch.ones(16)
+    banks = [LoraBank(down, up, ranks, scales) for down, up in zip(halves[::2], halves[1::2], strict=True)]
 
     def run(x: Tensor, out: Tensor, slots: Tensor) -> Tensor:
         for each in banks:

@@ -1,18 +1,23 @@
 """Adapter slots: room for low-rank updates beside every linear layer, which can be filled while steps run."""
 
 import math
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from shardline_common.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard.lora_files import Update, read_adapter
 from shardline_shard.models.interface import Model
 from shardline_shard.models.layers import Part
 from shardline_shard.ops.interface import LoraBank, Ops
+
+# Loads take turns, because side by side they spend as long again handing over the interpreter's lock. One that is stuck
+# on a slow disk holds up another for this long at most.
+TURN_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,30 +36,42 @@ class Adapters:
     def __init__(self, model: Model, ops: Ops[Any, Any], settings: ShardSettings) -> None:
         self._slots, self._max_rank, self._dtype = settings.max_loaded_adapters, settings.max_lora_rank, ops.dtype
         self._targets: list[Target] = []
-        count = sum(len(linear.parts) for linear in model.linears)
+        self._turn = threading.Lock()
+        parts = [part for linear in model.linears for part in linear.parts]
         # A row for each bank, so that one write switches a slot in all of them.
-        self._ranks = torch.zeros(count, self._slots + 1, dtype=torch.int32, device=ops.device)
-        self._scales = torch.zeros(count, self._slots + 1, device=ops.device)
-
-        def room(width: int) -> Tensor:
-            # On the host, a page takes no memory until an adapter is written to it.
-            return torch.empty(self._slots + 1, self._max_rank, width, dtype=ops.dtype, device=ops.device)
-
+        self._ranks = torch.zeros(len(parts), self._slots + 1, dtype=torch.int32, device=ops.device)
+        self._scales = torch.zeros(len(parts), self._slots + 1, device=ops.device)
+        widths = [width for part in parts for width in (len(part.inputs), sum(map(len, part.outputs)))]
+        try:
+            halves = iter(ops.allocate_lora(self._slots + 1, self._max_rank, widths))
+        except (OSError, RuntimeError) as error:
+            raise LaunchError(
+                f"too little memory for {self._slots} adapters of rank {self._max_rank}: {error}. "
+                "Lower --max-loaded-adapters or --max-lora-rank"
+            ) from error
         for linear in model.linears:
             start = 0
             for part in linear.parts:
                 index, outputs = len(self._targets), sum(map(len, part.outputs))
-                bank = LoraBank(room(len(part.inputs)), room(outputs), self._ranks[index], self._scales[index])
+                bank = LoraBank(next(halves), next(halves), self._ranks[index], self._scales[index])
                 self._targets.append(Target(part, bank))
                 linear.lora.append((slice(start, start + outputs), bank))
                 start += outputs
         self._shapes = {target.part.module: target.part.shape for target in self._targets}
 
-    @torch.inference_mode()
     def load(self, slot: int, name: str, path: str) -> None:
         """Fill a slot that no sequence uses, from any thread. For a bad adapter, empty it and raise ValueError."""
         if not 1 <= slot <= self._slots:
             raise ValueError(f"there is no adapter slot {slot}; they run from 1 to {self._slots}")
+        has_turn = self._turn.acquire(timeout=TURN_SECONDS)
+        try:
+            self._fill(slot, name, path)
+        finally:
+            if has_turn:
+                self._turn.release()
+
+    @torch.inference_mode()
+    def _fill(self, slot: int, name: str, path: str) -> None:
         self._ranks[:, slot] = 0
         try:
             updates = {module: self._checked(module, update) for module, update in read_adapter(Path(path)).items()}

@@ -1,13 +1,16 @@
 """Adapters in the engine, against peft."""
 
 import json
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from shardline_common.errors import LaunchError
 from tests.adapters import stock_adapted, tiny_adapter
 from tests.checkpoints import stock_model, tiny_checkpoint
 from tests.harness import Shards, request
@@ -111,11 +114,31 @@ def test_an_adapter_applies_on_top_of_int8_weights(llama, adapter):
     assert abs(adapted.logprobs[0] - logprobs[0]) < 0.08 < abs(base.logprobs[0] - logprobs[0])
 
 
+def test_a_load_that_is_stuck_does_not_block_the_next(adapter, shards, tmp_path):
+    stuck = shutil.copytree(adapter, tmp_path / "stuck")
+    config = (stuck / "adapter_config.json").read_bytes()
+    (stuck / "adapter_config.json").unlink()
+    os.mkfifo(stuck / "adapter_config.json")
+
+    with ThreadPoolExecutor(2) as threads:
+        first = threads.submit(shards.load_adapter, 1, stuck)
+        with (stuck / "adapter_config.json").open("wb") as pipe:  # opens once the first load is reading
+            threads.submit(shards.load_adapter, 2, adapter).result(timeout=60)
+            assert not first.done()
+            pipe.write(config)
+        first.result()
+
+
 def test_empty_slots_take_no_memory(llama):
     before = psutil.Process().memory_info().rss
 
     with Shards(llama, max_loaded_adapters=200, max_lora_rank=512):  # room for 1 GB
         assert psutil.Process().memory_info().rss - before < 200e6
+
+
+def test_more_slots_than_can_be_mapped_stop_the_launch_with_the_flags_to_lower(llama):
+    with pytest.raises(LaunchError, match=r"too little memory for 1000 adapters .* --max-lora-rank"):
+        Shards(llama, max_loaded_adapters=1000, max_lora_rank=2**30)
 
 
 def with_config(**changes):

@@ -5,7 +5,7 @@ dimension is dense, but an input may be a slice of columns of a wider tensor. In
 result depends on no other row, except through the cache. An op returns new tensors unless it says otherwise.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
@@ -158,6 +158,12 @@ class Ops(Protocol[Packed, Cache]):
         """`x @ weight.T + bias`. With an activation, the same bits as `activate` on that."""
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
+        """Make room for the halves of `LoraBank`s: `[slots, rank, width]` for each width, in the order of their use.
+
+        On the host, slots and ranks that are never written take no memory.
+        """
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
         """Add `scale * (x[r] @ down.T @ up)` of adapter `slots[r]` to each row of `out`, in place."""

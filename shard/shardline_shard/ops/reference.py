@@ -1,6 +1,6 @@
 """Every op in plain torch, on any device: the definition of correct, and the slow path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -114,6 +114,9 @@ class ReferenceOps:
             return function(x)
         gate, up = x.chunk(2, dim=1)
         return function(gate) * up
+
+    def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
+        return [torch.empty(slots, rank, width, dtype=self.dtype, device=self.device) for width in widths]
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
         for slot in slots.unique().tolist():

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -93,6 +93,14 @@ class CpuOps:
         out = self._result(x.shape[0], x.shape[1] // (2 if activation.gated else 1))
         self._call(Kernel.ACTIVATE, *out.shape, *rows(out), *rows(x), *_activation(activation))
         return out
+
+    def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
+        """Each rank of a slot is one row through all banks. An adapter then fills whole huge pages, and a step reads
+        it as a few streams that run on from layer to layer."""
+        total, line = sum(widths), 64 // self.dtype.itemsize
+        stride = (-(-total // line) | 1) * line  # an odd number of cache lines spreads the rows over the cache's sets
+        memory = torch.from_numpy(reserve(slots * rank * stride * self.dtype.itemsize)).view(self.dtype)
+        return list(memory.view(slots, rank, stride)[:, :, :total].split(list(widths), dim=2))
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
         count, outputs, inputs = slots.shape[0], bank.up.shape[2], bank.down.shape[2]

@@ -1,7 +1,7 @@
 """`Ops` on the Triton kernels."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -43,6 +43,9 @@ class TritonOps:
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return pointwise.activate(x, activation, self.hardware)
+
+    def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
+        return [torch.empty(slots, rank, width, dtype=self.dtype, device=self.device) for width in widths]
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
         lora.add_lora(out, x, bank, slots, self.hardware)
