@@ -59,8 +59,9 @@ def run_largest(engine: Engine, adapters: bool) -> None:
     runner.record_all(row, adapters)
     if engine.drafter is not None:
         engine.drafter.speculator.warm_up(row, capacity.sequences)
-    for count in (1, 16, 32, 64, 128):  # kernels for few rows, which may lie outside the recordings
-        run_step(engine, [made_up(runner, index, length=1) for index in range(min(count, capacity.rows))])
+    # Kernels for few rows, which may lie outside the recordings.
+    for count in sorted({min(few, capacity.rows) for few in (1, 16, 32, 64, 128)}):
+        run_step(engine, [made_up(runner, index, length=1) for index in range(count)])
 
     # One-row sequences stand in for decodes and their drafts alike.
     singles = min(most_samples(capacity.sequences, capacity.drafts), capacity.rows) - 1
