@@ -52,11 +52,12 @@ class Adapters:
         for linear in model.linears:
             start = 0
             for part in linear.parts:
-                index, outputs = len(self._targets), sum(map(len, part.outputs))
+                index = len(self._targets)
                 bank = LoraBank(next(halves), next(halves), self._ranks[index], self._scales[index])
                 self._targets.append(Target(part, bank))
-                linear.lora.append((slice(start, start + outputs), bank))
-                start += outputs
+                stop = start + bank.up.shape[2]
+                linear.lora.append((slice(start, stop), bank))
+                start = stop
         self._shapes = {target.part.module: target.part.shape for target in self._targets}
 
     def load(self, slot: int, name: str, path: str) -> None:
