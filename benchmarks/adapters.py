@@ -19,7 +19,7 @@ from tqdm import trange
 
 from benchmarks.race.models import HUB_IDS, model_path
 from benchmarks.race.work import CROWD, SAMPLED, Client
-from shardline_shard.checkpoint import Checkpoint
+from shardline_shard.weights.checkpoint import Checkpoint
 from tests.server import launch
 
 RANK = 16

@@ -22,12 +22,12 @@ import torch
 
 from shardline_common.settings import ShardSettings
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_shard.engine import Engine
-from shardline_shard.models import load_model
+from shardline_shard.engine.engine import Engine
+from shardline_shard.engine.overlap import run_overlapped
+from shardline_shard.models.registry import load_model
 from shardline_shard.ops.select import device_name, select_device, select_dtype
-from shardline_shard.overlap import run_overlapped
 from shardline_shard.parallel import Group
-from shardline_shard.startup import Assembly, start_engine
+from shardline_shard.server.assembly import Assembly, start_engine
 
 BANDWIDTH_TARGET, TRANSFORMERS_TARGET = 0.8, 3.0
 SIZES = (
@@ -108,7 +108,7 @@ def decode_seconds(engine: Engine, workload: Workload) -> float:
     blocks = -(-(workload.prompt + workload.tokens) // engine.runner.ops.block_size)
     if blocks * workload.batch > engine.runner.capacity.blocks:
         sys.exit("The KV cache is too small for this workload; lower --batch, --prompt or --tokens.")
-    for index, prompt in enumerate(workload.prompts(engine.runner.model.facts.vocab_size).tolist()):
+    for index, prompt in enumerate(workload.prompts(engine.runner.model.spec.vocab_size).tolist()):
         limits = pb.Limits(max_new_tokens=1 + workload.tokens)
         admit = pb.Admit(request_id=index, token_ids=prompt, prompt_length=len(prompt), limits=limits)
         grant = pb.Grant(request_id=index, max_rows=len(prompt), new_blocks=range(index * blocks, (index + 1) * blocks))

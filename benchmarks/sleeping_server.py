@@ -130,19 +130,19 @@ def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
     import torch
 
     from shardline_common.settings import ShardSettings
-    from shardline_shard import transfer
-    from shardline_shard.batch import Batch
-    from shardline_shard.models.interface import Facts, LayerCaches, Model
+    from shardline_shard.execution import transfer
+    from shardline_shard.layers.batch import Batch
+    from shardline_shard.models.interface import LayerCaches, Model, ModelSpec
     from shardline_shard.ops.cpu import CpuOps
     from shardline_shard.parallel import Group
-    from shardline_shard.service import GenerateService, RouterLost, describe, make_server
+    from shardline_shard.server.assembly import FREE_ROWS, STEP_ROWS, Assembly
+    from shardline_shard.server.service import GenerateService, RouterLost, describe, make_server
     from shardline_shard.speculation.costs import Costs
-    from shardline_shard.startup import FREE_ROWS, STEP_ROWS, Assembly
 
     class SleepingModel(Model):
         """`forward` returns at once, like a launch of kernels; the wait comes when the samples are read."""
 
-        facts = Facts(model_type="sleeping", vocab_size=VOCABULARY, width=1, max_positions=POSITIONS, cache_heads=())
+        spec = ModelSpec(model_type="sleeping", vocab_size=VOCABULARY, width=1, max_positions=POSITIONS, cache_heads=())
         busy_until = 0.0
         noise = torch.randn(4 * STEP_ROWS["cuda"], VOCABULARY, generator=torch.Generator().manual_seed(0))
         offset = 0

@@ -20,8 +20,8 @@ import numpy as np
 import psutil
 from tqdm import tqdm
 
-from shardline_launcher.download import MODEL_WEIGHTS, Repository
-from shardline_launcher.flags import DEFAULT_MODEL
+from shardline_launcher.config.flags import DEFAULT_MODEL
+from shardline_launcher.prepare.download import MODEL_WEIGHTS, Repository
 from tests.adapters import tiny_adapter
 from tests.server import Server, launch
 

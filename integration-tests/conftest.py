@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from shardline_common.errors import LaunchError
-from shardline_launcher.download import MODEL_WEIGHTS, Repository
-from shardline_launcher.flags import DEFAULT_MODEL
+from shardline_common.process.errors import LaunchError
+from shardline_launcher.config.flags import DEFAULT_MODEL
+from shardline_launcher.prepare.download import MODEL_WEIGHTS, Repository
 from tests.server import Server, launch
 
 

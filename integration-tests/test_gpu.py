@@ -17,8 +17,8 @@ from shardline_shard.ops.reference import ReferenceOps
 from tests.adapters import tiny_adapter
 from tests.checkpoints import EOS, NATIVE, tiny_checkpoint
 from tests.harness import Shards, reference_ops, request
-from tests.ops.cuda_cases import BF16, CASES, E4M3, F16, F32, attention, matrix
 from tests.server import free_port, launch
+from tests.shard.ops.cuda_cases import BF16, CASES, E4M3, F16, F32, attention, matrix
 from tests.speculators import constant_medusa, nearby_model
 from tests.vision import encoded, image_prompt, markup, picture, tiny_vision_checkpoint
 

@@ -8,10 +8,10 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from shardline_common.settings import RouterSettings
-from shardline_launcher.flags import DEFAULT_MODEL
+from shardline_launcher.config.flags import DEFAULT_MODEL
 from shardline_router.chat.model import ChatModel, Conversation
 from shardline_router.chat.template import ChatTemplate
-from shardline_router.tokenizer import Tokenizer
+from shardline_router.text.tokenizer import Tokenizer
 from tests.server import launch
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

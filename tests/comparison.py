@@ -16,7 +16,7 @@ def random_prompts(*lengths, seed=0):
 
 def ask(shards, prompts, max_new_tokens=6, *, chunk=None, **fields):
     """Generate from prompts, which for an encoder-decoder are sources."""
-    start = shards.engines[0].runner.model.facts.decoder_start_token_id
+    start = shards.engines[0].runner.model.spec.decoder_start_token_id
     requests = [
         request(prompt, max_new_tokens, **fields)
         if start is None

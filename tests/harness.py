@@ -20,12 +20,12 @@ from torch import distributed
 from shardline_common.settings import ShardSettings
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_proto.v1.generate_pb2_grpc import GenerateStub
-from shardline_shard.models import load_model
+from shardline_shard.models.registry import load_model
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.parallel import Group
-from shardline_shard.service import SECRET_METADATA, GenerateService, describe, make_server
+from shardline_shard.server.assembly import Assembly
+from shardline_shard.server.service import SECRET_METADATA, GenerateService, describe, make_server
 from shardline_shard.speculation.costs import Costs
-from shardline_shard.startup import Assembly
 
 
 class FreeRows(Costs):
@@ -126,7 +126,7 @@ class Shards:
             ops = make_ops()
             model = load_model(own, ops, groups[rank])
             if own.max_loaded_adapters:
-                from shardline_shard.lora import Adapters
+                from shardline_shard.execution.lora import Adapters
 
                 self.adapters[rank] = Adapters(model, ops, own)
             return Assembly(own, model, ops, groups[rank]).engine(blocks, FreeRows())

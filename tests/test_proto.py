@@ -4,7 +4,7 @@ from google.protobuf import descriptor_pb2
 from grpc_tools import protoc
 
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_shard.generation import Outcome, Sample, add_generation
+from shardline_shard.execution.generation import Outcome, Sample, add_generation
 
 ROOT = Path(__file__).parent.parent / "proto"
 

@@ -13,7 +13,9 @@ import torch
 from llguidance import LLMatcher
 
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_router.scheduler import Capacity, Scheduler, Sequence
+from shardline_router.core.limits import Capacity
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.sequence import Sequence
 from tests.adapters import tiny_adapter
 from tests.checkpoints import EOS, PAD, tiny_checkpoint
 from tests.harness import Answer, Shards, cpu_ops, request

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from tokenizers import Tokenizer
 
 from shardline_common.settings import RouterSettings
-from shardline_router.images import Images
+from shardline_router.admission.images import Images
 from tests.checkpoints import BOS, DECODER, EOS, PAD, randomize, write_tokenizer
 
 CHAT_TEMPLATE = (

@@ -17,7 +17,8 @@ from benchmarks.race.bounds import bounds
 from benchmarks.race.models import TITLES, Size, model_path
 from benchmarks.race.report import Heat
 from benchmarks.race.work import WORK, Client, schema_costs, stream_gap
-from shardline_shard.ops.cpu import CpuOps, usable_cores
+from shardline_common.process.cores import usable_cores
+from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.select import device_name
 from tests.server import launch
 

@@ -1,5 +1,5 @@
 import sys
 
-from shardline_launcher.cli import main
+from shardline_launcher.commands.cli import main
 
 sys.exit(main())

@@ -9,13 +9,14 @@ from collections.abc import Awaitable
 
 import uvloop
 
-from shardline_common import lifeline, logs
-from shardline_common.errors import LaunchError
+from shardline_common.process import lifeline, logs
+from shardline_common.process.errors import LaunchError
 from shardline_common.settings import RouterSettings
-from shardline_router.api.server import serving
-from shardline_router.service import Service
-from shardline_router.shards import GrpcShards
-from shardline_router.tokenizer import Tokenizer
+from shardline_router.backend.shards import GrpcShards
+from shardline_router.dialects.app import build_app
+from shardline_router.http.server import serving
+from shardline_router.service.service import Service
+from shardline_router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ async def serve(service: Service) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(service):
+    async with serving(build_app(service), service.settings):
         # What exists by now lives for ever. Scanning it in every full collection would pause all the streams.
         gc.freeze()
         limits = service.limits

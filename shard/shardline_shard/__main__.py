@@ -4,8 +4,8 @@ import logging
 import os
 import signal
 
-from shardline_common import lifeline, logs
-from shardline_common.errors import LaunchError
+from shardline_common.process import lifeline, logs
+from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 
 logger = logging.getLogger("shardline_shard")
@@ -17,8 +17,8 @@ def main() -> None:
     logs.configure(settings, f"shard-{settings.rank}")
     lifeline.exit_with_launcher()
     # Importing torch takes seconds, during which the launcher may already be gone.
-    from shardline_shard.rank import serve
-    from shardline_shard.service import RouterLost
+    from shardline_shard.server.rank import serve
+    from shardline_shard.server.service import RouterLost
 
     status = 1
     with lifeline.reporting_failure():

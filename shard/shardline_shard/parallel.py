@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from shardline_common.errors import LaunchError
+from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 
 logger = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from shardline_launcher.bench.clients import Level, Timing
-from shardline_launcher.bench.report import summarize
-from shardline_launcher.cli import main
+from shardline_launcher.commands.bench.clients import Level, Timing
+from shardline_launcher.commands.bench.report import summarize
+from shardline_launcher.commands.cli import main
 
 FIRST_TOKEN_SECONDS = 0.05
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from shardline_launcher import flags
-from shardline_launcher.options import describe, show_default
+from shardline_launcher.config import flags
+from shardline_launcher.config.options import describe, show_default
 from tests.server import clean_environment
 
 FLAGS_PAGE = Path(__file__).parents[2] / "docs/flags.md"
@@ -57,7 +57,7 @@ def test_help_is_grouped_and_shows_no_secret():
 
 
 def test_the_launcher_and_its_download_import_no_torch():
-    code = "import sys, shardline_launcher.cli, shardline_launcher.prepare; print(*sys.modules)"
+    code = "import sys, shardline_launcher.commands.cli, shardline_launcher.prepare.checks; print(*sys.modules)"
 
     assert not {"torch", "transformers"} & set(run("python", "-c", code).stdout.split())
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from shardline_common.errors import LaunchError
+from shardline_common.process.errors import LaunchError
 from shardline_common.settings import SETTINGS_VARIABLE, RouterSettings, ShardSettings
-from shardline_launcher import host, plan
-from shardline_launcher.flags import Options, flags_of
-from shardline_launcher.options import UsageError, add_flags, read_options, settle
+from shardline_launcher.config import host, plan
+from shardline_launcher.config.flags import Options, flags_of
+from shardline_launcher.config.options import UsageError, add_flags, read_options, settle
 
 PREPARED = plan.Prepared(model_path="/model", tokenizer_path="/model/tokenizer.json", config_digest="0")
 # Each flag of text-generation-launcher 3.3, with a value that it takes there; None for a switch.

@@ -21,9 +21,9 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_router.service import Service
-from shardline_router.shards import ShardFailure
-from shardline_router.tokenizer import Tokenizer
+from shardline_router.backend.shards import ShardFailure
+from shardline_router.service.service import Service
+from shardline_router.text.tokenizer import Tokenizer
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 BOS, EOS = 1, 2

@@ -11,8 +11,9 @@ import aiohttp
 from multidict import CIMultiDictProxy
 
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_router.api.server import serving
-from shardline_router.service import Service
+from shardline_router.dialects.app import build_app
+from shardline_router.http.server import serving
+from shardline_router.service.service import Service
 from tests.router.fakes import FakeShards, fake_service, shards_of
 
 SENTENCE = " the lighthouse keeper sleeps"
@@ -68,7 +69,7 @@ async def serve(directory: Path, reply: Any = SENTENCE, **options: Any) -> Async
     """The options are those of `fake_service`."""
     async with (
         fake_service(directory, reply, port=0, **options) as service,
-        serving(service) as port,
+        serving(build_app(service), service.settings) as port,
         aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session,
     ):
         yield Wire(service, session, port)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardline_common.errors import LaunchError
+from shardline_common.process.errors import LaunchError
 from shardline_shard.parallel import shared_memory_advice, split_heads, split_range
 
 

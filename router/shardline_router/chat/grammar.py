@@ -12,9 +12,9 @@ from typing import Any
 
 from shardline_router.chat.formats import CallFormat
 from shardline_router.chat.parser import END_THINK, THINK, ReplyShape, Thinking
-from shardline_router.errors import InvalidRequest
-from shardline_router.grammar import lark_expression
-from shardline_router.request import Grammar, JsonSchema, Lark
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.request import Grammar, JsonSchema, Lark
+from shardline_router.grammar.checker import lark_expression
 
 MOST_CALLS = 16
 """In one reply. Left alone, a small model repeats a call until the context is full."""

@@ -10,9 +10,9 @@ from shardline_router.chat.formats import GENERIC, CallFormat
 from shardline_router.chat.grammar import Calls, reply_grammar
 from shardline_router.chat.parser import END_THINK, THINK, ReplyShape, Thinking
 from shardline_router.chat.template import ChatTemplate, Message
-from shardline_router.errors import InvalidRequest
-from shardline_router.request import Grammar, JsonSchema
-from shardline_router.tokenizer import Tokenizer
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.request import Grammar, JsonSchema
+from shardline_router.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from shardline_router.errors import RequestError
+from shardline_router.core.errors import RequestError
 
 Message = dict[str, Any]
 

@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from shardline_shard.batch import Batch
-from shardline_shard.models.interface import Facts, LayerCaches, Model
-from shardline_shard.models.layers import Attention, CrossAttention, FeedForward, Mlp, Vocabulary, soft_cap
+from shardline_shard.layers.attention import Attention, CrossAttention
+from shardline_shard.layers.batch import Batch
+from shardline_shard.layers.linear import FeedForward, Mlp
+from shardline_shard.layers.vocabulary import Vocabulary, soft_cap
+from shardline_shard.models.interface import LayerCaches, Model, ModelSpec
 from shardline_shard.models.loader import Loader
 from shardline_shard.ops.interface import Norm, Ops
 
@@ -34,7 +36,7 @@ class Input:
     """A packed matrix of learned positions."""
     norm: Norm | None = None
 
-    def __call__(self, ops: Ops[Any, Any], batch: Batch) -> Tensor:
+    def __call__(self, ops: Ops, batch: Batch) -> Tensor:
         positions = None if self.positions is None else ops.embed(batch.positions, self.positions)
         hidden = self.tokens.embed(batch.token_ids, self.scale, positions)
         if batch.embeddings is not None:
@@ -64,7 +66,7 @@ class Decoder(Model):
         # Each residual sum is fused with the norm that follows it, which belongs to the next block.
         self.next_norms = [*(block.attention_norm for block in blocks[1:]), final_norm]
         self.linears = loader.linears
-        self.facts = Facts(
+        self.spec = ModelSpec(
             model_type=loader.checkpoint.config["model_type"],
             vocab_size=head.size,
             width=len(final_norm.weight),

@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from shardline_shard.batch import Batch, Embeddings
-from shardline_shard.models.layers import Linear
+from shardline_shard.layers.batch import Batch, Embeddings
+from shardline_shard.layers.linear import Linear
 from shardline_shard.ops.interface import Heads
 
 LayerCaches = Sequence[Any]
-"""One `Ops.allocate_cache` result for each entry of `Facts.cache_heads`."""
+"""One `Ops.allocate_cache` result for each entry of `ModelSpec.cache_heads`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Facts:
+class ModelSpec:
     model_type: str
     vocab_size: int
     width: int
@@ -54,13 +54,13 @@ class Source:
 class Model(ABC):
     """Every rank makes the same calls in the same order, since each may run collectives."""
 
-    facts: Facts
+    spec: ModelSpec
     linears: Sequence[Linear] = ()
     """Every matrix that an adapter may change."""
 
     def encode(self, source: Source, cache: LayerCaches) -> Embeddings | None:
         """Write a source's keys and values to its blocks, or return the embeddings of its images."""
-        raise NotImplementedError(f"{self.facts.model_type} has no encoder")
+        raise NotImplementedError(f"{self.spec.model_type} has no encoder")
 
     @abstractmethod
     def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:

@@ -7,13 +7,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from shardline_common.errors import LaunchError
+from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
-from shardline_shard.checkpoint import Checkpoint
-from shardline_shard.models.layers import NO_ROTATION, Attention, Linear, Mlp, Part, Vocabulary
-from shardline_shard.models.quantized import WeightFormat, concatenate
+from shardline_shard.layers.attention import NO_ROTATION, Attention
+from shardline_shard.layers.linear import Linear, Mlp, Part
+from shardline_shard.layers.vocabulary import Vocabulary
 from shardline_shard.ops.interface import Activation, Heads, Norm, Ops, Rotation, Scores, Weight
 from shardline_shard.parallel import Group, split_heads, split_range
+from shardline_shard.weights.checkpoint import Checkpoint
+from shardline_shard.weights.formats import WeightFormat, concatenate
 
 ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu"]] = {
     "silu": "silu",
@@ -80,7 +82,7 @@ class Loader:
     """A model must not keep its loader, which keeps the checkpoint open."""
 
     settings: ShardSettings
-    ops: Ops[Any, Any]
+    ops: Ops
     group: Group
     checkpoint: Checkpoint
     format: WeightFormat

@@ -7,14 +7,14 @@ result depends on no other row, except through the cache. An op returns new tens
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
-Packed = TypeVar("Packed")
-"""A back end's own form of a `Weight`."""
-Cache = TypeVar("Cache")
+Packed: TypeAlias = Any
+"""A back end's own form of a `Weight`. Only the back end that made it looks inside."""
+Cache: TypeAlias = Any
 """A back end's own form of one layer's keys and values."""
 
 
@@ -124,7 +124,7 @@ class LoraBank:
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class SamplingRows:
     """How each row picks its token. All are `[rows]`, except where noted."""
 
     temperature: Tensor
@@ -141,7 +141,7 @@ class Choice:
     """int32 `[rows, ceil(vocabulary / 32)]`: token `t` may be chosen if bit `t % 32` of word `t // 32` is set."""
 
 
-class Ops(Protocol[Packed, Cache]):
+class Ops(Protocol):
     name: str
     instruction_set: str
     device: torch.device
@@ -193,7 +193,7 @@ class Ops(Protocol[Packed, Cache]):
     def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: Cache) -> Tensor:
         """Map `[rows, query heads * width]` to the same shape."""
 
-    def sample(self, logits: Tensor, choice: Choice) -> Tensor:
+    def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
         """Pick a token for each row of float32 logits: int32 `[rows]`. The lower id wins a tie.
 
         `logits` is overwritten by the distribution that was sampled: its softmax is that distribution, and

@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline_shard.ops.interface import Activation, Choice, Heads, Layout, LoraBank, Norm, Rotation, Scores, Weight
+from shardline_shard.ops.interface import (
+    Activation,
+    Heads,
+    Layout,
+    LoraBank,
+    Norm,
+    Rotation,
+    SamplingRows,
+    Scores,
+    Weight,
+)
 
 # Attention takes this many queries at a time, since the scores of a whole long prompt would not fit in memory.
 QUERY_SLICE = 64
@@ -68,7 +78,7 @@ def keep_mass(logits: Tensor, badness: Tensor, mass: Tensor) -> Tensor:
     return logits.masked_fill(enabled & (badness > ranked.gather(1, last)), -torch.inf)
 
 
-def apply_filters(logits: Tensor, choice: Choice) -> Tensor:
+def apply_filters(logits: Tensor, choice: SamplingRows) -> Tensor:
     """Apply temperature, top-k, top-p and typical-p to every row."""
     # With the best logit at 0, no temperature is small enough to overflow it.
     logits = logits - logits.amax(dim=1, keepdim=True)
@@ -209,7 +219,7 @@ class ReferenceOps:
             result = result.masked_fill(distance <= -scores.window, -torch.inf)
         return result
 
-    def sample(self, logits: Tensor, choice: Choice) -> Tensor:
+    def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
         vocabulary = logits.shape[1]
         if choice.allowed is not None:
             tokens = torch.arange(vocabulary, device=self.device)

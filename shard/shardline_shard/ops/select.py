@@ -3,11 +3,10 @@
 import logging
 import platform
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from shardline_common.errors import LaunchError
+from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard.ops.interface import Ops
 from shardline_shard.ops.reference import ReferenceOps
@@ -39,17 +38,16 @@ def select_dtype(settings: ShardSettings, device: torch.device, checkpoint: torc
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def select_ops(
-    settings: ShardSettings, device: torch.device, dtype: torch.dtype, group: Group | None = None
-) -> Ops[Any, Any]:
+def select_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype, group: Group | None = None) -> Ops:
     """Return the tuned back end for the device, or say why not and return the reference."""
     if settings.disable_custom_kernels:
         return ReferenceOps(device, dtype)
     return _gpu_ops(device, dtype, group or Group()) if device.type == "cuda" else _cpu_ops(settings, device, dtype)
 
 
-def _cpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) -> Ops[Any, Any]:
-    from shardline_shard.ops.cpu import CpuOps, KernelsMissing, usable_cores
+def _cpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) -> Ops:
+    from shardline_common.process.cores import usable_cores
+    from shardline_shard.ops.cpu import CpuOps, KernelsMissing
 
     threads = settings.threads or max(1, usable_cores() // settings.local_world_size)
     try:
@@ -68,7 +66,7 @@ def _cpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) 
     return ops
 
 
-def _gpu_ops(device: torch.device, dtype: torch.dtype, group: Group) -> Ops[Any, Any]:
+def _gpu_ops(device: torch.device, dtype: torch.dtype, group: Group) -> Ops:
     try:
         from shardline_shard.ops.cuda import TritonOps, verify
 

@@ -7,8 +7,8 @@ from itertools import takewhile
 
 import numpy as np
 
+from shardline_shard.execution.sequence import Sequence
 from shardline_shard.sampling.grammar import Grammar, GrammarCompiler, Mask
-from shardline_shard.sequence import Sequence
 
 
 def mask_words(vocabulary: int) -> int:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardline_common.vocabulary import grammar_tokenizer
 
 Mask = NDArray[np.int32]
-"""One bit for each token, as in `Choice.allowed`."""
+"""One bit for each token, as in `SamplingRows.allowed`."""
 
 
 class GrammarError(Exception):

@@ -3,22 +3,21 @@
 import math
 from concurrent import futures
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_shard.generation import Sample
+from shardline_shard.execution.generation import Sample
+from shardline_shard.execution.sequence import Chunk, Sequence
+from shardline_shard.execution.transfer import upload
 from shardline_shard.ops.interface import Ops
-from shardline_shard.sampling.choice import Knobs, knobs_of, make_choice
 from shardline_shard.sampling.constraint import Constraint, mask_words
 from shardline_shard.sampling.grammar import GrammarCompiler, GrammarError, Mask
-from shardline_shard.sampling.processors import needs_processing, process
-from shardline_shard.sampling.scoring import Scores
-from shardline_shard.sequence import Chunk, Sequence
-from shardline_shard.transfer import upload
+from shardline_shard.sampling.logprobs import Scores
+from shardline_shard.sampling.penalties import needs_processing, process
+from shardline_shard.sampling.rows import Knobs, knobs_of, make_choice
 
 NOT_FINITE = "the model's logits are not finite; its weights or its adapter may be broken, or need another --dtype"
 
@@ -52,7 +51,7 @@ class Draw:
 
 
 class Sampler:
-    def __init__(self, ops: Ops[Any, Any], vocabulary: int, tokenizer_path: str) -> None:
+    def __init__(self, ops: Ops, vocabulary: int, tokenizer_path: str) -> None:
         self._ops, self._vocabulary = ops, vocabulary
         self._compiler = GrammarCompiler(tokenizer_path, vocabulary)
         self._states: dict[Sequence, State] = {}

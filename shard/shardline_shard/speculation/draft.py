@@ -2,20 +2,19 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from shardline_shard.execution.runner import Runner
+from shardline_shard.execution.sequence import Chunk, Sequence
+from shardline_shard.execution.transfer import Download
 from shardline_shard.ops.interface import Ops
-from shardline_shard.runner import Runner
-from shardline_shard.sampling.choice import knobs_of, make_choice
-from shardline_shard.sequence import Chunk, Sequence
-from shardline_shard.speculation.interface import Luck
-from shardline_shard.transfer import Download
+from shardline_shard.sampling.rows import knobs_of, make_choice
+from shardline_shard.speculation.interface import AcceptanceRate
 
 
-def guess(ops: Ops[Any, Any], logits: Tensor, sequences: list[Sequence], ahead: list[int]) -> list[int]:
+def guess(ops: Ops, logits: Tensor, sequences: list[Sequence], ahead: list[int]) -> list[int]:
     """Sample as each sequence will when it is `ahead` tokens further on, leaving out penalties and constraints."""
     knobs = [knobs_of(sequence.admit.sampling) for sequence in sequences]
     indices = [sequence.generated + offset for sequence, offset in zip(sequences, ahead, strict=True)]
@@ -28,7 +27,7 @@ class Progress:
     computed: int = 0
     """Tokens in the draft model's cache. It catches up only when drafts are wanted, so an idle one costs nothing."""
     guesses: list[int] = field(default_factory=list)
-    luck: Luck = field(default_factory=lambda: Luck((0.7,)))
+    acceptance: AcceptanceRate = field(default_factory=lambda: AcceptanceRate((0.7,)))
 
 
 class DraftModelSpeculator:
@@ -45,8 +44,8 @@ class DraftModelSpeculator:
 
     def chances(self, sequence: Sequence, limit: int) -> list[float]:
         progress = self._progress.get(sequence) or self._progress.setdefault(sequence, Progress())
-        positions = self.runner.model.facts.max_positions or sequence.max_length
-        return progress.luck.chances(0, min(limit, positions - len(sequence.tokens)))
+        positions = self.runner.model.spec.max_positions or sequence.max_length
+        return progress.acceptance.chances(0, min(limit, positions - len(sequence.tokens)))
 
     def draft(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
         wanted = dict(zip(sequences, counts, strict=True))
@@ -90,7 +89,7 @@ class DraftModelSpeculator:
     def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
         progress = self._progress.get(sequence)
         if progress is not None and progress.guesses:
-            right = progress.luck.record(0, progress.guesses, tokens)
+            right = progress.acceptance.record(0, progress.guesses, tokens)
             # The last guess was never fed back, and the last token has to be run to draft from it.
             progress.computed += min(right, len(progress.guesses) - 1, len(tokens) - 1)
             progress.guesses = []
@@ -101,7 +100,7 @@ class DraftModelSpeculator:
             self.runner.encode(idle.sequence.source)
         # Catching up on a prompt takes other attention kernels than single rows do.
         capacity, long = self.runner.capacity, Sequence(idle.sequence.admit)
-        rows = min(capacity.rows, capacity.length, self.runner.model.facts.max_positions or capacity.length)
+        rows = min(capacity.rows, capacity.length, self.runner.model.spec.max_positions or capacity.length)
         long.blocks = idle.sequence.blocks * -(-rows // self.runner.ops.block_size)
         self.runner.forward([Chunk(long, 0, idle.token_ids * rows, samples=1)])
         hidden = self.runner.forward([idle] * capacity.rows)

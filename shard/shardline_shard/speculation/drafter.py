@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 from torch import Tensor
 
-from shardline_shard.generation import Sample
-from shardline_shard.sequence import Chunk
+from shardline_shard.execution.generation import Sample
+from shardline_shard.execution.sequence import Chunk
 from shardline_shard.speculation.costs import Costs, follow
 from shardline_shard.speculation.interface import Speculator
 

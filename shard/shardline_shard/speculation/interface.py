@@ -1,10 +1,10 @@
-"""What a speculator has to do, and the record of its luck that all of them keep."""
+"""What a speculator has to do, and the record of its acceptance rate that all of them keep."""
 
 from typing import Protocol
 
 from torch import Tensor
 
-from shardline_shard.sequence import Chunk, Sequence
+from shardline_shard.execution.sequence import Chunk, Sequence
 
 
 class Speculator(Protocol):
@@ -26,7 +26,7 @@ class Speculator(Protocol):
         """Use as much of the device as drafting for so many sequences can. `idle` is a row that nobody needs."""
 
 
-class Luck:
+class AcceptanceRate:
     """One sequence's recent share of right guesses, in each of a few situations."""
 
     PRIOR_WEIGHT = 2.0

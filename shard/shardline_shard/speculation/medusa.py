@@ -11,20 +11,20 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from shardline_common.errors import LaunchError
-from shardline_shard.checkpoint import read_json, reading
+from shardline_common.process.errors import LaunchError
+from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import Activation, Ops, Weight
 from shardline_shard.parallel import Group
-from shardline_shard.sampling.scoring import PROMPT_SLICE_ROWS
-from shardline_shard.sequence import Chunk, Sequence
+from shardline_shard.sampling.logprobs import PROMPT_SLICE_ROWS
 from shardline_shard.speculation.draft import guess
-from shardline_shard.speculation.interface import Luck
+from shardline_shard.speculation.interface import AcceptanceRate
+from shardline_shard.weights.checkpoint import read_json, reading
 
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    ops: Ops[Any, Any]
+    ops: Ops
     blocks: list[Any]
     to_logits: Callable[[Tensor], Tensor]
 
@@ -41,9 +41,9 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         return load_file(file) if file == safe else dict(torch.load(file, map_location="cpu", weights_only=True))
 
 
-def load_heads(path: Path, model: Model, ops: Ops[Any, Any]) -> list[Head]:
+def load_heads(path: Path, model: Model, ops: Ops) -> list[Head]:
     """Read `{head}.{layer}.linear.*`, then `{head}.{layers}.weight`; a head without that uses the model's own."""
-    config, tensors, width = read_json(path / "config.json"), read_tensors(path), model.facts.width
+    config, tensors, width = read_json(path / "config.json"), read_tensors(path), model.spec.width
 
     def matrix(name: str, rows: int, bias: Tensor | None = None) -> Any:
         values = tensors[f"{name}.weight"]
@@ -56,7 +56,7 @@ def load_heads(path: Path, model: Model, ops: Ops[Any, Any]) -> list[Head]:
         blocks = [matrix(name, width, tensors[f"{name}.bias"]) for name in names]
         if f"{index}.{layers}.weight" not in tensors:
             return Head(ops, blocks, model.logits)
-        return Head(ops, blocks, partial(ops.linear, weight=matrix(f"{index}.{layers}", model.facts.vocab_size)))
+        return Head(ops, blocks, partial(ops.linear, weight=matrix(f"{index}.{layers}", model.spec.vocab_size)))
 
     try:
         return [head(index, config["medusa_num_layers"]) for index in range(config["medusa_num_heads"])]
@@ -67,7 +67,7 @@ def load_heads(path: Path, model: Model, ops: Ops[Any, Any]) -> list[Head]:
 
 
 @torch.no_grad()
-def make_local(heads: list[Head], model: Model, ops: Ops[Any, Any], group: Group) -> list[Head]:
+def make_local(heads: list[Head], model: Model, ops: Ops, group: Group) -> list[Head]:
     """Give the heads that use a sharded output layer a whole copy of it, since rank 0 drafts alone.
 
     Every rank calls this, the others without heads. The copy is read off the logits of unit vectors, which works
@@ -76,7 +76,7 @@ def make_local(heads: list[Head], model: Model, ops: Ops[Any, Any], group: Group
     shared = [head.to_logits == model.logits for head in heads]
     if group.size == 1 or not group.gather_text("shared" if any(shared) else "")[0]:
         return heads
-    units = torch.eye(model.facts.width, dtype=ops.activation_dtype, device=ops.device)
+    units = torch.eye(model.spec.width, dtype=ops.activation_dtype, device=ops.device)
     bias = model.logits(torch.zeros_like(units[:1]))
     columns = []
     for part in units.split(PROMPT_SLICE_ROWS):
@@ -92,9 +92,9 @@ def make_local(heads: list[Head], model: Model, ops: Ops[Any, Any], group: Group
 class MedusaSpeculator:
     name = "medusa"
 
-    def __init__(self, heads: list[Head], ops: Ops[Any, Any], width: int) -> None:
+    def __init__(self, heads: list[Head], ops: Ops, width: int) -> None:
         self._heads, self._ops, self._width = heads, ops, width
-        self._states: WeakKeyDictionary[Sequence, tuple[Tensor, Luck]] = WeakKeyDictionary()
+        self._states: WeakKeyDictionary[Sequence, tuple[Tensor, AcceptanceRate]] = WeakKeyDictionary()
 
     def backlog(self, sequence: Sequence) -> int:
         return 0
@@ -112,9 +112,9 @@ class MedusaSpeculator:
 
     def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
         state = self._states.get(sequence)
-        luck = Luck((0.6,) * len(self._heads)) if state is None else state[1]
-        luck.record(0, drafts, tokens)
-        self._states[sequence] = hidden[row].clone(), luck
+        acceptance = AcceptanceRate((0.6,) * len(self._heads)) if state is None else state[1]
+        acceptance.record(0, drafts, tokens)
+        self._states[sequence] = hidden[row].clone(), acceptance
 
     def warm_up(self, idle: Chunk, sequences: int) -> None:
         hidden = torch.zeros(1, self._width, dtype=self._ops.activation_dtype, device=self._ops.device)

@@ -5,8 +5,8 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from shardline_shard.sequence import Chunk, Sequence
-from shardline_shard.speculation.interface import Luck
+from shardline_shard.execution.sequence import Chunk, Sequence
+from shardline_shard.speculation.interface import AcceptanceRate
 
 # The chance of a right guess after a match of 1, 2, ... tokens, until the sequence has shown its own.
 PRIORS = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.85, 0.92)
@@ -17,7 +17,7 @@ LONGEST_MATCH = 32
 class History:
     text: str
     """One character for each token, so that `str.rfind` does the searching and nothing needs an index."""
-    luck: Luck = field(default_factory=lambda: Luck(PRIORS))
+    acceptance: AcceptanceRate = field(default_factory=lambda: AcceptanceRate(PRIORS))
     match: int = 0
     guesses: list[int] = field(default_factory=list)
 
@@ -52,8 +52,8 @@ class NgramSpeculator:
         history.match, stop = longest_match(history.text)
         if not history.match:
             return []
-        chances = history.luck.chances(history.match - 1, limit)
-        # One more than may be drafted: comparing it with the last sample is free, and keeps the luck current
+        chances = history.acceptance.chances(history.match - 1, limit)
+        # One more than may be drafted: comparing it with the last sample is free, and keeps the rate current
         # while no draft is tried. A match that runs into the end is a loop, which goes on.
         count = len(chances) + 1
         following = history.text[stop : stop + count]
@@ -66,7 +66,7 @@ class NgramSpeculator:
     def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
         history = self._histories.get(sequence)
         if history is not None and history.guesses:
-            history.luck.record(history.match - 1, history.guesses, tokens)
+            history.acceptance.record(history.match - 1, history.guesses, tokens)
             history.guesses = []
 
     def warm_up(self, idle: Chunk, sequences: int) -> None:

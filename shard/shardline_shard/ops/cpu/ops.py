@@ -8,11 +8,21 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, int32
 
-from shardline_shard.ops.cpu.cores import usable_cores
+from shardline_common.process.cores import usable_cores
 from shardline_shard.ops.cpu.matrix import Matrix, Packer
 from shardline_shard.ops.cpu.memory import Buffers, reserve
 from shardline_shard.ops.cpu.native import TYPES, Kernel, Kernels, Words, address, encode, real, rows
-from shardline_shard.ops.interface import Activation, Choice, Heads, Layout, LoraBank, Norm, Rotation, Scores, Weight
+from shardline_shard.ops.interface import (
+    Activation,
+    Heads,
+    Layout,
+    LoraBank,
+    Norm,
+    Rotation,
+    SamplingRows,
+    Scores,
+    Weight,
+)
 
 FUNCTIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
 LARGEST_REUSED = 4 << 20
@@ -171,7 +181,7 @@ class CpuOps:
         )
         return out
 
-    def sample(self, logits: Tensor, choice: Choice) -> Tensor:
+    def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=int32)
         if choice.allowed is not None and 32 * choice.allowed.shape[1] < logits.shape[1]:
             raise ValueError(f"a mask of {choice.allowed.shape[1]} words does not cover {logits.shape[1]} tokens")

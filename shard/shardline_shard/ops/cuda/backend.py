@@ -12,7 +12,17 @@ from shardline_shard.ops.cuda.graphs import GraphRecorder
 from shardline_shard.ops.cuda.matrix import Matrix, embed
 from shardline_shard.ops.cuda.products import multiply
 from shardline_shard.ops.cuda.tiles import Hardware
-from shardline_shard.ops.interface import Activation, Choice, Heads, Layout, LoraBank, Norm, Rotation, Scores, Weight
+from shardline_shard.ops.interface import (
+    Activation,
+    Heads,
+    Layout,
+    LoraBank,
+    Norm,
+    Rotation,
+    SamplingRows,
+    Scores,
+    Weight,
+)
 
 
 class TritonOps:
@@ -71,7 +81,7 @@ class TritonOps:
     def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: PagedCache) -> Tensor:
         return attention.attend(queries, heads, scores, layout, cache, self.hardware)
 
-    def sample(self, logits: Tensor, choice: Choice) -> Tensor:
+    def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
         return sampling.sample(logits, choice)
 
     def score(self, logits: Tensor, ids: Tensor, top_n: int) -> tuple[Tensor, Tensor, Tensor]:

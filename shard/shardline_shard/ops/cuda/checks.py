@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +14,13 @@ from torch import Tensor
 from shardline_shard.ops.cuda.tiles import ceil_div
 from shardline_shard.ops.interface import (
     Activation,
-    Choice,
     Heads,
     Layout,
     LoraBank,
     Norm,
     Ops,
     Rotation,
+    SamplingRows,
     Scores,
     Weight,
 )
@@ -34,7 +33,7 @@ TOLERANCES = {torch.float32: 2e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 class Inputs:
     """Makes tensors for a back end, with contents that depend on the seed alone."""
 
-    def __init__(self, ops: Ops[Any, Any], seed: int) -> None:
+    def __init__(self, ops: Ops, seed: int) -> None:
         self.ops = ops
         self.generator = torch.Generator().manual_seed(seed)
 
@@ -178,7 +177,7 @@ def check_sampling(inputs: Inputs, vocabulary: int, masked: bool) -> list[Tensor
     allowed = inputs.integers(-(2**31), 2**31, rows, ceil_div(vocabulary, 32)) if masked else None
     # Coarse logits make ties, and keep each filter's edge clear of rounding.
     logits = (inputs.floats(rows, vocabulary, scale=12).round() / 4).float()
-    tokens = inputs.ops.sample(logits, Choice(temperature, top_k.int(), top_p, typical_p, keys, allowed))
+    tokens = inputs.ops.sample(logits, SamplingRows(temperature, top_k.int(), top_p, typical_p, keys, allowed))
     logprobs, top_ids, top_logprobs = inputs.ops.score(logits, tokens, 4)
     return [tokens, logits.log_softmax(dim=1), logprobs, top_ids * top_logprobs.isfinite(), top_logprobs]
 
@@ -209,7 +208,7 @@ START_UP_CHECKS: dict[str, Check] = {
 }
 
 
-def compare(ops: Ops[Any, Any], check: Check, seed: int = 0) -> None:
+def compare(ops: Ops, check: Check, seed: int = 0) -> None:
     """Raise AssertionError unless `ops` agrees with the reference, which runs on the CPU."""
     expected = check(Inputs(ReferenceOps(torch.device("cpu"), ops.dtype), seed))
     for result, wanted in zip(check(Inputs(ops, seed)), expected, strict=True):
@@ -217,7 +216,7 @@ def compare(ops: Ops[Any, Any], check: Check, seed: int = 0) -> None:
         torch.testing.assert_close(result.cpu(), wanted, rtol=tolerance, atol=tolerance)
 
 
-def verify(ops: Ops[Any, Any]) -> list[str]:
+def verify(ops: Ops) -> list[str]:
     """Return a line for each kernel that differs from the reference, or does not compile or run."""
     mismatches = []
     for name, check in START_UP_CHECKS.items():

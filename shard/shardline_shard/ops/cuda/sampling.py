@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.tiles import row_stride
-from shardline_shard.ops.interface import Choice
+from shardline_shard.ops.interface import SamplingRows
 
 TOKENS = tl.constexpr(8192)
 WARPS = 16
@@ -165,7 +165,7 @@ def score_kernel(logprobs, top_ids, top_logprobs, logits, ids, stride, vocabular
         tl.store(top_logprobs + index * top_n + place, logit - top - log_mass)
 
 
-def sample(logits: Tensor, choice: Choice) -> Tensor:
+def sample(logits: Tensor, choice: SamplingRows) -> Tensor:
     rows, vocabulary = logits.shape
     out = logits.new_empty(rows, dtype=torch.int32)
     settings = (tensor.contiguous() for tensor in (choice.temperature, choice.top_k, choice.top_p, choice.typical_p))

@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from shardline_common.errors import LaunchError
+from shardline_common.process.errors import LaunchError
 
 
 @dataclass(frozen=True, slots=True)

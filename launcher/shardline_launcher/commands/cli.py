@@ -1,0 +1,133 @@
+"""The commands `shardline` and `text-generation-launcher`."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from shardline_common.process import logs
+from shardline_common.process.errors import LaunchError
+from shardline_launcher.commands import bench
+from shardline_launcher.config import host, plan
+from shardline_launcher.config.flags import Options
+from shardline_launcher.config.options import UsageError, add_flags, read_options, settle
+from shardline_launcher.processes.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
+
+_VARIABLES_NOTE = "Each flag also reads the environment variable of its name: --max-total-tokens is MAX_TOTAL_TOKENS."
+_SERVE = "Download a model if need be, and serve it over HTTP."
+_DOWNLOAD = "Fill the cache with what `shardline serve` needs for the same flags, and exit."
+_BENCH = "Measure a running server at several numbers of concurrent clients."
+_SAGEMAKER_PORT = "8080"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="shardline", description="A server for language models.")
+    parser.add_argument("-V", "--version", action="version", version=f"shardline {version('shardline')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    serve = commands.add_parser("serve", help=_SERVE, allow_abbrev=False)
+    _describe(serve, _SERVE)
+    download = commands.add_parser("download", help=_DOWNLOAD, allow_abbrev=False)
+    _describe(download, _DOWNLOAD)
+    download.add_argument("model", nargs="?", metavar="MODEL_ID", help="The same as --model-id.")
+    download.usage = "%(prog)s [MODEL_ID] [flags]"
+    bench.add_flags(commands.add_parser("bench", help=_BENCH, description=_BENCH))
+
+    arguments = parser.parse_args(argv)
+    if arguments.command == "bench":
+        return bench.run(arguments)
+    if arguments.command == "download" and arguments.model:
+        arguments.model_id = arguments.model
+    return _run(serve if arguments.command == "serve" else download, arguments, os.environ)
+
+
+def serve_main(argv: Sequence[str] | None = None) -> int:
+    """`shardline serve` under TGI's name."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    environment = dict(os.environ)
+    # SageMaker starts an image with this one argument, and expects it on its own port.
+    if words[:1] == ["serve"]:
+        del words[0]
+        environment.setdefault("SAGEMAKER_BIND_TO_PORT", _SAGEMAKER_PORT)
+    parser = argparse.ArgumentParser(prog="text-generation-launcher", allow_abbrev=False)
+    parser.add_argument("-V", "--version", action="version", version=f"shardline {version('shardline')}")
+    _describe(parser, _SERVE)
+    return _run(parser, parser.parse_args(words, argparse.Namespace(command="serve")), environment)
+
+
+def _describe(parser: argparse.ArgumentParser, description: str) -> None:
+    parser.usage = "%(prog)s [flags]"
+    parser.description = f"{description} {_VARIABLES_NOTE}"
+    add_flags(parser)
+
+
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, environment: Mapping[str, str]) -> int:
+    try:
+        options, notices = read_options(arguments, environment)
+    except UsageError as error:
+        parser.error(str(error))
+    logs.configure(options, "launcher")
+    try:
+        if arguments.command == "download":
+            _download(options, environment)
+        else:
+            for notice in notices:
+                logger.warning("%s", notice)
+            _serve(options, environment)
+    except LaunchError as error:
+        logger.error("%s", error)
+        return 1
+    return 0
+
+
+def _download(options: Options, environment: Mapping[str, str]) -> None:
+    # The machine that downloads need not be the one that serves, so its hardware and its group do not count.
+    options = settle(replace(options, nnodes=1, sharded=None), environment, gpus=0)
+    with _supervisor(options, environment, on_cpu=False) as supervisor:
+        supervisor.download()
+    logger.info("%s is ready to be served", options.model_id)
+
+
+def _serve(options: Options, environment: Mapping[str, str]) -> None:
+    gpus = 0 if options.device == "cpu" else host.count_gpus(environment)
+    if options.env:
+        logger.info("Runtime environment", extra=host.describe(gpus))
+    options = settle(options, environment, gpus)
+    if options.node_rank == 0:
+        options = replace(options, port=host.check_port(options.hostname, options.port, "--port"))
+    with _supervisor(options, environment, on_cpu=gpus == 0 and options.device != "cuda") as supervisor:
+        supervisor.serve(announce=lambda: _announce(options))
+    logger.info("Stopped")
+
+
+@contextmanager
+def _supervisor(options: Options, environment: Mapping[str, str], on_cpu: bool) -> Iterator[Supervisor]:
+    with host.runtime_directory(options.shard_uds_path) as directory:
+        inherited = _scratch_places(directory) | plan.child_environment(options, environment)
+        yield Supervisor(options, inherited, directory, on_cpu)
+
+
+def _scratch_places(directory: Path) -> dict[str, str]:
+    """Keep libraries from failing on a read-only root, or as a user without a name or a home."""
+    places = {"TMPDIR": str(directory), "TORCHINDUCTOR_CACHE_DIR": str(directory / "inductor")}
+    if not os.access(os.path.expanduser("~"), os.W_OK):
+        places["TRITON_CACHE_DIR"] = str(directory / "triton")
+    return places
+
+
+def _announce(options: Options) -> None:
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.hostname, options.hostname)
+    url = f"http://{host.authority(address, options.port)}"
+    body = json.dumps({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
+    key = ' -H "Authorization: Bearer $API_KEY"' if options.api_key else ""
+    logger.info("Serving %s at %s", options.model_id, url)
+    logger.info(
+        "Try %s/playground, or: curl %s/generate%s -H 'Content-Type: application/json' -d '%s'", url, url, key, body
+    )

@@ -1,0 +1,177 @@
+"""From the command line and the environment to checked options. No I/O."""
+
+import argparse
+import ipaddress
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from shardline_common.process.errors import LaunchError
+from shardline_launcher.config import flags, values
+from shardline_launcher.config.flags import Flag, Options, spelling
+
+SECRET_VARIABLE = "SHARDLINE_GROUP_SECRET"
+# Kubernetes gives every pod NAME_PORT=tcp://... for each service in its namespace.
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+
+
+class UsageError(Exception):
+    """A value that cannot be read, as opposed to values that do not fit together."""
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for title, members in flags.groups():
+        group = parser.add_argument_group(title)
+        for name, flag in members.items():
+            spellings = [*([flag.short] if flag.short else []), spelling(name)]
+            if flag.read is None:
+                group.add_argument(*spellings, action="store_true", default=argparse.SUPPRESS, help=flag.help)
+                continue
+            default = show_default(flag)
+            group.add_argument(
+                *spellings,
+                action="extend" if flag.repeatable else "store",
+                type=argument_type(flag.read),
+                default=argparse.SUPPRESS,
+                metavar=_placeholder(flag),
+                help=f"{describe(flag)} [default: {default}]" if default else describe(flag),
+            )
+
+
+def argument_type(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Wrap a reader so that argparse shows its message."""
+
+    def convert(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{error}, got {text!r}") from None
+
+    return convert
+
+
+def describe(flag: Flag) -> str:
+    return f"{flag.help} One of {', '.join(flag.read.choices)}." if isinstance(flag.read, values.OneOf) else flag.help
+
+
+def show_default(flag: Flag) -> str:
+    if flag.default is None or flag.read is None:
+        return ""
+    if isinstance(flag.default, list):
+        return ",".join(map(str, flag.default))
+    return str(flag.default).lower() if isinstance(flag.default, bool) else str(flag.default)
+
+
+def _placeholder(flag: Flag) -> str:
+    if flag.read is values.boolean:
+        return "true|false"
+    if flag.repeatable or isinstance(flag.default, list):
+        return "LIST"
+    return "VALUE" if flag.read is str or isinstance(flag.read, values.OneOf) or flag.read is values.level else "N"
+
+
+def read_options(arguments: argparse.Namespace, environment: Mapping[str, str]) -> tuple[Options, list[str]]:
+    """Return the options, and a notice for each thing given that is not taken as it stands. The command line wins."""
+    given: dict[str, Any] = {}
+    notices: list[str] = []
+    for name, flag in flags.flags_of(Options).items():
+        if name in arguments:
+            given[name] = getattr(arguments, name)
+            continue
+        for variable in flag.variables(name):
+            text = environment.get(variable, "")
+            if name.endswith("port") and _SERVICE_LINK.match(text):
+                notices.append(f"Ignoring {variable}={text}, which is a Kubernetes service link.")
+            elif text and (variable, text) != ("SM_NUM_GPUS", "0"):
+                given[name] = _read_variable(flag, variable, text)
+                break
+
+    if "hostname" in given and not _is_address(given["hostname"]):
+        name = given.pop("hostname")
+        # Docker and Kubernetes set HOSTNAME to the container's name, so only the flag can mean localhost.
+        if "hostname" in arguments and name == "localhost":
+            given["hostname"] = "127.0.0.1"
+        else:
+            notices.append(f"The hostname {name!r} is not an IP address; listening on all addresses.")
+    if given.get("quantize") in flags.INT8_ALIASES:
+        notices.append(f"--quantize {given['quantize']} is served as --quantize int8.")
+        given["quantize"] = "int8"
+    inert = {spelling(name): flag.help for name, flag in flags.flags_of(flags.InertFlags).items() if name in given}
+    inert |= {name: reason for name, reason in flags.INERT_VARIABLES.items() if environment.get(name)}
+    notices += [f"{name} has no effect. {reason}" for name, reason in inert.items()]
+    return Options(**given), notices
+
+
+def _read_variable(flag: Flag, variable: str, text: str) -> Any:
+    try:
+        return (flag.read or values.boolean)(text)
+    except ValueError as error:
+        raise UsageError(f"environment variable {variable}: {error}, got {text!r}") from None
+
+
+def _is_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
+def settle(options: Options, environment: Mapping[str, str], gpus: int) -> Options:
+    """Fill in the options that follow from others. Raises LaunchError for options that contradict each other."""
+    if options.max_input_tokens and options.max_input_length:
+        raise LaunchError("--max-input-length is the old name of --max-input-tokens. Give only one of them.")
+    on_demand = options.lora_adapter_dir is not None or options.allow_hub_adapters
+    slots = len(options.lora_adapters) + (flags.ON_DEMAND_ADAPTER_SLOTS if on_demand else 0)
+    settled = replace(
+        options,
+        num_shard=_count_shards(options, gpus),
+        max_input_tokens=options.max_input_tokens or options.max_input_length,
+        max_batch_size=options.max_batch_size or options.max_concurrent_requests,
+        max_loaded_adapters=(options.max_loaded_adapters or slots) if slots else 0,
+        rope_scaling=options.rope_scaling or ("linear" if options.rope_factor else None),
+        rope_factor=options.rope_factor or (1.0 if options.rope_scaling else None),
+    )
+    _check_token_limits(settled)
+    if options.quantize in flags.UNIMPLEMENTED_QUANTIZATION:
+        raise LaunchError(
+            f"--quantize {options.quantize} is not implemented. "
+            "Use --quantize int8, or a GPTQ, AWQ or compressed-tensors checkpoint."
+        )
+    if options.draft_model_id and options.speculate == 0:
+        raise LaunchError("--speculate 0 turns speculation off, so --draft-model-id would go unused. Drop one of them.")
+    if options.nnodes > 1 and options.node_rank >= options.nnodes:
+        raise LaunchError(f"--node-rank {options.node_rank} must be less than --nnodes {options.nnodes}.")
+    if options.nnodes > 1 and not environment.get(SECRET_VARIABLE):
+        raise LaunchError(f"Several nodes need a shared secret. Set {SECRET_VARIABLE} to the same value on each.")
+    # Schedulers export NODE_RANK for jobs of their own.
+    return settled if options.nnodes > 1 else replace(settled, node_rank=0)
+
+
+def _count_shards(options: Options, gpus: int) -> int:
+    if options.sharded is False:
+        if (options.num_shard or 1) > 1 or options.nnodes > 1:
+            raise LaunchError("--sharded false means one shard, but --num-shard or --nnodes asks for more.")
+        return 1
+    count = options.num_shard or max(gpus, 1) * options.nnodes
+    if options.sharded and count < 2:
+        raise LaunchError(f"--sharded true needs at least 2 shards, but there is 1 ({gpus} visible GPUs).")
+    if count % options.nnodes:
+        raise LaunchError(
+            f"--num-shard {count} counts all nodes, so it must be a multiple of --nnodes {options.nnodes}."
+        )
+    return count
+
+
+def _check_token_limits(options: Options) -> None:
+    for smaller, larger, gap in (
+        ("max_input_tokens", "max_total_tokens", 1),
+        ("max_input_tokens", "max_batch_total_tokens", 1),
+        ("max_total_tokens", "max_batch_total_tokens", 0),
+        ("max_batch_prefill_tokens", "max_batch_total_tokens", 0),
+    ):
+        low, high = getattr(options, smaller), getattr(options, larger)
+        if low and high and low + gap > high:
+            relation = "less than" if gap else "at most"
+            raise LaunchError(f"{spelling(smaller)} ({low}) must be {relation} {spelling(larger)} ({high}).")

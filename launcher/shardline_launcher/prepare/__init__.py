@@ -1,0 +1,1 @@
+"""Fetching and checking all that the shards will load."""

@@ -1,0 +1,182 @@
+"""The life of one node: download, meet the other nodes, load, serve, drain. Nothing is ever restarted."""
+
+import json
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from queue import Empty
+from typing import Any
+
+from shardline_common.process.errors import LaunchError
+from shardline_launcher.config import host, plan
+from shardline_launcher.config.flags import Options
+from shardline_launcher.config.options import SECRET_VARIABLE
+from shardline_launcher.processes.children import Children, describe_exit
+from shardline_launcher.processes.events import Event, Events, Exited, Failed, Ready, Received, Signalled
+from shardline_launcher.processes.nodes import Nodes
+
+logger = logging.getLogger(__name__)
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# Time for the router to send each stream its error event.
+_LAST_WORDS = 3.0
+_WAITING_NOTICE_INTERVAL = 10.0
+
+
+class _Stopped(Exception):
+    """The server ends as it was asked to."""
+
+
+class Supervisor:
+    """Runs on the main thread. `download` and `serve` return after a clean stop, and raise LaunchError otherwise."""
+
+    def __init__(self, options: Options, environment: dict[str, str], directory: Path, on_cpu: bool) -> None:
+        self._options = options
+        self._directory = directory
+        self._on_cpu = on_cpu
+        self._events = Events()
+        self._children = Children(environment, self._events)
+        self._nodes = Nodes(options, environment.get(SECRET_VARIABLE, ""), self._events)
+        self._started = time.monotonic()
+        self._ready: set[str] = set()
+        self._exited: set[str] = set()
+        self._terms: dict[int, dict[str, Any]] = {}
+        self._rendezvous_port: int | None = None
+        self._signalled = False
+        self._leaving_node: int | None = None
+        self._drain_deadline: float | None = None
+        for number in (*STOP_SIGNALS, *([signal.SIGCHLD] if os.getpid() == 1 else [])):
+            signal.signal(number, lambda number, _: self._events.put(Signalled(number)))
+
+    def download(self) -> plan.Prepared:
+        try:
+            return self._prepare()
+        except _Stopped:
+            raise LaunchError("The download was interrupted.") from None
+        finally:
+            self._children.stop(_LAST_WORDS)
+
+    def serve(self, announce: Callable[[], None]) -> None:
+        """`announce` is called once the router answers."""
+        try:
+            self._nodes.connect()
+            self._load(self._prepare())
+            if self._options.node_rank == 0:
+                announce()
+            self._wait(lambda: False)
+        except _Stopped:
+            self._nodes.send(stopped=True)
+        except LaunchError as error:
+            self._nodes.send(error=f"Node {self._options.node_rank} failed: {error}")
+            raise
+        finally:
+            self._children.stop(_LAST_WORDS)
+        if self._leaving_node is not None and not self._signalled:
+            raise LaunchError(f"Node {self._leaving_node} was stopped, and the group cannot serve without it.")
+
+    def _prepare(self) -> plan.Prepared:
+        self._children.start(plan.prepare_command(self._options, self._directory, self._on_cpu))
+        self._wait(lambda: "download" in self._exited)
+        return plan.Prepared(**json.loads((self._directory / plan.PREPARED_FILE).read_text()))
+
+    def _load(self, prepared: plan.Prepared) -> None:
+        options = self._options
+        rendezvous = self._meet(prepared) if options.nnodes > 1 else f"file://{self._directory}/rendezvous"
+        commands = plan.shard_commands(options, prepared, self._directory, rendezvous)
+        if options.node_rank == 0:
+            commands.append(plan.router_command(options, prepared, self._directory))
+        logger.info("Loading %s", options.model_id, extra={"shards": options.num_shard})
+        for command in commands:
+            self._children.start(command)
+        self._wait(lambda: len(self._ready) == len(commands), "the model to load")
+
+    def _meet(self, prepared: plan.Prepared) -> str:
+        """Wait until every node has its files, so that no download counts against torch's time limit."""
+        options = self._options
+        terms = plan.group_terms(options, prepared)
+        if options.node_rank > 0:
+            self._nodes.send(terms=terms)
+            master = host.authority(options.master_addr, options.master_port)
+            self._wait(lambda: self._rendezvous_port is not None, f"node 0 at {master} and the rest of the group")
+        else:
+            self._wait(lambda: len(self._terms) == options.nnodes - 1, f"all {options.nnodes} nodes to join")
+            _check_agreement(terms, self._terms)
+            self._rendezvous_port = host.check_port(self._nodes.bind_address, 0, "--master-addr")
+            self._nodes.send(rendezvous_port=self._rendezvous_port)
+        # Left alone, gloo offers the address of the host's name, which is often a loopback address.
+        if interface := self._nodes.interface():
+            self._children.set_default("GLOO_SOCKET_IFNAME", interface)
+        return f"tcp://{host.authority(options.master_addr, self._rendezvous_port or 0)}"
+
+    def _wait(self, done: Callable[[], bool], waiting_for: str | None = None) -> None:
+        while not done():
+            timeout = _WAITING_NOTICE_INTERVAL if waiting_for else None
+            if self._drain_deadline is not None:
+                timeout = max(self._drain_deadline - time.monotonic(), 0)
+            try:
+                self._handle(self._events.get(timeout=timeout))
+            except Empty:
+                if self._drain_deadline is not None:
+                    logger.warning("--graceful-termination-timeout has passed; dropping the remaining requests.")
+                    raise _Stopped from None
+                logger.info("Waiting for %s", waiting_for)
+
+    def _handle(self, event: Event) -> None:
+        match event:
+            case Signalled(signal.SIGCHLD):
+                self._children.reap_orphans()
+            case Signalled(number):
+                if number == signal.SIGINT and self._signalled:
+                    raise LaunchError("Interrupted again; dropping the remaining requests.")
+                self._signalled = True
+                self._drain()
+            case Ready(name):
+                self._ready.add(name)
+                if name != "router":
+                    logger.info("Shard ready in %.1fs", time.monotonic() - self._started, extra={"child": name})
+            case Exited():
+                self._handle_exit(event)
+            case Failed(message):
+                raise LaunchError(message)
+            case Received(rank, {"terms": terms}):
+                self._terms[rank] = terms
+            case Received(_, {"rendezvous_port": port}):
+                self._rendezvous_port = port
+            case Received(rank, {"drain": True}):
+                self._leaving_node = rank
+                self._drain()
+            case Received(rank, {"stopped": True}):
+                self._leaving_node = rank or None
+                raise _Stopped
+
+    def _handle_exit(self, event: Exited) -> None:
+        self._exited.add(event.name)
+        if event.status != 0:
+            raise LaunchError(describe_exit(event))
+        if event.name == "router":
+            raise _Stopped if self._drain_deadline is not None else LaunchError("The router stopped unasked.")
+        # A shard ends well only when the router has closed its stream, so the router, or node 0, has the last word.
+
+    def _drain(self) -> None:
+        """Let the accepted requests finish. Before the router is up there are none."""
+        if self._drain_deadline is not None:
+            return
+        if self._options.node_rank == 0 and "router" in self._ready:
+            self._children.terminate(["router"])
+        elif self._options.node_rank > 0 and self._ready:
+            self._nodes.send(drain=True)
+        else:
+            raise _Stopped
+        logger.info("Finishing the accepted requests")
+        self._drain_deadline = time.monotonic() + self._options.graceful_termination_timeout
+
+
+def _check_agreement(ours: dict[str, Any], others: dict[int, dict[str, Any]]) -> None:
+    for rank, theirs in sorted(others.items()):
+        for name, value in ours.items():
+            # A local directory has no revision, and may well hold the same model.
+            if theirs.get(name) != value and (name != "model_revision" or (value and theirs.get(name))):
+                raise LaunchError(f"Nodes 0 and {rank} differ in {name}: {value} and {theirs.get(name)}.")

@@ -1,0 +1,1 @@
+"""From a request to the `Admit` that describes it to the shards."""

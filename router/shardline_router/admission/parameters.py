@@ -1,0 +1,116 @@
+"""The checks that need no tokenizing, in TGI's order and words, and the parameters as the shards take them."""
+
+import math
+import secrets
+from collections.abc import Iterable
+
+from shardline_common.settings import RouterSettings
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.limits import Limits
+from shardline_router.core.request import Request, Sampling
+
+# The protocol has 32-bit floats, in which zero means "off". Beyond these bounds a larger or smaller value changes no
+# choice, so they stand in for all that would round to zero or overflow a logit.
+_TINY, _HUGE = 1e-30, 1e30
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, so the seeds of a request's choices all differ
+
+
+def _require(holds: bool, param: str, rule: str) -> None:
+    if not holds:
+        raise InvalidRequest(f"`{param}` {rule}", param)
+
+
+def check_parameters(request: Request, settings: RouterSettings, limits: Limits) -> None:
+    """Each condition states what must hold, so that NaN fails it."""
+    most, best_of = settings.max_best_of, request.best_of
+    if best_of is not None:
+        _require(best_of == 1 or most > 1, "best_of", "!= 1 is not allowed for this endpoint")
+        _require(0 < best_of <= most, "best_of", f"must be > 0 and <= {most}. Given: {best_of}")
+    _require(0 < request.n <= most, "n", f"must be > 0 and <= {most}. Given: {request.n}")
+    _require(best_of is None or best_of >= request.n, "best_of", f"must be >= `n`. Given: {best_of} and {request.n}")
+
+    _check_sampling(request.sampling)
+    _require(
+        request.max_new_tokens is None or request.max_new_tokens >= 0, "max_new_tokens", "must be strictly positive"
+    )
+    _require(request.min_new_tokens >= 0, "min_new_tokens", "must not be negative")
+    _require(request.max_time is None or request.max_time > 0, "max_time", "must be strictly positive")
+
+    most, stops = settings.max_stop_sequences, len(request.stop) + len(request.stop_token_ids)
+    _require(stops <= most, "stop", f"supports up to {most} stop sequences. Given: {stops}")
+    most = settings.max_top_n_tokens
+    for count in (request.top_n_tokens, request.prompt_top_n_tokens):
+        _require(0 <= count <= most, "top_n_tokens", f"must be >= 0 and <= {most}. Given: {count}")
+    _require(len(request.prompt) > 0, "inputs", "cannot be empty")
+    if request.truncate is not None:
+        most = limits.max_input_tokens
+        rule = f"must be strictly positive and less than {most}. Given: {request.truncate}"
+        _require(0 < request.truncate <= most, "truncate", rule)
+    if request.grammar is not None and settings.disable_grammar_support:
+        raise InvalidRequest("grammar is not supported", "grammar")
+
+
+def _check_sampling(sampling: Sampling) -> None:
+    _require(0 <= sampling.temperature < math.inf, "temperature", "must be strictly positive")
+    _require(0 < sampling.repetition_penalty < math.inf, "repetition_penalty", "must be strictly positive")
+    _require(-2 <= sampling.frequency_penalty <= 2, "frequency_penalty", "must be >= -2.0 and <= 2.0")
+    _require(-2 <= sampling.presence_penalty <= 2, "presence_penalty", "must be >= -2.0 and <= 2.0")
+    _require(0 < sampling.top_p <= 1, "top_p", "must be > 0.0 and < 1.0")
+    _require(0 < sampling.typical_p <= 1, "typical_p", "must be > 0.0 and < 1.0")
+    _require(sampling.top_k is None or sampling.top_k > 0, "top_k", "must be strictly positive")
+
+
+def check_token_ids(request: Request, vocab_size: int) -> None:
+    """The lists may be long, so this belongs off the event loop."""
+    lists: list[tuple[str, Iterable[int]]] = [
+        ("prompt", () if isinstance(request.prompt, str) else request.prompt),
+        ("response", request.continuation),
+        ("logit_bias", request.sampling.logit_bias),
+        ("allowed_token_ids", request.allowed_token_ids),
+        ("eos_token_id", request.eos_token_ids),
+        *(("stop", run) for run in request.stop_token_ids),
+    ]
+    for param, token_ids in lists:
+        stray = next((token_id for token_id in token_ids if not 0 <= token_id < vocab_size), None)
+        _require(stray is None, param, f"token ids must be >= 0 and < {vocab_size}. Given: {stray}")
+    stray_bias = next((bias for bias in request.sampling.logit_bias.values() if not -100 <= bias <= 100), None)
+    _require(stray_bias is None, "logit_bias", f"values must be >= -100 and <= 100. Given: {stray_bias}")
+
+
+def to_sampling(sampling: Sampling, settings: RouterSettings, vocab_size: int) -> pb.Sampling:
+    message = pb.Sampling(
+        repetition_penalty=_unless_one(sampling.repetition_penalty),
+        frequency_penalty=sampling.frequency_penalty,
+        presence_penalty=sampling.presence_penalty,
+        relative_frequency=sampling.relative_frequency,
+        repetition_skips_prompt=sampling.repetition_skips_prompt,
+        counts_skip_prompt=sampling.counts_skip_prompt,
+        logit_bias=sampling.logit_bias,
+    )
+    if sampling.temperature:
+        message.temperature = _representable(sampling.temperature)
+        message.top_k = sampling.top_k if sampling.top_k and sampling.top_k < vocab_size else 0
+        message.top_p = _unless_one(sampling.top_p)
+        message.typical_p = _unless_one(sampling.typical_p)
+        # JavaScript reads integers exactly only up to 53 bits, and a client must be able to send the seed back.
+        message.seed = secrets.randbits(53) if sampling.seed is None else sampling.seed % 2**64
+    if sampling.watermark:
+        message.watermark.gamma = settings.watermark_gamma
+        message.watermark.delta = settings.watermark_delta
+    return message
+
+
+def choice_seed(sampling: Sampling, first_seed: int, index: int) -> int:
+    """A request's own seed decides all its choices, and the first is what it would get alone."""
+    if index and sampling.seed is None:
+        return secrets.randbits(53)
+    return (first_seed + index * _SEED_STRIDE) % 2**64
+
+
+def _representable(value: float) -> float:
+    return min(max(value, _TINY), _HUGE)
+
+
+def _unless_one(value: float) -> float:
+    return 0.0 if value == 1 else _representable(value)

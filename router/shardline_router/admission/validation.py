@@ -1,0 +1,167 @@
+"""A request to the message that admits it: checked, tokenized and within the limits, off the event loop."""
+
+from array import array
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from shardline_common.settings import RouterSettings
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_router.admission.parameters import check_parameters, check_token_ids, to_sampling
+from shardline_router.core.errors import InvalidRequest, PromptTooLong
+from shardline_router.core.limits import Limits
+from shardline_router.core.request import Prompt, Request
+from shardline_router.core.workers import Workers
+from shardline_router.grammar.checker import GrammarChecker, to_llguidance
+from shardline_router.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from shardline_router.admission.images import Images
+
+# TGI checks no more of `max_new_tokens` than this against the context, and clients have come to rely on it.
+CHECKED_NEW_TOKENS = 1024
+SHORT_PROMPT = 16_384
+"""Characters or ids that take a few milliseconds at most."""
+# Cutting a text changes only the last few of its tokens.
+CUT_MARGIN_TOKENS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Validated:
+    request: Request
+    prompt: Prompt
+    admit: pb.Admit
+    """With the seed of the first choice. All the choices share it, since it may hold large images."""
+    token_ids: "array[int]"
+    """Those of `admit`, in a form that the event loop can copy at once for each choice."""
+    salts: dict[int, bytes]
+    """What the prefix cache must tell apart besides token ids, by the position from which it matters."""
+
+    def use_adapter(self, slot: int, digest: bytes) -> None:
+        self.admit.adapter_slot = slot
+        self.salts[0] = digest + self.salts.get(0, b"")
+
+
+@dataclass(frozen=True, slots=True)
+class Validator:
+    settings: RouterSettings
+    info: pb.InfoResponse
+    limits: Limits
+    tokenizer: Tokenizer
+    workers: Workers
+    grammars: GrammarChecker
+    images: "Images | None"
+
+    async def validate(self, request: Request, held: ExitStack) -> Validated:
+        """Raise InvalidRequest, or return all but the adapter. What must be given back afterwards goes on `held`."""
+        check_parameters(request, self.settings, self.limits)
+        prepared = None
+        if self.images and isinstance(request.prompt, str):
+            prepared = await self.images.prepare(request.prompt, request.add_special_tokens)
+        if prepared:
+            held.callback(prepared.release)
+            cut = self._cut_before_images(request, prepared.token_ids, prepared.images)
+            request = replace(request, prompt=prepared.token_ids[cut:], truncate=None)
+
+        is_short = len(request.prompt) + len(request.continuation) <= SHORT_PROMPT
+        run = self.workers.run_short if is_short else self.workers.run
+        validated = await run(self._build, request)
+        if prepared:
+            for image, digest in zip(prepared.images, prepared.digests, strict=True):
+                validated.admit.images.add(data=image.data, start=image.start - cut, length=image.length)
+                validated.salts[image.start - cut] = digest
+        if request.grammar is not None:
+            unenforced = await self.grammars.check(validated.admit.constraint.grammar)
+            validated = replace(validated, prompt=replace(validated.prompt, unenforced=unenforced))
+        return validated
+
+    def _cut_before_images(self, request: Request, token_ids: Sequence[int], images: Sequence[pb.Image]) -> int:
+        cut = max(len(token_ids) - (request.truncate or len(token_ids)), 0)
+        if images and cut > images[0].start:
+            needed = len(token_ids) - images[0].start
+            raise InvalidRequest(
+                f"`truncate` must be at least {needed} to keep the images whole. Given: {request.truncate}", "truncate"
+            )
+        return cut
+
+    def _build(self, request: Request) -> Validated:
+        info = self.info
+        check_token_ids(request, info.vocab_size)
+        prompt_ids = self._tokenize(request)
+        max_new_tokens = self._fit(request, len(prompt_ids) + len(request.continuation))
+
+        admit = pb.Admit(sampling=to_sampling(request.sampling, self.settings, info.vocab_size))
+        if info.HasField("decoder_start_token_id"):
+            admit.source_ids.extend(prompt_ids)
+            admit.token_ids.append(info.decoder_start_token_id)
+        else:
+            admit.token_ids.extend(prompt_ids)
+        if request.prompt_logprobs or request.continuation:
+            admit.scoring.prefill_from = 1 if request.prompt_logprobs else len(admit.token_ids)
+            admit.scoring.prefill_top_n_tokens = request.prompt_top_n_tokens
+        admit.token_ids.extend(request.continuation)
+        admit.prompt_length = len(admit.token_ids)
+        admit.scoring.top_n_tokens = request.top_n_tokens
+        admit.scoring.raw = request.raw_logprobs
+
+        own_eos = [token_id for token_id in self.tokenizer.eos_token_ids if token_id < info.vocab_size]
+        admit.limits.eos_token_ids.extend(dict.fromkeys(request.eos_token_ids or own_eos))
+        admit.limits.max_new_tokens = max_new_tokens
+        admit.limits.min_new_tokens = request.min_new_tokens
+        admit.limits.ignore_eos = request.ignore_eos
+        admit.constraint.allowed_token_ids.extend(sorted(set(request.allowed_token_ids)))
+        if request.grammar is not None:
+            admit.constraint.grammar = to_llguidance(request.grammar, self.settings.max_grammar_bytes)
+        if admit.constraint.ByteSize() and not admit.limits.eos_token_ids:
+            raise InvalidRequest("grammar is not supported: the model has no EOS token to end one with", "grammar")
+
+        clamped = request.max_new_tokens is not None and request.max_new_tokens > max_new_tokens
+        prompt = Prompt(prompt_ids, max_new_tokens, clamped, ())
+        return Validated(request, prompt, admit, array("I", admit.token_ids), {})
+
+    def _tokenize(self, request: Request) -> Sequence[int]:
+        if not isinstance(request.prompt, str):
+            return request.prompt[-request.truncate :] if request.truncate else request.prompt
+        if request.truncate is None:
+            self._refuse_huge(request.prompt)
+        token_ids = self.tokenizer.encode(request.prompt, request.add_special_tokens, request.truncate)
+        if not token_ids:
+            raise InvalidRequest("`inputs` cannot be empty", "inputs")
+        if (largest := max(token_ids)) >= self.info.vocab_size:
+            text = self.tokenizer.token_text(largest)
+            raise InvalidRequest(f"`inputs` has the token {text!r}, which the model has no embedding for", "inputs")
+        return token_ids
+
+    def _refuse_huge(self, text: str) -> None:
+        """Refuse a text whose beginning is already too long, so that the work is bounded by the limit."""
+        most = self.limits.max_input_tokens
+        length = max(8 * most, SHORT_PROMPT)
+        while 4 * length < len(text):
+            count = len(self.tokenizer.encode(text[:length], add_special_tokens=False)) - CUT_MARGIN_TOKENS
+            if count > most:
+                raise PromptTooLong(f"`inputs` must have less than {most} tokens. Given: more than {count}", "inputs")
+            length *= 2
+
+    def _fit(self, request: Request, length: int) -> int:
+        """The `max_new_tokens` to apply after a prompt of this length."""
+        limits = self.limits
+        room = max(limits.max_total_tokens - length, 0)
+        asked = room if request.max_new_tokens is None else request.max_new_tokens
+        if length + min(asked, CHECKED_NEW_TOKENS) > limits.max_total_tokens:
+            raise PromptTooLong(
+                f"`inputs` tokens + `max_new_tokens` must be <= {limits.max_total_tokens}. "
+                f"Given: {length} `inputs` tokens and {asked} `max_new_tokens`",
+                "inputs",
+            )
+        if length > limits.max_input_tokens:
+            raise PromptTooLong(
+                f"`inputs` must have less than {limits.max_input_tokens} tokens. Given: {length}", "inputs"
+            )
+        applied = min(asked, room)
+        if request.min_new_tokens > applied:
+            raise InvalidRequest(
+                f"`min_new_tokens` must be <= `max_new_tokens`, which is {applied}. Given: {request.min_new_tokens}",
+                "min_new_tokens",
+            )
+        return applied

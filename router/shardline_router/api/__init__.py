@@ -1,1 +1,0 @@
-"""The HTTP side of the router. Each dialect maps its bodies onto the one internal request, and its events back."""

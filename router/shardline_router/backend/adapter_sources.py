@@ -1,0 +1,94 @@
+"""Where the adapter that a request names is kept."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardline_common.settings import RouterSettings
+from shardline_router.core.errors import InvalidRequest
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(@(?P<revision>\w[\w.-]{0,95}))?", re.ASCII)
+NAMES_IN_A_MESSAGE = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    name: str
+    path: Path
+    digest: bytes
+
+
+def fingerprint(path: Path) -> bytes:
+    """Return a digest that changes whenever one of an adapter's files does, without reading them."""
+    marks = []
+    for file in (CONFIG, *WEIGHTS):
+        try:
+            status = (path / file).stat()
+        except OSError:
+            continue
+        marks.append((file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return hashlib.sha256(repr((path, marks)).encode()).digest()
+
+
+class AdapterSources:
+    """Looks in `--lora-adapters`, then in `--lora-adapter-dir`, then on the Hub if that is allowed."""
+
+    def __init__(self, settings: RouterSettings) -> None:
+        self.listed = {name: Path(path).resolve() for name, path in settings.lora_adapters.items()}
+        self._root = Path(settings.lora_adapter_dir).resolve() if settings.lora_adapter_dir else None
+        self._hub = settings.allow_hub_adapters
+        self._model_id = settings.model_id
+        self._downloaded: dict[str, Path] = {}
+
+    def names(self) -> list[str]:
+        """Return the listed adapters, then those at the top of the directory."""
+        found = sorted(config.parent.name for config in self._root.glob(f"*/{CONFIG}")) if self._root else []
+        return list(dict.fromkeys([*self.listed, *filter(self._local, found)]))
+
+    def knows(self, name: str) -> bool:
+        return self._local(name) is not None or self._on_hub(name) is not None
+
+    def find(self, name: str) -> Found | None:
+        """Return an adapter that is on disk."""
+        path = self._local(name) or self._downloaded.get(name)
+        return None if path is None else Found(name, path, fingerprint(path))
+
+    def download(self, name: str) -> Found:
+        """Return an adapter that is not on disk yet, or refuse its name."""
+        if (match := self._on_hub(name)) is None:
+            raise InvalidRequest(f"adapter {name[:200]!r} is not known{self._advice()}", "adapter_id")
+        from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
+
+        try:
+            config = Path(hf_hub_download(match["repository"], CONFIG, revision=match["revision"]))
+            # The directory is named after its commit, so both files come from the same one.
+            hf_hub_download(match["repository"], WEIGHTS[0], revision=config.parent.name)
+        except Exception as error:  # from the Hub, its HTTP client or the disk
+            reason = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+            raise InvalidRequest(f"adapter {name!r} could not be downloaded: {reason}", "adapter_id") from error
+        self._downloaded[name] = config.parent
+        return Found(name, config.parent, fingerprint(config.parent))
+
+    def _local(self, name: str) -> Path | None:
+        if name in self.listed:
+            return self.listed[name]
+        if self._root is None or len(name) > 1024 or os.path.isabs(name) or ".." in Path(name).parts:
+            return None
+        try:
+            path = (self._root / name).resolve()  # follows links, which may lead outside too
+            return path if path.is_relative_to(self._root) and (path / CONFIG).is_file() else None
+        except (OSError, ValueError, RuntimeError):  # too long, a null byte, or a loop of links
+            return None
+
+    def _on_hub(self, name: str) -> re.Match[str] | None:
+        return HUB_NAME.fullmatch(name) if self._hub and name != self._model_id else None
+
+    def _advice(self) -> str:
+        if names := self.names():
+            more = len(names) - NAMES_IN_A_MESSAGE
+            return f"; choose one of {names[:NAMES_IN_A_MESSAGE]}" + (f" or {more} more" if more > 0 else "")
+        return "; adapters come from --lora-adapters, --lora-adapter-dir and --allow-hub-adapters"

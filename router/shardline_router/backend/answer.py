@@ -1,0 +1,179 @@
+"""One answer in the making: what the shards generate for it becomes text, until something ends it."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_router.admission.parameters import choice_seed
+from shardline_router.admission.validation import Validated
+from shardline_router.core.errors import GenerationFailed
+from shardline_router.core.request import Alternative, Finish, FinishReason, PromptToken, Timings, Token, Update
+from shardline_router.scheduling.sequence import Sequence
+from shardline_router.telemetry.metrics import RequestMetrics
+from shardline_router.telemetry.tracing import CallSpan
+from shardline_router.text.stops import StopStrings
+from shardline_router.text.tokenizer import Tokenizer
+
+_REASONS = {pb.FINISH_REASON_LENGTH: FinishReason.LENGTH, pb.FINISH_REASON_EOS_TOKEN: FinishReason.EOS_TOKEN}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CallContext:
+    """What the choices of one call share. Times are on the monotonic clock."""
+
+    tokenizer: Tokenizer
+    metrics: RequestMetrics
+    deliver: Callable[[Update], None]
+    fail: Callable[[GenerationFailed], None]
+    arrived: float
+    queued: float
+    span: CallSpan | None
+
+
+class AnswerWriter:
+    def __init__(self, validated: Validated, request_index: int, index: int, context: CallContext) -> None:
+        self.sequence = Sequence(validated.admit, validated.salts, validated.token_ids)
+        if validated.request.sampling.temperature:
+            self.sequence.seed = choice_seed(validated.request.sampling, self.sequence.seed, index)
+        self.context = context
+        self._request = request = validated.request
+        self._position = request_index, index
+        self._special_ids = context.tokenizer.special_ids
+        self._detokenizer = context.tokenizer.detokenizer(self.sequence.token_ids)
+        stops = [stop for stop in request.stop if stop]
+        self._stops = StopStrings(stops, cut=request.cut_stop) if stops else None
+        self._stop_ids = [array("I", run) for run in request.stop_token_ids if run]
+
+        self._prefill: list[PromptToken] = []
+        if request.prompt_logprobs:
+            first = self.sequence.token_ids[0]
+            self._prefill.append(PromptToken(first, context.tokenizer.token_text(first), None))
+        self._contents: list[str] = []
+        self._speculated = 0
+        self._started = self._first_token = self._last_token = 0.0
+
+    @property
+    def generated_tokens(self) -> int:
+        return len(self._contents)
+
+    def start(self, now: float) -> None:
+        """Note an admission. Only the first counts: time lost to a preemption is inference time."""
+        if not self._started:
+            self._started = now
+            self.context.metrics.prompt_tokens.inc(self.sequence.prompt_length + self.sequence.source_length)
+            self.context.metrics.cached_tokens.inc(self.sequence.cached_tokens or 0)
+
+    def advance(self, generation: pb.Generation, now: float) -> bool:
+        """Deliver what a step generated, and say whether the answer is over. The scheduler has confirmed the step."""
+        finish = generation.finish
+        if finish == pb.FINISH_REASON_ERROR:
+            self.context.fail(GenerationFailed(generation.error))
+            return True
+        if not self._contents:
+            self._add_prefill(generation)
+        tokens, reason = self._tokens(generation, _REASONS.get(finish))
+        if not tokens and not reason:
+            return False
+        if not reason and self._request.max_time is not None and now - self._started >= self._request.max_time:
+            reason = FinishReason.LENGTH
+
+        metrics = self.context.metrics
+        if proposed := generation.drafts_proposed:
+            metrics.observe_drafts(proposed, generation.drafts_accepted)
+        update = Update(*self._position, tokens)
+        if self._first_token:
+            metrics.between_tokens.observe(now - self._last_token)
+        else:
+            self._first_token = now
+            metrics.first_token.observe(now - self.context.arrived)
+            update.prefill = self._prefill
+        self._last_token = now
+        if reason:
+            update.finish = self._finish(reason, tokens, now)
+        self.context.deliver(update)
+        return reason is not None
+
+    def _tokens(
+        self, generation: pb.Generation, reason: FinishReason | None
+    ) -> tuple[list[Token], FinishReason | None]:
+        """The step's tokens up to the first that completes a stop, and the reason if the answer ends with them."""
+        request, stops = self._request, self._stops
+        # The scheduler has copied the ids out of the message already, and reading them there again is slower.
+        ids = self.sequence.token_ids[self.sequence.prompt_length + len(self._contents) :]
+        logprobs, accepted = generation.tokens.logprobs, generation.drafts_accepted
+        tokens = []
+        for index, token_id in enumerate(ids):
+            special = token_id in self._special_ids
+            text = self._detokenizer.add(token_id)
+            final = reason is not None and index == len(ids) - 1
+            shown = not (special and request.skip_special_tokens)
+            if final and (special or request.cut_stop) and self._is_eos(token_id, reason):
+                shown = False
+            content = stops.add(text, shown=shown) if stops else text if shown else ""
+            token = Token(token_id, text, content, logprobs[index], special, index < accepted)
+            if request.top_n_tokens:
+                token.alternatives = self._alternatives(generation.top_tokens[index])
+            tokens.append(token)
+            self._contents.append(content)
+            self._speculated += token.speculated
+            if (stops and stops.found) or (self._stop_ids and self._ends_with_stop_ids()):
+                # TGI ranks the limit and EOS above a stop string, but a text that was cut must say why.
+                return tokens, reason if final and not request.cut_stop else FinishReason.STOP_SEQUENCE
+        return tokens, reason
+
+    def _is_eos(self, token_id: int, reason: FinishReason | None) -> bool:
+        limits = self.sequence.admit.limits
+        return reason == FinishReason.EOS_TOKEN or (not limits.ignore_eos and token_id in limits.eos_token_ids)
+
+    def _ends_with_stop_ids(self) -> bool:
+        generated = len(self._contents)
+        token_ids, end = self.sequence.token_ids, self.sequence.prompt_length + generated
+        return any(len(run) <= generated and token_ids[end - len(run) : end] == run for run in self._stop_ids)
+
+    def _add_prefill(self, generation: pb.Generation) -> None:
+        text_of, scored = self.context.tokenizer.token_text, generation.prefill_tokens
+        self._prefill += [
+            PromptToken(token_id, text_of(token_id), logprob, self._alternatives(top))
+            for token_id, logprob, top in zip(scored.ids, scored.logprobs, generation.prefill_top_tokens, strict=True)
+        ]
+
+    def _alternatives(self, top: pb.Tokens) -> list[Alternative]:
+        text_of = self.context.tokenizer.token_text
+        return [
+            Alternative(token_id, text_of(token_id), logprob, token_id in self._special_ids)
+            for token_id, logprob in zip(top.ids, top.logprobs, strict=True)
+        ]
+
+    def _finish(self, reason: FinishReason, tokens: list[Token], now: float) -> Finish:
+        if tokens:
+            self._flush_into(tokens[-1])
+        generated, arrived, queued = len(self._contents), self.context.arrived, self.context.queued
+        timings = Timings(
+            total=now - arrived,
+            validation=queued - arrived,
+            queue=self._started - queued,
+            inference=now - self._started,
+            first_token=self._first_token - arrived,
+            per_token=(now - self._started) / max(generated, 1),
+        )
+        self.context.metrics.observe_answer(generated, timings)
+        return Finish(
+            reason=reason,
+            text="".join(self._contents),
+            generated_tokens=generated,
+            speculated_tokens=self._speculated,
+            cached_tokens=self.sequence.cached_tokens or 0,
+            seed=self.sequence.seed if self._request.sampling.temperature else None,
+            timings=timings,
+        )
+
+    def _flush_into(self, last: Token) -> None:
+        """Give the last token the text that was held back, and the mark of a character that it leaves incomplete."""
+        if self._stops and self._stops.found and self._request.cut_stop:
+            return
+        broken = self._detokenizer.flush()
+        if not last.special:
+            last.text += broken
+        last.content += (self._stops.flush() if self._stops else "") + broken
+        self._contents[-1] = last.content

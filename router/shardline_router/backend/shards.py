@@ -1,0 +1,158 @@
+"""The router's connections to the ranks. It writes every step to all of them, and only rank 0 answers."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Protocol, Self
+
+import grpc
+
+from shardline_common.process.errors import LaunchError
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_proto.v1 import generate_pb2_grpc as rpc
+from shardline_router.core.errors import GenerationFailed, InvalidRequest
+
+SECRET_VARIABLE = "SHARDLINE_GROUP_SECRET"
+SECRET_METADATA = "x-shardline-secret"
+# Rank 0 names the others once they have all loaded, so they are listening or about to.
+PEER_CONNECT_SECONDS = 60
+CLOSE_SECONDS = 5
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    # The router starts before the shards listen, and should not sleep through the moment they do.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 100),
+    # Pings find a node that vanished while the server was idle.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+class ShardFailure(Exception):
+    """A rank has died, hung or broken the protocol. The group cannot go on."""
+
+
+class Shards(Protocol):
+    info: pb.InfoResponse
+
+    async def send(self, request: pb.StepRequest) -> None: ...
+
+    async def receive(self) -> pb.StepResponse: ...
+
+    async def watch(self) -> None:
+        """Raise ShardFailure as soon as any rank is gone, also between steps."""
+
+    async def load_adapter(self, slot: int, name: str, path: str) -> None:
+        """Fill a slot on every rank. Raises InvalidRequest for an adapter that cannot be served."""
+
+
+class GrpcShards:
+    def __init__(self, channels: list[grpc.aio.Channel], info: pb.InfoResponse) -> None:
+        self.info = info
+        self._channels = channels
+        # With no serializer, so that a step is serialized once for all ranks.
+        self._streams: list[grpc.aio.StreamStreamCall[bytes, pb.StepResponse]] = [
+            channel.stream_stream("/shardline.v1.Generate/Step", None, pb.StepResponse.FromString)(metadata=_metadata())
+            for channel in channels
+        ]
+
+    @classmethod
+    async def connect(cls, address: str) -> Self:
+        """Wait for rank 0, however long its model takes to load, and then for the ranks that it names."""
+        channels = [grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)]
+        try:
+            info = await _describe(channels[0], address, timeout=None)
+            for peer in info.addresses[1:]:
+                channels.append(grpc.aio.insecure_channel(peer, CHANNEL_OPTIONS))
+                peer_info = await _describe(channels[-1], peer, timeout=PEER_CONNECT_SECONDS)
+                info.num_blocks = min(info.num_blocks, peer_info.num_blocks)
+        except BaseException:
+            await asyncio.gather(*(channel.close() for channel in channels))
+            raise
+        return cls(channels, info)
+
+    async def send(self, request: pb.StepRequest) -> None:
+        data = request.SerializeToString()
+        for rank, stream in enumerate(self._streams):
+            try:
+                await stream.write(data)
+            except (grpc.RpcError, asyncio.InvalidStateError):
+                raise await self._failure(rank) from None
+
+    async def receive(self) -> pb.StepResponse:
+        with suppress(grpc.RpcError):
+            reply = await self._streams[0].read()
+            if isinstance(reply, pb.StepResponse):
+                return reply
+        raise await self._failure(0)
+
+    async def watch(self) -> None:
+        ended: asyncio.Queue[int] = asyncio.Queue()
+
+        def reporter(rank: int) -> Callable[[Any], None]:
+            return lambda _: ended.put_nowait(rank)
+
+        for rank, stream in enumerate(self._streams):
+            stream.add_done_callback(reporter(rank))
+            if stream.done():
+                ended.put_nowait(rank)
+        raise await self._failure(await ended.get())
+
+    async def load_adapter(self, slot: int, name: str, path: str) -> None:
+        request = pb.LoadAdapterRequest(slot=slot, name=name, path=path)
+        calls = (rpc.GenerateStub(channel).LoadAdapter(request, metadata=_metadata()) for channel in self._channels)
+        # Wait for all, even after a failure: the slot is not free while a rank is still writing to it.
+        for outcome in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(outcome, grpc.aio.AioRpcError):
+                if outcome.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                    raise InvalidRequest(str(outcome.details()), "adapter_id")
+                raise GenerationFailed(f"adapter {name!r} could not be loaded: {outcome.details()}")
+            if isinstance(outcome, BaseException):
+                raise outcome
+
+    async def finish(self) -> None:
+        """Close the streams in good order, which tells the shards to exit with status 0."""
+        with suppress(TimeoutError, grpc.RpcError, asyncio.InvalidStateError):
+            async with asyncio.timeout(CLOSE_SECONDS):
+                for stream in self._streams:
+                    await stream.done_writing()
+                for stream in self._streams:
+                    await stream.code()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(channel.close() for channel in self._channels))
+
+    async def _failure(self, rank: int) -> ShardFailure:
+        stream = self._streams[rank]
+        code, details = await stream.code(), await stream.details()
+        # gRPC reports a write to a stream that has just ended under the same code, and says nothing of the cause.
+        if code == grpc.StatusCode.INTERNAL and details != "Internal error from Core":
+            return ShardFailure(f"shard {rank} failed: {details}")
+        # The details of a transport error name sockets and addresses, which are not for clients.
+        return ShardFailure(f"shard {rank} is gone")
+
+
+def _metadata() -> tuple[tuple[str, str], ...]:
+    secret = os.environ.get(SECRET_VARIABLE)
+    return ((SECRET_METADATA, secret),) if secret else ()
+
+
+async def _describe(channel: grpc.aio.Channel, address: str, timeout: float | None) -> pb.InfoResponse:
+    request = pb.InfoRequest(protocol_version=pb.PROTOCOL_VERSION)
+    try:
+        info: pb.InfoResponse = await rpc.GenerateStub(channel).Info(
+            request, metadata=_metadata(), timeout=timeout, wait_for_ready=True
+        )
+    except grpc.aio.AioRpcError as error:
+        raise LaunchError(f"The router cannot use the shard at {address}: {error.details()}") from None
+    if info.protocol_version != pb.PROTOCOL_VERSION:
+        raise LaunchError(
+            f"The router speaks protocol version {pb.PROTOCOL_VERSION} and the shard at {address} version "
+            f"{info.protocol_version}. Run the same release of shardline on every node."
+        )
+    return info

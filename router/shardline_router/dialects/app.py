@@ -1,0 +1,67 @@
+"""All dialects as one application."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from shardline_common.settings import RouterSettings
+from shardline_router.dialects import bloom, lightllm, openai, platforms, remote_tokenizer, status, tokens
+from shardline_router.dialects.tgi import handlers as tgi
+from shardline_router.http.call import Call
+from shardline_router.http.cors import Cors
+from shardline_router.http.endpoint import Endpoint
+from shardline_router.http.errors import NATIVE_ERRORS, ApiError
+from shardline_router.http.pages import page_routes
+from shardline_router.http.routes import Route
+from shardline_router.service.service import Service
+
+
+def build_app(service: Service) -> web.Application:
+    settings = service.settings
+    sections = {
+        "Generation": tgi.ROUTES,
+        "OpenAI": openai.ROUTES,
+        "Tokens": [*tokens.ROUTES, *remote_tokenizer.ROUTES],
+        "Status": status.ROUTES,
+        "SageMaker and Vertex AI": platforms.ROUTES,
+        "transformers-bloom-inference": bloom.routes(),
+        "LightLLM": lightllm.ROUTES,
+    }
+    documented = [route for section in sections.values() for route in section]
+    routes = {(route.method, route.path): route for route in [*documented, *_aliases(settings)]}
+    logged_names: set[str] = set()
+
+    @web.middleware
+    async def answer_unrouted(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if (refusal := request.match_info.http_exception) is None:
+            return await handler(request)
+        errors = openai.ERRORS if request.path.startswith("/v1/") else NATIVE_ERRORS
+        return _unrouted(Call(service, request, errors, logged_names), refusal)
+
+    app = web.Application(middlewares=[answer_unrouted])
+    app.on_response_prepare.append(Cors(settings.cors_allow_origin).add_headers)
+    app.add_routes(web.route(*key, Endpoint(route, service, logged_names).handle) for key, route in routes.items())
+    app.add_routes(page_routes(sections, needs_key=bool(settings.api_key)))
+    return app
+
+
+def _aliases(settings: RouterSettings) -> Iterator[Route]:
+    """Yield second names of routes. One that the operator chose replaces whatever had that name."""
+    # LightLLM has these too, and its clients reach all of its routes through one base address.
+    yield from (replace(route, path=lightllm.PREFIX + route.path) for route in openai.ROUTES if "/v1/" in route.path)
+    if settings.vertex_predict_route:
+        yield replace(platforms.VERTEX, path="/" + settings.vertex_predict_route.lstrip("/"))
+    if settings.vertex_health_route:
+        yield replace(status.HEALTH, path="/" + settings.vertex_health_route.lstrip("/"))
+
+
+def _unrouted(call: Call, refusal: web.HTTPException) -> web.Response:
+    method, path = call.http.method, call.http.rel_url.raw_path
+    if not isinstance(refusal, web.HTTPMethodNotAllowed):
+        return call.fail(ApiError(404, "not_found", f"nothing is served at {path!r}; /docs lists the routes"))
+    allowed = call.headers["Allow"] = ", ".join(sorted(refusal.allowed_methods))
+    if method == "OPTIONS":
+        return web.Response(status=204, headers=call.headers)
+    return call.fail(ApiError(405, "method_not_allowed", f"{path} takes {allowed}, not {method}"))

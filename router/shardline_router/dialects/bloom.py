@@ -1,0 +1,230 @@
+"""The routes of transformers-bloom-inference. Paths end in a slash, and fields mean what they do in transformers."""
+
+import time
+from collections.abc import Awaitable, Callable
+from statistics import fmean
+from typing import Any
+
+from aiohttp import web
+from pydantic import BaseModel, Field
+
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.request import Request, Sampling
+from shardline_router.dialects.model_defaults import with_model_defaults
+from shardline_router.http.body import Body, Integer, Integers, Number, Strings, refuse_unsupported
+from shardline_router.http.call import Call
+from shardline_router.http.errors import ApiError, ErrorFormat
+from shardline_router.http.routes import Route
+
+DEFAULT_MAX_NEW_TOKENS = 100
+UNSUPPORTED = {
+    "num_beams": 1,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+}
+
+
+class BloomTexts(Body):
+    text: Strings
+
+
+class BloomGenerateRequest(BloomTexts):
+    max_new_tokens: Integer | None = None
+    """By default 100, or the operator's cap."""
+    min_length: Integer = 0
+    """Counts the prompt."""
+    max_time: Number | None = None
+    """In seconds."""
+    eos_token_id: Integer | Integers | None = None
+    remove_input_from_output: bool = True
+
+    do_sample: bool = False
+    """Nothing else turns sampling on."""
+    temperature: Number = 1.0
+    top_k: Integer = 50
+    """0 is off."""
+    top_p: Number = 1.0
+    typical_p: Number = 1.0
+    repetition_penalty: Number = 1.0
+    seed: Integer | None = None
+
+    early_stopping: bool | None = None
+    """Without effect where there is no beam search and no padding, as are the next four."""
+    length_penalty: Number | None = None
+    diversity_penalty: Number | None = None
+    bos_token_id: Integer | None = None
+    pad_token_id: Integer | None = None
+
+    num_beams: Integer | None = None
+    """Refused unless it is off, as are the fields after it."""
+    no_repeat_ngram_size: Integer | None = None
+    encoder_no_repeat_ngram_size: Integer | None = None
+    exponential_decay_length_penalty: Any = None
+    forced_bos_token_id: Integer | None = None
+    forced_eos_token_id: Integer | None = None
+    decoder_start_token_id: Integer | None = None
+
+    def to_sampling(self) -> Sampling:
+        if not self.do_sample:
+            return Sampling(repetition_penalty=self.repetition_penalty)
+        return Sampling(
+            temperature=self.temperature,
+            top_k=self.top_k or None,
+            top_p=self.top_p,
+            typical_p=self.typical_p,
+            seed=self.seed,
+            repetition_penalty=self.repetition_penalty,
+        )
+
+
+class BloomForwardRequest(Body):
+    conditioning_text: Strings
+    response: Strings
+
+
+class BloomReply(BaseModel):
+    query_id: int
+    total_time_taken: str
+    is_encoder_decoder: bool
+    method: str
+
+
+class BloomGenerated(BloomReply):
+    text: list[str]
+    num_generated_tokens: list[int]
+    warning: str = Field("", description="Present when `max_new_tokens` was lowered, and says why.")
+
+
+class BloomTokenized(BloomReply):
+    token_ids: list[list[int]]
+
+
+class BloomScored(BloomReply):
+    nll: float = Field(description="The mean negative log-likelihood of all response tokens in the batch.")
+
+
+class BloomQueryIds(BaseModel):
+    generate_query_id: int
+    tokenize_query_id: int
+    forward_query_id: int
+
+
+class BloomError(BaseModel):
+    error: str
+    message: str
+    query_id: int
+
+
+async def generate(call: Call, body: BloomGenerateRequest) -> dict[str, Any]:
+    call.check_batch_size("text", len(body.text))
+    body = with_model_defaults(body, call.settings.model_path)
+    start_token = call.service.info.decoder_start_token_id if call.service.is_encoder_decoder else None
+    refuse_unsupported(body, {**UNSUPPORTED, "decoder_start_token_id": start_token})
+    cap = call.settings.allowed_max_new_tokens
+    asked = (cap or DEFAULT_MAX_NEW_TOKENS) if body.max_new_tokens is None else body.max_new_tokens
+    if asked < 1:
+        raise InvalidRequest("`max_new_tokens` must be strictly positive", "max_new_tokens")
+    limit = min(asked, cap or asked)
+    requests = [
+        Request(
+            prompt=text,
+            sampling=body.to_sampling(),
+            max_new_tokens=limit,
+            min_new_tokens=min(shortfall, limit),
+            max_time=body.max_time,
+            eos_token_ids=[body.eos_token_id] if isinstance(body.eos_token_id, int) else body.eos_token_id or (),
+        )
+        for text, shortfall in zip(body.text, await _shortfalls(call, body), strict=True)
+    ]
+    results = await call.generate(requests)
+    finishes = [result.answers[0].finish for result in results]
+    prefixes = [""] * len(body.text) if body.remove_input_from_output else body.text
+    reply: dict[str, Any] = {
+        "text": [prefix + finish.text for prefix, finish in zip(prefixes, finishes, strict=True)],
+        "num_generated_tokens": [finish.generated_tokens for finish in finishes],
+    }
+    if (applied := min(result.prompt.max_new_tokens for result in results)) < asked:
+        reason = "the server's ALLOWED_MAX_NEW_TOKENS" if applied == cap else "the room that the prompt leaves"
+        reply["warning"] = f"`max_new_tokens` was lowered from {asked} to {applied}, {reason}"
+        call.headers["x-max-new-tokens"] = str(applied)
+    return reply
+
+
+async def tokenize(call: Call, body: BloomTexts) -> dict[str, Any]:
+    call.check_batch_size("text", len(body.text))
+    return {"token_ids": await _encode(call, body.text)}
+
+
+async def forward(call: Call, body: BloomForwardRequest) -> dict[str, Any]:
+    call.check_batch_size("conditioning_text", len(body.conditioning_text))
+    if len(body.response) != len(body.conditioning_text):
+        raise InvalidRequest("`conditioning_text` and `response` must have as many entries as each other", "response")
+    responses = await _encode(call, body.response)
+    if not all(responses):
+        raise InvalidRequest("an entry of `response` is empty, so there is nothing to score", "response")
+    results = await call.generate(
+        [
+            Request(prompt=text, continuation=ids, max_new_tokens=0)
+            for text, ids in zip(body.conditioning_text, responses, strict=True)
+        ]
+    )
+    scored = (token for result in results for token in result.answers[0].prefill)
+    return {"nll": -fmean(token.logprob for token in scored if token.logprob is not None)}
+
+
+async def _encode(call: Call, texts: list[str]) -> list[list[int]]:
+    return await call.offload(lambda: [call.service.tokenizer.encode(text) for text in texts])
+
+
+async def _shortfalls(call: Call, body: BloomGenerateRequest) -> list[int]:
+    """Return how many tokens each text lacks of `min_length`, which for an encoder-decoder counts the decoder's."""
+    if body.min_length <= 1 or call.service.is_encoder_decoder:
+        return [max(0, body.min_length - 1)] * len(body.text)
+    return [max(0, body.min_length - len(ids)) for ids in await _encode(call, body.text)]
+
+
+class Method:
+    """One of the three POST routes. Each numbers its replies from 0, failures included."""
+
+    def __init__(self, name: str, answer: Callable[[Call, Any], Awaitable[dict[str, Any]]]) -> None:
+        self.name = name
+        self.next_id = 0
+        self._answer = answer
+
+    def route(self, summary: str, body: type[Body], reply: type[BloomReply], generates: bool = True) -> Route:
+        errors = ErrorFormat(BloomError, self._render_error)
+        path = f"/{self.name}/"
+        return Route("POST", path, self._handle, summary, body=body, reply=reply, errors=errors, generates=generates)
+
+    async def _handle(self, call: Call, body: Body) -> web.Response:
+        reply = await self._answer(call, body)
+        seconds = time.monotonic() - call.caller.arrived
+        taken = f"{seconds * 1000:.2f} msecs" if self.name == "tokenize" else f"{seconds:.2f} secs"
+        reply |= {"method": self.name, "total_time_taken": taken, "is_encoder_decoder": call.service.is_encoder_decoder}
+        return call.json(reply | {"query_id": self._take_id()})
+
+    def _render_error(self, error: ApiError) -> tuple[int, dict[str, Any]]:
+        # The original answers 500 to everything, which would page an operator for a client's typo.
+        name = type(error.cause or error).__name__
+        return error.status, {"error": name, "message": error.message, "query_id": self._take_id()}
+
+    def _take_id(self) -> int:
+        self.next_id += 1
+        return self.next_id - 1
+
+
+def routes() -> list[Route]:
+    methods = Method("generate", generate), Method("tokenize", tokenize), Method("forward", forward)
+
+    async def query_ids(call: Call) -> web.Response:
+        return call.json({f"{method.name}_query_id": method.next_id for method in methods})
+
+    return [
+        methods[0].route("Continue each of several texts", BloomGenerateRequest, BloomGenerated),
+        methods[1].route("Tokenize each of several texts", BloomTexts, BloomTokenized, generates=False),
+        methods[2].route("Score responses to texts", BloomForwardRequest, BloomScored),
+        Route("GET", "/query_id/", query_ids, "The next query id of each route", reply=BloomQueryIds),
+    ]

@@ -1,0 +1,247 @@
+"""LightLLM's routes, under a prefix: its bodies are valid in TGI's dialect too, but are answered differently."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from aiohttp import web
+from pydantic import BaseModel, Field
+
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.request import Answer, Request, Sampling, Token
+from shardline_router.dialects import status
+from shardline_router.dialects.model_defaults import with_model_defaults
+from shardline_router.dialects.tgi.bodies import CommonParameters, new_token_limit
+from shardline_router.dialects.tgi.replies import CoarseReason, Json, answer_text, coarse_reason
+from shardline_router.http.body import Body, Integer, Number
+from shardline_router.http.call import Call
+from shardline_router.http.errors import ApiError, ErrorFormat
+from shardline_router.http.routes import Route
+from shardline_router.http.sse import event
+from shardline_router.service.stream import Stream
+
+PREFIX = "/lightllm"
+
+
+class LightParameters(CommonParameters):
+    max_new_tokens: Integer = 16
+    """-1 is all the room that the prompt leaves."""
+    min_new_tokens: Integer = 1
+    n: Integer | None = None
+    """All the answers are returned. If `best_of` is given too, the two must be equal."""
+    best_of: Integer | None = None
+
+    do_sample: bool = False
+    """False is greedy, whatever else is set. The model's `generation_config.json` sets the defaults of this group."""
+    temperature: Number = 1.0
+    top_p: Number = 1.0
+    top_k: Integer = -1
+    repetition_penalty: Number = 1.0
+    presence_penalty: Number = 0.0
+    frequency_penalty: Number = 0.0
+    input_penalty: bool = False
+    """Whether the penalties count the prompt."""
+
+    def to_sampling(self) -> Sampling:
+        greedy = Sampling(
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_skips_prompt=not self.input_penalty,
+            counts_skip_prompt=not self.input_penalty,
+            logit_bias=self.logit_bias,
+        )
+        if not self.do_sample:
+            return greedy
+        top_k = None if self.top_k in (-1, 0) else self.top_k
+        return replace(greedy, temperature=self.temperature, top_p=self.top_p, top_k=top_k, seed=self.seed)
+
+    def answer_count(self) -> int:
+        counts = {count for count in (self.n, self.best_of) if count is not None}
+        if len(counts) > 1:
+            raise InvalidRequest(f"`n` and `best_of` must be equal. Given: {self.n} and {self.best_of}", "n")
+        return counts.pop() if counts else 1
+
+
+class LightRequest(Body):
+    inputs: str = Field(examples=["The ferry leaves at"])
+    parameters: LightParameters = Field(default_factory=LightParameters, examples=[{"max_new_tokens": 20}])
+    multimodal_params: dict[str, Any] = Field(default_factory=dict)
+    """Refused unless empty. Images go in `inputs`, as `![](URL)`."""
+
+    async def to_request(self, call: Call) -> Request:
+        parameters = with_model_defaults(self.parameters, call.settings.model_path)
+        if any(self.multimodal_params.values()):
+            raise InvalidRequest("`multimodal_params` is not supported; put images in `inputs` as `![](URL)`")
+        if parameters.min_new_tokens < 1:
+            raise InvalidRequest(f"`min_new_tokens` must be at least 1. Given: {parameters.min_new_tokens}")
+        return Request(
+            prompt=self.inputs,
+            sampling=parameters.to_sampling(),
+            grammar=await parameters.to_grammar(call),
+            n=parameters.answer_count(),
+            max_new_tokens=new_token_limit(parameters.max_new_tokens),
+            # LightLLM counts EOS, so its default of 1 holds nothing back.
+            min_new_tokens=0 if parameters.min_new_tokens == 1 else parameters.min_new_tokens,
+            ignore_eos=parameters.ignore_eos,
+            **parameters.shared_fields(),
+        )
+
+
+class LightRootRequest(LightRequest):
+    stream: bool = False
+
+
+class LightText(Body):
+    text: str
+
+
+class LightToken(BaseModel):
+    id: int
+    text: str
+    logprob: float
+    special: bool
+    count_output_tokens: int
+    prompt_tokens: int
+
+
+class LightDetailedToken(LightToken):
+    cumlogprob: float
+
+
+class LightReply(BaseModel):
+    """With several answers, all but `prompt_tokens` hold one entry for each."""
+
+    generated_text: list[str]
+    count_output_tokens: int | list[int]
+    finish_reason: CoarseReason | list[CoarseReason]
+    prompt_tokens: int
+    tokens: list[LightDetailedToken] | list[list[LightDetailedToken]] = Field([], description="With `return_details`.")
+
+
+class LightEvent(BaseModel):
+    token: LightToken
+    generated_text: None
+    finished: bool
+    finish_reason: CoarseReason | None
+    details: None
+
+
+class LightMessage(BaseModel):
+    message: str
+
+
+async def generate(call: Call, body: LightRequest) -> web.StreamResponse:
+    [result] = await call.generate([await body.to_request(call)])
+    answers, prompt_tokens = result.answers, len(result.prompt.token_ids)
+    columns: dict[str, list[Any]] = {
+        "count_output_tokens": [answer.finish.generated_tokens for answer in answers],
+        "finish_reason": [coarse_reason(answer.finish) for answer in answers],
+    }
+    if body.parameters.return_details:
+        columns["tokens"] = [_detailed_tokens(answer, prompt_tokens) for answer in answers]
+    texts = [answer_text(answer.finish, answer.tokens[-1], body.parameters.print_eos_token) for answer in answers]
+    fields = {name: column[0] if len(answers) == 1 else column for name, column in columns.items()}
+    return call.json({"generated_text": texts, **fields, "prompt_tokens": prompt_tokens})
+
+
+async def generate_stream(call: Call, body: LightRequest) -> web.StreamResponse:
+    if body.parameters.answer_count() != 1:
+        raise InvalidRequest("`n` and `best_of` must be 1 when streaming tokens", "n")
+    with await call.submit([await body.to_request(call)]) as stream:
+        return await call.stream(_events(stream, body.parameters.print_eos_token))
+
+
+async def root(call: Call, body: LightRootRequest) -> web.StreamResponse:
+    return await (generate_stream if body.stream else generate)(call, body)
+
+
+async def count_tokens(call: Call, body: LightText) -> web.Response:
+    return call.json({"ntokens": len(await call.offload(call.service.tokenizer.encode, body.text))})
+
+
+async def model_name(call: Call) -> web.Response:
+    return call.json({"model_name": call.settings.model_id})
+
+
+async def health(call: Call) -> web.Response:
+    status.require_health(call)
+    return call.json({"message": "Ok"})
+
+
+async def readiness(call: Call) -> web.Response:
+    status.require_health(call)
+    return await liveness(call)
+
+
+async def liveness(call: Call) -> web.Response:
+    return call.json({"status": "ok"})
+
+
+async def _events(stream: Stream, print_eos_token: bool) -> AsyncIterator[bytes]:
+    count, prompt_tokens = 0, len(stream.prompts[0].token_ids)
+    async for updates in stream:
+        events = []
+        for update in updates:
+            for token in update.tokens:
+                count += 1
+                finish = update.finish if token is update.tokens[-1] else None
+                fields = _token(token, count, prompt_tokens)
+                if finish and print_eos_token:
+                    fields["text"] = token.text
+                ending = {"finished": finish is not None, "finish_reason": finish and coarse_reason(finish)}
+                events.append(event({"token": fields, "generated_text": None, **ending, "details": None}, b"data:"))
+        yield b"".join(events)
+
+
+def _token(token: Token, count: int, prompt_tokens: int) -> Json:
+    # Its events never hold the whole text, so clients join these; hence `content`, without special tokens.
+    return {
+        "id": token.id,
+        "text": token.content,
+        "logprob": token.logprob,
+        "special": token.special,
+        "count_output_tokens": count,
+        "prompt_tokens": prompt_tokens,
+    }
+
+
+def _detailed_tokens(answer: Answer, prompt_tokens: int) -> list[Json]:
+    totals = accumulate(token.logprob for token in answer.tokens)
+    return [
+        {**_token(token, count, prompt_tokens), "cumlogprob": total}
+        for count, (token, total) in enumerate(zip(answer.tokens, totals, strict=True), start=1)
+    ]
+
+
+def _render_error(error: ApiError) -> tuple[int, Json]:
+    return {400: 417, 422: 417, 424: 417, 429: 503}.get(error.status, error.status), {"message": error.message}
+
+
+ERRORS = ErrorFormat(LightMessage, _render_error)
+
+
+def _post(path: str, handler: Callable[..., Awaitable[web.StreamResponse]], summary: str, **fields: Any) -> Route:
+    return Route("POST", PREFIX + path, handler, summary, errors=ERRORS, **fields)
+
+
+def _probe(path: str, handler: Callable[[Call], Awaitable[web.Response]], summary: str) -> Route:
+    return Route("GET", PREFIX + path, handler, summary, reply=dict[str, str], errors=ERRORS, open=True)
+
+
+ROUTES = [
+    _post("/generate", generate, "Generate one text or several", body=LightRequest, reply=LightReply),
+    _post("/generate_stream", generate_stream, "Stream a text", body=LightRequest, event=LightEvent),
+    *(
+        _post(path, root, "Generate, streamed or not", body=LightRootRequest, reply=LightReply, event=LightEvent)
+        for path in ("", "/")
+    ),
+    _post("/tokens", count_tokens, "Count a text's tokens", body=LightText, reply=dict[str, int], generates=False),
+    _probe("/get_model_name", model_name, "The model's id"),
+    _probe("/health", health, "As /health"),
+    _probe("/healthz", health, "As /health"),
+    _probe("/readiness", readiness, "As /health"),
+    _probe("/liveness", liveness, "As /live"),
+    Route("GET", f"{PREFIX}/metrics", status.metrics, "As /metrics", media_type="text/plain", open=True),
+]

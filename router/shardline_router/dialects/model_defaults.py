@@ -1,0 +1,34 @@
+"""The sampling defaults of a checkpoint, which TGI ignores but LightLLM and transformers-bloom-inference honour."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from shardline_router.http.body import Body
+
+SAMPLING_FIELDS = (
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "typical_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+def with_model_defaults(body: BodyT, model_path: str) -> BodyT:
+    """Fill the sampling fields that the client left out from `generation_config.json`."""
+    unset = type(body).model_fields.keys() - body.model_fields_set
+    return body.model_copy(update={name: value for name, value in _read(model_path).items() if name in unset})
+
+
+@cache
+def _read(model_path: str) -> dict[str, Any]:
+    path = Path(model_path, "generation_config.json")
+    config = json.loads(path.read_bytes()) if path.is_file() else {}
+    return {name: config[name] for name in SAMPLING_FIELDS if isinstance(config.get(name), int | float)}

@@ -1,0 +1,75 @@
+"""OpenAI's API under `/v1`, and TGI's `/chat_tokenize`, which takes the same body as chat."""
+
+from aiohttp import web
+
+from shardline_router.dialects.openai import replies
+from shardline_router.dialects.openai.bodies import ChatRequest, CompletionRequest
+from shardline_router.dialects.openai.chat_completions import (
+    ChatTokens,
+    chat,
+    chat_text,
+    chat_tokenize,
+    template_source,
+)
+from shardline_router.dialects.openai.errors import ERRORS
+from shardline_router.dialects.openai.models import list_models, retrieve_model
+from shardline_router.dialects.openai.replies import ChatCompletion, ChatCompletionChunk, Completion, CompletionChunk
+from shardline_router.dialects.openai.text_completions import completions
+from shardline_router.http.call import Call
+from shardline_router.http.errors import ApiError
+from shardline_router.http.routes import Route
+
+__all__ = [
+    "ERRORS",
+    "ROUTES",
+    "ChatCompletion",
+    "ChatCompletionChunk",
+    "ChatRequest",
+    "Completion",
+    "CompletionChunk",
+    "CompletionRequest",
+    "chat",
+    "chat_text",
+    "completions",
+    "template_source",
+]
+
+
+async def _no_responses(call: Call) -> web.Response:
+    raise ApiError(404, "not_found", "The Responses API is not served here; use /v1/chat/completions")
+
+
+ROUTES = [
+    Route(
+        "POST",
+        "/v1/chat/completions",
+        chat,
+        "Answer a conversation",
+        body=ChatRequest,
+        reply=ChatCompletion,
+        event=ChatCompletionChunk,
+        errors=ERRORS,
+    ),
+    Route(
+        "POST",
+        "/v1/completions",
+        completions,
+        "Continue or score prompts",
+        body=CompletionRequest,
+        reply=Completion,
+        event=CompletionChunk,
+        errors=ERRORS,
+    ),
+    Route("GET", "/v1/models", list_models, "List the model and its adapters", reply=replies.ModelList, errors=ERRORS),
+    Route("GET", "/v1/models/{model:.+}", retrieve_model, "Describe a model", reply=replies.ModelCard, errors=ERRORS),
+    Route("POST", "/v1/responses", _no_responses, "Always 404: use chat completions", errors=ERRORS, generates=False),
+    Route(
+        "POST",
+        "/chat_tokenize",
+        chat_tokenize,
+        "Show the prompt that a conversation becomes, and its tokens",
+        body=ChatRequest,
+        reply=ChatTokens,
+        generates=False,
+    ),
+]

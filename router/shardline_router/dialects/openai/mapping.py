@@ -1,0 +1,78 @@
+"""From the fields that chat and completions share to the internal request."""
+
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.request import ANY_JSON_OBJECT, Grammar, JsonSchema, Regex, Request, Sampling
+from shardline_router.dialects.openai.bodies import GenerationBody
+from shardline_router.http.call import Call
+
+
+async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bool = False) -> Request:
+    """Return the request without its prompt. The service checks the ranges that all dialects have in common."""
+    if body.stream and (body.best_of or 0) > body.n:
+        raise InvalidRequest(
+            "`best_of` above `n` cannot be streamed, since the best is known only at the end", "best_of"
+        )
+    if isinstance(body.logit_bias, list) and body.logit_bias:
+        call.ignore(["logit_bias"])
+    is_adapter = body.model and body.model != call.settings.model_id and await call.service.adapters.knows(body.model)
+    return Request(
+        prompt="",
+        adapter_id=body.model if is_adapter else None,
+        sampling=_sampling(body),
+        grammar=answer_grammar(body),
+        n=body.n,
+        best_of=body.best_of,
+        max_new_tokens=_max_new_tokens(body, least=0 if may_only_score else 1),
+        min_new_tokens=body.min_tokens,
+        ignore_eos=body.ignore_eos,
+        stop=body.stop,
+        cut_stop=True,
+        raw_logprobs=True,
+    )
+
+
+def alternatives(call: Call, name: str, count: int) -> int:
+    if count > (limit := call.settings.max_top_n_tokens):
+        raise InvalidRequest(f"`{name}` must be at most {limit} (--max-top-n-tokens). Given: {count}", name)
+    return count
+
+
+def _max_new_tokens(body: GenerationBody, least: int) -> int | None:
+    name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    limit: int | None = getattr(body, name)
+    if limit is not None and limit < least:
+        raise InvalidRequest(f"`{name}` must be at least 1, or 0 for a completion with `echo`. Given: {limit}", name)
+    return limit
+
+
+def _sampling(body: GenerationBody) -> Sampling:
+    return Sampling(
+        # A nucleus without mass holds the best token alone.
+        temperature=body.temperature if body.top_p else 0.0,
+        top_p=body.top_p or 1.0,
+        top_k=body.top_k if body.top_k > 0 else None,
+        seed=body.seed,
+        repetition_penalty=body.repetition_penalty,
+        frequency_penalty=body.frequency_penalty,
+        presence_penalty=body.presence_penalty,
+        counts_skip_prompt=True,
+        logit_bias=body.logit_bias if isinstance(body.logit_bias, dict) else {},
+    )
+
+
+def answer_grammar(body: GenerationBody) -> Grammar | None:
+    wanted = body.response_format
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "regex":
+        if not isinstance(wanted.value, str):
+            raise InvalidRequest("a `response_format` of type `regex` needs the pattern in `value`", "response_format")
+        return Regex(wanted.value)
+    value = wanted.value
+    if wanted.type == "json_schema":
+        if wanted.json_schema is None and value is None and wanted.schema_ is None:
+            raise InvalidRequest("a `response_format` of type `json_schema` needs `json_schema`", "response_format")
+        if isinstance(value, dict):
+            value = value.get("schema", value)
+    places = (wanted.json_schema.schema_ if wanted.json_schema else None, value, wanted.schema_)
+    return next((JsonSchema(schema) for schema in places if schema is not None), ANY_JSON_OBJECT)

@@ -1,0 +1,94 @@
+"""The routes that SageMaker and Vertex AI call, which wrap the bodies of other routes."""
+
+import asyncio
+from dataclasses import replace
+from typing import Annotated
+
+from aiohttp import web
+from pydantic import BaseModel, Discriminator, Field, Tag
+
+from shardline_router.core.errors import GenerationFailed
+from shardline_router.dialects import openai
+from shardline_router.dialects.tgi import handlers as native
+from shardline_router.dialects.tgi.bodies import GenerateRequest, RootRequest
+from shardline_router.dialects.tgi.replies import GenerateResponse, StreamResponse
+from shardline_router.http.body import Body
+from shardline_router.http.call import Call
+from shardline_router.http.errors import NATIVE_ERRORS, ApiError
+from shardline_router.http.routes import Route
+
+
+def _by_field(*names: str) -> Discriminator:
+    """Choose a body by the field that only it has, so that an error speaks of that body alone."""
+
+    def choose(value: object) -> str | None:
+        present = (f"with {name}" for name in names if isinstance(value, dict) and value.get(name) is not None)
+        return next(present, None)
+
+    message = "give " + " or ".join(f"`{name}`" for name in names)
+    return Discriminator(choose, custom_error_type="unknown_body", custom_error_message=message)
+
+
+Invocation = Annotated[
+    Annotated[RootRequest, Tag("with inputs")]
+    | Annotated[openai.ChatRequest, Tag("with messages")]
+    | Annotated[openai.CompletionRequest, Tag("with prompt")],
+    _by_field("inputs", "messages", "prompt"),
+]
+Instance = Annotated[
+    Annotated[GenerateRequest, Tag("with inputs")] | Annotated[openai.ChatRequest, Tag("with messages")],
+    _by_field("inputs", "messages"),
+]
+
+
+class VertexRequest(Body):
+    instances: list[Instance] = Field(fail_fast=True)
+
+
+class VertexResponse(BaseModel):
+    predictions: list[str]
+
+
+async def invocations(call: Call, body: Invocation) -> web.StreamResponse:
+    if isinstance(body, RootRequest):
+        return await native.root(call, body)
+    call.errors = openai.ERRORS
+    if isinstance(body, openai.ChatRequest):
+        return await openai.chat(call, body)
+    return await openai.completions(call, body)
+
+
+async def vertex(call: Call, body: VertexRequest) -> web.Response:
+    call.check_batch_size("instances", len(body.instances))
+
+    async def predict(instance: Instance) -> str:
+        if isinstance(instance, GenerateRequest):
+            return str((await native.answer(call, instance))["generated_text"])
+        return await openai.chat_text(call, instance)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(predict(instance)) for instance in body.instances]
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+        if isinstance(first, GenerationFailed):
+            # TGI answers 500 on this route, and 424 on the others.
+            raise ApiError(500, first.error_type, str(first), cause=first) from None
+        raise first from None
+    return call.json({"predictions": [task.result() for task in tasks]})
+
+
+VERTEX = Route("POST", "/vertex", vertex, "Answer several prompts or chats", body=VertexRequest, reply=VertexResponse)
+ROUTES = [
+    Route(
+        "POST",
+        "/invocations",
+        invocations,
+        "For SageMaker: the body of /, of a chat or of a completion",
+        body=Invocation,
+        reply=list[GenerateResponse] | openai.ChatCompletion | openai.Completion,
+        event=StreamResponse | openai.ChatCompletionChunk | openai.CompletionChunk,
+        errors=replace(NATIVE_ERRORS, model=NATIVE_ERRORS.model | openai.ERRORS.model),
+    ),
+    VERTEX,
+]

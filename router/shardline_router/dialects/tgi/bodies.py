@@ -1,0 +1,180 @@
+"""The bodies of the native routes, and what they mean."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.request import Request, Sampling
+from shardline_router.dialects.constraints import Constraints
+from shardline_router.http.body import Body, Integer, Integers, LogitBias, Number, Strings, refuse_unsupported
+from shardline_router.http.call import Call
+
+StopSequences = str | Annotated[list[str | Integers], Field(fail_fast=True)]
+
+
+class CommonParameters(Constraints):
+    """What the native routes and LightLLM's own read in the same way."""
+
+    seed: Integer | None = None
+    """Repeats a sampled answer."""
+    stop: Strings = Field(default_factory=list)
+    """The answer ends with the token that completes one of these."""
+    stop_sequences: StopSequences = Field(default_factory=list)
+    """As `stop`; an entry may also be a list of token ids."""
+    ignore_eos: bool = False
+    logit_bias: LogitBias = Field(default_factory=dict)
+    """Added to the logits of the token ids that are its keys."""
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+    print_eos_token: bool = False
+    add_spaces_between_special_tokens: bool = True
+    """Accepted. Tokens are decoded as the tokenizer decodes them."""
+    return_details: bool = False
+    """Add `tokens` at the top of the reply, as LightLLM does."""
+    exponential_decay_length_penalty: tuple[Number, Number] | None = None
+    """Not supported, unless its factor is 1."""
+
+    def shared_fields(self) -> dict[str, Any]:
+        """Return the fields of a `Request` that these parameters decide."""
+        if self.exponential_decay_length_penalty and self.exponential_decay_length_penalty[1] != 1:
+            refuse_unsupported(self, {"exponential_decay_length_penalty": None})
+        sequences = [self.stop_sequences] if isinstance(self.stop_sequences, str) else self.stop_sequences
+        return {
+            "add_special_tokens": self.add_special_tokens,
+            "skip_special_tokens": self.skip_special_tokens,
+            "allowed_token_ids": self.allowed_token_ids,
+            "stop": list(dict.fromkeys([*self.stop, *(entry for entry in sequences if isinstance(entry, str))])),
+            "stop_token_ids": [entry for entry in sequences if isinstance(entry, list) and entry],
+        }
+
+
+class Parameters(CommonParameters):
+    do_sample: bool = False
+    """Sampling is also turned on by a `temperature` other than 1, or by `top_k`, `top_p` or `typical_p`."""
+    temperature: Number | None = None
+    """0 is greedy, whatever else is set."""
+    top_k: Integer | None = None
+    """-1 is off."""
+    top_p: Number | None = None
+    typical_p: Number | None = None
+    repetition_penalty: Number = 1.0
+    frequency_penalty: Number = 0.0
+    """Times a token's share of the prompt and the output."""
+    presence_penalty: Number = 0.0
+    input_penalty: bool = True
+    """Whether the penalties count the prompt."""
+    watermark: bool = False
+    best_of: Integer | None = None
+    """Sample this many answers and return the one with the best mean logprob."""
+    n: Integer | None = None
+    """Only 1. Use `best_of`, `/v1/completions` or `/lightllm/generate` for more answers."""
+
+    max_new_tokens: Integer | None = None
+    """Absent or -1 is all the room that the prompt leaves."""
+    min_new_tokens: Integer = 0
+    ignore_eos_token: bool = False
+    """LoRAX's name for `ignore_eos`."""
+    truncate: Integer | None = None
+    """Keep the last so many tokens of the prompt."""
+
+    return_full_text: bool | None = None
+    details: bool = False
+    decoder_input_details: bool = False
+    """Add the prompt's logprobs to `details`."""
+    top_n_tokens: Integer = 0
+    return_k_alternatives: Integer = 0
+    """As `top_n_tokens`, but reported inside each token, as LoRAX does."""
+
+    adapter_id: str | None = None
+    adapter_source: Literal["hub", "local"] | None = None
+    """Accepted. The server's flags decide where adapters are looked for."""
+    merged_adapters: dict[str, Any] | None = None
+    """Not supported."""
+
+    def to_sampling(self) -> Sampling:
+        top_k = None if self.top_k == -1 else self.top_k
+        top_p = 1.0 if self.top_p is None else self.top_p
+        typical_p = 1.0 if self.typical_p is None else self.typical_p
+        temperature = 1.0 if self.temperature is None else self.temperature
+        sampled = self.do_sample or (temperature, top_k, top_p, typical_p) != (1.0, None, 1.0, 1.0)
+        return Sampling(
+            temperature=temperature if sampled else 0.0,
+            top_k=top_k,
+            top_p=top_p,
+            typical_p=typical_p,
+            seed=self.seed,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            relative_frequency=True,
+            repetition_skips_prompt=not self.input_penalty,
+            counts_skip_prompt=not self.input_penalty,
+            logit_bias=self.logit_bias,
+            watermark=self.watermark,
+        )
+
+    def check_streamable(self) -> None:
+        if self.best_of not in (None, 1):
+            raise InvalidRequest("`best_of` != 1 is not supported when streaming tokens", "best_of")
+        if self.decoder_input_details:
+            raise InvalidRequest("`decoder_input_details` == true is not supported when streaming tokens")
+
+
+class GenerateRequest(Body):
+    inputs: str = Field(examples=["The ferry leaves at"])
+    # TGI samples when there are no parameters at all, and is greedy when they are empty.
+    parameters: Parameters = Field(
+        default_factory=lambda: Parameters(do_sample=True), examples=[{"max_new_tokens": 20}]
+    )
+
+    async def to_request(self, call: Call) -> Request:
+        parameters = self.parameters
+        refuse_unsupported(parameters, {"merged_adapters": None, "n": 1})
+        _check_best_of(parameters, call.settings.max_best_of)
+        most = call.settings.max_top_n_tokens
+        for name in ("top_n_tokens", "return_k_alternatives"):
+            if not 0 <= (count := getattr(parameters, name)) <= most:
+                raise InvalidRequest(f"`{name}` must be >= 0 and <= {most}. Given: {count}", name)
+        return Request(
+            prompt=self.inputs,
+            truncate=parameters.truncate,
+            adapter_id=parameters.adapter_id or None,
+            sampling=parameters.to_sampling(),
+            grammar=await parameters.to_grammar(call),
+            best_of=parameters.best_of or None,
+            max_new_tokens=new_token_limit(parameters.max_new_tokens),
+            min_new_tokens=parameters.min_new_tokens,
+            ignore_eos=parameters.ignore_eos or parameters.ignore_eos_token,
+            top_n_tokens=max(parameters.top_n_tokens, parameters.return_k_alternatives),
+            prompt_logprobs=parameters.decoder_input_details,
+            **parameters.shared_fields(),
+        )
+
+
+class RootRequest(GenerateRequest):
+    stream: bool = False
+
+
+def new_token_limit(max_new_tokens: int | None) -> int | None:
+    """Map LightLLM's -1 to no limit, and refuse 0, which would only score the prompt."""
+    if max_new_tokens is None or max_new_tokens == -1:
+        return None
+    if max_new_tokens < 1:
+        raise InvalidRequest("`max_new_tokens` must be strictly positive", "max_new_tokens")
+    return max_new_tokens
+
+
+def _check_best_of(parameters: Parameters, most: int) -> None:
+    best_of = parameters.best_of or 1
+    if best_of == 1:
+        return
+    if most == 1:
+        raise InvalidRequest("`best_of` != 1 is not allowed for this endpoint", "best_of")
+    if not 0 < best_of <= most:
+        raise InvalidRequest(f"`best_of` must be > 0 and <= {most}. Given: {best_of}", "best_of")
+    mentioned = (parameters.temperature, parameters.top_k, parameters.top_p, parameters.typical_p)
+    if parameters.temperature == 0 or not (parameters.do_sample or any(value is not None for value in mentioned)):
+        raise InvalidRequest("you must use sampling when `best_of` is > 1", "best_of")
+    if parameters.seed is not None:
+        raise InvalidRequest("`seed` must not be set when `best_of` > 1", "seed")

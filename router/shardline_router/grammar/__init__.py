@@ -1,0 +1,1 @@
+"""Constraints as llguidance grammars, and their check before they reach a shard."""

@@ -1,0 +1,1 @@
+"""Transport only: connections, bodies, routes, server-sent events and pages."""

@@ -1,0 +1,179 @@
+"""One HTTP request as a dialect sees it: the way to the service, and the ways to reply."""
+
+import asyncio
+import logging
+import re
+import time
+import uuid
+from collections.abc import AsyncIterable, Iterable, Sequence
+from contextlib import suppress
+from itertools import islice
+from urllib.parse import quote
+
+import orjson
+from aiohttp import web
+
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.request import Caller, Prompt, Request, Result
+from shardline_router.http.errors import ErrorFormat, to_api_error, to_request_error
+from shardline_router.http.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS, STREAM_HEADERS, event
+from shardline_router.service.service import Service
+from shardline_router.service.stream import Stream
+
+logger = logging.getLogger(__name__)
+
+REQUEST_ID = re.compile(r"[!-~]{1,200}")
+RETRY_AFTER_SECONDS = "1"
+# Names come from clients, so neither a header nor the log may grow with them.
+MOST_NAMES_IN_HEADER = 32
+MOST_NAMES_LOGGED = 1024
+LONGEST_NAME = 64
+
+
+class Call:
+    def __init__(self, service: Service, http: web.Request, errors: ErrorFormat, logged_names: set[str]) -> None:
+        self.service = service
+        self.settings = service.settings
+        self.http = http
+        offered = http.headers.get("x-request-id", "")
+        request_id = offered if REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
+        self.caller = Caller(route=http.path, request_id=request_id, traceparent=http.headers.get("traceparent"))
+        self.headers = {"x-request-id": request_id}
+        """Goes on the reply, whichever it turns out to be."""
+        self.errors = errors
+        self.offload = service.offload
+        """For work in proportion to the body. That on a small body does not queue behind that on huge ones."""
+        self._logged_names = logged_names
+        self._ignored: dict[str, None] = {}
+        # Headers speak for the whole call, which may go to the service more than once.
+        self._requests: list[Request] = []
+        self._prompts: list[Prompt] = []
+        self._results: list[Result] = []
+
+    def ignore(self, names: Iterable[str]) -> None:
+        """Report parameters that have no effect: in a header every time, and in the log the first time."""
+        for name in names:
+            if len(self._ignored) == MOST_NAMES_IN_HEADER:
+                break
+            self._ignored[name := name[:LONGEST_NAME]] = None
+            if name not in self._logged_names and len(self._logged_names) < MOST_NAMES_LOGGED:
+                self._logged_names.add(name)
+                logger.warning("Ignoring an unknown parameter", extra={"parameter": name, "route": self.http.path})
+        if self._ignored:
+            self.headers["x-ignored-parameters"] = _listing(self._ignored)
+
+    async def submit(self, requests: Sequence[Request]) -> Stream:
+        """Queue requests as `Service.submit` does, and say in headers what was made of them."""
+        self._requests += requests
+        stream = await self.service.submit(requests, self.caller)
+        self._prompts += stream.prompts
+        self._describe(self._requests, self._prompts)
+        return stream
+
+    async def generate(self, requests: Sequence[Request]) -> list[Result]:
+        """Run requests to their end, and add the timing headers."""
+        with await self.submit(requests) as stream:
+            results = await stream.results()
+        self._results += results
+        self._add_timings(self._results)
+        return results
+
+    def check_batch_size(self, name: str, size: int) -> None:
+        """Refuse a list of prompts that is empty or too long."""
+        if size == 0:
+            raise InvalidRequest(f"`{name}` cannot be empty", name)
+        if size > (most := self.settings.max_client_batch_size):
+            raise InvalidRequest(
+                f"`{name}` supports up to {most} entries (--max-client-batch-size). Given: {size}", name
+            )
+
+    def json(self, payload: object, status: int = 200) -> web.Response:
+        body = orjson.dumps(payload)
+        return web.Response(body=body, status=status, headers=self.headers, content_type="application/json")
+
+    def fail(self, failure: Exception, *, counted: bool = False) -> web.Response:
+        """Reply with an error. The service has counted it already if it got as far as `submit`."""
+        error = to_api_error(failure)
+        if counted and not self._requests:
+            self.service.refuse(to_request_error(error), self.caller)
+        if error.status in (429, 503):
+            self.headers["Retry-After"] = RETRY_AFTER_SECONDS
+        status, body = self.errors.render(error)
+        return self.json(body, status)
+
+    async def stream(self, chunks: AsyncIterable[bytes], epilogue: bytes = b"") -> web.StreamResponse:
+        """Reply with server-sent events: one write for each chunk, an error event if `chunks` raises, the epilogue."""
+        response = web.StreamResponse(headers={**self.headers, **STREAM_HEADERS})
+        # A client that has left is no error: leaving the handler cancels its generation.
+        with suppress(ConnectionError):
+            await response.prepare(self.http)
+            last_write = time.monotonic()
+
+            # A task of its own, because a timeout around every wait for tokens would cost more than the write.
+            async def keep_alive() -> None:
+                with suppress(ConnectionError):
+                    while True:
+                        await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                        if time.monotonic() - last_write >= KEEP_ALIVE_SECONDS / 2:
+                            await response.write(KEEP_ALIVE)
+
+            keeper = asyncio.create_task(keep_alive())
+            try:
+                async for chunk in chunks:
+                    if chunk:
+                        await response.write(chunk)
+                        last_write = time.monotonic()
+            except ConnectionError:
+                raise
+            except Exception as failure:
+                epilogue = event(self.errors.render(to_api_error(failure))[1]) + epilogue
+            finally:
+                keeper.cancel()
+            await response.write_eof(epilogue)
+        return response
+
+    def _describe(self, requests: Sequence[Request], prompts: Sequence[Prompt]) -> None:
+        characters = sum(len(request.prompt) for request in requests if isinstance(request.prompt, str))
+        self.headers["x-compute-type"] = self.settings.compute_type or _compute_type(self.service)
+        self.headers["x-compute-characters"] = str(characters)
+        if clamped := [prompt.max_new_tokens for prompt in prompts if prompt.clamped]:
+            self.headers["x-max-new-tokens"] = str(min(clamped))
+        if unenforced := dict.fromkeys(keyword for prompt in prompts for keyword in prompt.unenforced):
+            self.headers["x-unenforced-keywords"] = _listing(unenforced)
+
+    def _add_timings(self, results: Sequence[Result]) -> None:
+        finishes = [answer.finish for result in results for answer in result.answers]
+        slowest = max((finish.timings for finish in finishes), key=lambda timings: timings.total)
+        prompt_tokens = sum(len(result.prompt.token_ids) for result in results)
+        generated_tokens = sum(finish.generated_tokens for finish in finishes)
+        seconds = {
+            "x-total-time": slowest.total,
+            "x-validation-time": slowest.validation,
+            "x-queue-time": slowest.queue,
+            "x-inference-time": slowest.inference,
+            "x-time-per-token": slowest.per_token,
+            "x-time-to-first-token": slowest.first_token,
+            "x-time-per-output-token": slowest.per_token,
+        }
+        self.headers |= {name: str(int(value * 1000)) for name, value in seconds.items()}
+        self.headers |= {
+            "x-compute-time": f"{slowest.total:.6f}",
+            "x-prompt-tokens": str(prompt_tokens),
+            "x-generated-tokens": str(generated_tokens),
+            "x-total-tokens": str(prompt_tokens + generated_tokens),
+            "x-skipped-tokens": str(sum(finish.speculated_tokens for finish in finishes)),
+        }
+
+
+def header_text(text: str) -> str:
+    """Percent-encode what a header cannot carry."""
+    return quote(text, safe="/:$@=+[]")
+
+
+def _listing(names: Iterable[str]) -> str:
+    return ", ".join(header_text(name)[:LONGEST_NAME] for name in islice(names, MOST_NAMES_IN_HEADER))
+
+
+def _compute_type(service: Service) -> str:
+    device = service.info.device_name if service.info.device == "cuda" else service.info.device
+    return header_text(f"{len(service.info.addresses)}-{device}".lower().replace(" ", "-"))

@@ -1,0 +1,33 @@
+"""How a dialect declares what it serves. The application and the OpenAPI document are both built from this."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from aiohttp import web
+
+from shardline_router.http.errors import NATIVE_ERRORS, ErrorFormat
+
+
+@dataclass(frozen=True)
+class Route:
+    method: Literal["GET", "POST"]
+    path: str
+    """In aiohttp's syntax, so `{name}` and `{name:pattern}` are variables."""
+    handler: Callable[..., Awaitable[web.StreamResponse]]
+    """Called as `handler(call, body)`, or as `handler(call)` on a route without a body."""
+    summary: str
+    _: KW_ONLY
+    body: Any = None
+    """The type that the JSON body is checked against: a `Body`, or a union of them."""
+    reply: Any = None
+    """The type of a successful JSON reply. It documents; replies are built as plain dictionaries, for speed."""
+    event: Any = None
+    """The type of each server-sent event, on a route that can stream."""
+    media_type: str | None = None
+    """The type of a reply that is neither JSON nor a stream."""
+    errors: ErrorFormat = NATIVE_ERRORS
+    open: bool = False
+    """Served without the API key."""
+    generates: bool = True
+    """A body that is refused counts as a failed request in the metrics and the log."""

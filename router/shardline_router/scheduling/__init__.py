@@ -1,0 +1,1 @@
+"""Who runs in each step, and in which blocks. Plain data, without I/O."""

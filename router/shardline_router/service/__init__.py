@@ -1,0 +1,1 @@
+"""The API without HTTP: hand in requests, and read their streams."""

@@ -1,0 +1,185 @@
+"""What the HTTP layer sees of the router: hand in requests, read their streams."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Self
+
+from shardline_common.settings import RouterSettings
+from shardline_router.admission.validation import Validated, Validator
+from shardline_router.backend.adapters import Adapters
+from shardline_router.backend.answer import AnswerWriter, CallContext
+from shardline_router.backend.dispatcher import Dispatcher
+from shardline_router.backend.shards import Shards
+from shardline_router.core.errors import InvalidRequest, Overloaded, RequestError, Unavailable
+from shardline_router.core.limits import derive_capacity, derive_limits
+from shardline_router.core.request import Caller, Request, Result
+from shardline_router.core.workers import Workers
+from shardline_router.grammar.checker import GrammarChecker
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.service.record import CallRecord
+from shardline_router.service.stream import Stream, count_choices
+from shardline_router.telemetry.metrics import Metrics
+from shardline_router.telemetry.tracing import Tracer
+from shardline_router.text.tokenizer import Tokenizer
+
+
+class Service:
+    """An asynchronous context manager; the step loop runs while it is entered."""
+
+    def __init__(self, settings: RouterSettings, tokenizer: Tokenizer, shards: Shards) -> None:
+        self.settings = settings
+        self.tokenizer = tokenizer
+        self.info = info = shards.info
+        self.is_encoder_decoder = info.HasField("decoder_start_token_id")
+        self.limits = derive_limits(settings, info)
+        self.adapters = Adapters(settings, info.adapter_slots, shards.load_adapter)
+        self.draining = False
+
+        self._workers = Workers(settings.validation_workers)
+        self.offload = self._workers.run
+        """Run a blocking function, such as a template or the tokenizer, off the event loop."""
+        self.offload_short = self._workers.run_short
+        self.images = None
+        if info.accepts_images:
+            from shardline_router.admission.images import Images  # Pillow is of no use to a text model.
+
+            self.images = Images(settings, tokenizer, self.offload)
+        self._grammars = GrammarChecker(settings, info.vocab_size)
+        self._validator = Validator(settings, info, self.limits, tokenizer, self._workers, self._grammars, self.images)
+
+        scheduler = Scheduler(derive_capacity(settings, info))
+        self.metrics = Metrics(self.limits, scheduler)
+        self._tracer = Tracer(settings.otlp_endpoint, settings.otlp_service_name) if settings.otlp_endpoint else None
+        self._dispatcher = Dispatcher(shards, scheduler, self.metrics, self._tracer, settings.step_timeout)
+        self._taken_permits = 0
+        self._no_calls = asyncio.Event()
+        self._no_calls.set()
+
+    async def __aenter__(self) -> Self:
+        await self.adapters.preload()
+        self._steps = asyncio.create_task(self._dispatcher.run())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._steps.cancel()
+        await asyncio.wait([self._steps])
+        await self._grammars.close()
+        self._workers.close()
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)
+
+    @property
+    def failure(self) -> str | None:
+        """Why nothing can be generated any more."""
+        return self._dispatcher.failure
+
+    @property
+    def healthy(self) -> bool:
+        """Whether new requests are taken. Overload is not ill health."""
+        return not self.draining and self.failure is None
+
+    async def submit(self, requests: Sequence[Request], caller: Caller | None = None) -> Stream:
+        """Queue all the requests of one call, or raise a RequestError and queue none."""
+        caller = caller or Caller()
+        record = CallRecord(caller, self.metrics.requests, self._tracer)
+        try:
+            # Permits are free the moment a call ends; adapters and images only once the shards have let go of them.
+            with ExitStack() as permits, ExitStack() as held:
+                self._take_permits(requests, permits)
+                validated = [await self._validator.validate(request, held) for request in requests]
+                await self._lease_adapters(validated, held)
+                if self.failure:
+                    raise Unavailable(f"Model is unavailable: {self.failure}")
+                return self._enqueue(validated, caller, record, permits.pop_all(), held.pop_all())
+        except RequestError as error:
+            record.refused(error)
+            raise
+        except BaseException as error:
+            record.abandoned("dropped" if isinstance(error, asyncio.CancelledError) else "incomplete")
+            raise
+
+    async def generate(self, requests: Sequence[Request], caller: Caller | None = None) -> list[Result]:
+        with await self.submit(requests, caller) as stream:
+            return await stream.results()
+
+    def refuse(self, error: RequestError, caller: Caller) -> None:
+        """Count and log a call that was refused before it came to `submit`."""
+        CallRecord(caller, self.metrics.requests, self._tracer).refused(error)
+
+    async def drain(self) -> None:
+        """Refuse new calls, and return when those that were accepted have ended and the shards are idle."""
+        self.draining = True
+        await self._no_calls.wait()
+        self._dispatcher.stop()
+        await self.stopped()
+
+    async def stopped(self) -> None:
+        """Wait for the step loop to end, by a drain or a failure."""
+        await asyncio.wait([self._steps])
+
+    def _take_permits(self, requests: Sequence[Request], permits: ExitStack) -> None:
+        if not self.healthy:
+            raise Unavailable(f"Model is unavailable: {self.failure or 'the server is shutting down'}")
+        if not requests:
+            raise InvalidRequest("`inputs` cannot be empty", "inputs")
+        most = self.settings.max_concurrent_requests
+        # One for each answer, but a call with more answers than there are permits can still have the server alone.
+        # A count out of range takes one, so that validation gets to name it.
+        counts = (count if 0 < count <= self.settings.max_best_of else 1 for count in map(count_choices, requests))
+        wanted = min(sum(counts), most)
+        if self._taken_permits + wanted > most:
+            raise Overloaded
+        self._count_permits(wanted)
+        permits.callback(self._count_permits, -wanted)
+
+    def _count_permits(self, change: int) -> None:
+        self._taken_permits += change
+        self.metrics.requests.permits.set(self._taken_permits)
+        if self._taken_permits:
+            self._no_calls.clear()
+        else:
+            self._no_calls.set()
+
+    async def _lease_adapters(self, validated: Sequence[Validated], held: ExitStack) -> None:
+        names = {each.request.adapter_id for each in validated if each.request.adapter_id}
+        if len(names) > 1:
+            # Calls that each held one adapter while waiting for a slot for the next could wait for ever.
+            raise InvalidRequest(f"one call can use only one adapter. Given: {sorted(names)}", "adapter_id")
+        if names:
+            lease = await self.adapters.acquire(names.pop())
+            held.callback(lease.release)
+            for each in validated:
+                if each.request.adapter_id:
+                    each.use_adapter(lease.slot, lease.digest)
+
+    def _enqueue(
+        self, validated: Sequence[Validated], caller: Caller, record: CallRecord, permits: ExitStack, held: ExitStack
+    ) -> Stream:
+        choices: list[AnswerWriter] = []
+
+        def on_close(stream: Stream) -> None:
+            self._dispatcher.remove(choices)
+            choices.clear()  # They refer to the stream, and should not have to wait for the cycle collector.
+            self._dispatcher.after_releases(held.close)
+            permits.close()
+            record.closed(stream)
+
+        stream = Stream([each.request for each in validated], [each.prompt for each in validated], on_close)
+        metrics = self.metrics.requests
+        context = CallContext(
+            tokenizer=self.tokenizer,
+            metrics=metrics,
+            deliver=stream.deliver,
+            fail=stream.fail,
+            arrived=caller.arrived,
+            queued=time.monotonic(),
+            span=record.span,
+        )
+        for position, each in enumerate(validated):
+            metrics.input_length.observe(len(each.prompt.token_ids))
+            metrics.max_new_tokens.observe(each.prompt.max_new_tokens)
+            choices += [AnswerWriter(each, position, index, context) for index in range(count_choices(each.request))]
+        self._dispatcher.add(choices)
+        return stream

@@ -1,0 +1,105 @@
+"""The updates of one call, from the step loop to whoever serves the client."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from types import TracebackType
+from typing import Self
+
+from shardline_router.core.errors import GenerationFailed
+from shardline_router.core.request import Answer, Finish, Prompt, Request, Result, Update
+
+
+class Stream:
+    """Use it in a `with` block: leaving the block cancels what is unfinished and gives back what the call holds.
+
+    Iterating yields all the updates that are ready, and raises GenerationFailed after the last if an answer failed.
+    A wait can be cancelled and repeated without loss. The buffer is bounded by `max_new_tokens`.
+    """
+
+    def __init__(
+        self, requests: Sequence[Request], prompts: Sequence[Prompt], on_close: Callable[["Stream"], None]
+    ) -> None:
+        self.requests = requests
+        self.prompts = prompts
+        self.finishes: list[Finish] = []
+        """In the order in which the answers ended."""
+        self.error: GenerationFailed | None = None
+        self._on_close: Callable[[Stream], None] | None = on_close
+        self._unfinished = sum(map(count_choices, requests))
+        self._ready: list[Update] = []
+        self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def complete(self) -> bool:
+        return not self._unfinished
+
+    def deliver(self, update: Update) -> None:
+        self._ready.append(update)
+        if update.finish:
+            self.finishes.append(update.finish)
+            self._unfinished -= 1
+        self._wake()
+
+    def fail(self, error: GenerationFailed) -> None:
+        self.error = self.error or error
+        self._wake()
+
+    def close(self) -> None:
+        on_close, self._on_close = self._on_close, None
+        if on_close:
+            on_close(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Update]:
+        while not self._ready:
+            if self.error:
+                raise self.error
+            if not self._unfinished:
+                raise StopAsyncIteration
+            await self._wait()
+        ready, self._ready = self._ready, []
+        return ready
+
+    async def results(self) -> list[Result]:
+        """Wait for all the answers, in place of iterating. There is one result for each request."""
+        updates: dict[tuple[int, int], list[Update]] = defaultdict(list)
+        async for ready in self:
+            for update in ready:
+                updates[update.request, update.choice].append(update)
+        results = []
+        for index, (request, prompt) in enumerate(zip(self.requests, self.prompts, strict=True)):
+            answers = [_to_answer(updates[index, choice]) for choice in range(count_choices(request))]
+            if len(answers) > request.n:
+                answers.sort(key=lambda answer: -fmean([token.logprob for token in answer.tokens] or [0.0]))
+            results.append(Result(prompt, answers[: request.n], answers[request.n :]))
+        return results
+
+    def _wait(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+def count_choices(request: Request) -> int:
+    return request.best_of or request.n
+
+
+def _to_answer(updates: Sequence[Update]) -> Answer:
+    finish = updates[-1].finish
+    assert finish is not None
+    return Answer([token for update in updates for token in update.tokens], updates[0].prefill, finish)

@@ -1,0 +1,44 @@
+"""Stop strings in generated text. The work for a token does not grow with the answer."""
+
+from collections.abc import Sequence
+
+# Stands in for a character that is matched but not shown. Decoded text never holds a lone surrogate.
+_HIDDEN = "\ud800"
+
+
+class StopStrings:
+    """Watches a growing text for the first of some strings, none of them empty."""
+
+    def __init__(self, stops: Sequence[str], *, cut: bool) -> None:
+        self._stops = stops
+        self._initials = {stop[0] for stop in stops}
+        self._cut = cut
+        self._tail = ""  # the longest end of the text that begins a stop string
+        self._held = ""  # with `cut`, the tail as it is to be shown
+        self.found = False
+
+    def add(self, text: str, *, shown: bool) -> str:
+        """Return what can now be shown: with `cut`, nothing that is or may become part of a stop string."""
+        window = self._tail + text
+        starts = [start for stop in self._stops if (start := window.find(stop)) >= 0]
+        self.found = bool(starts)
+        settled = min(starts) if starts else self._tail_start(window)
+        self._tail = window[settled:]
+        if not self._cut:
+            return text if shown else ""
+        held = self._held + (text if shown else _HIDDEN * len(text))
+        self._held = "" if self.found else held[settled:]
+        return held[:settled].replace(_HIDDEN, "")
+
+    def flush(self) -> str:
+        """What was held back for a stop string that never came."""
+        held, self._held = self._held, ""
+        return held.replace(_HIDDEN, "")
+
+    def _tail_start(self, window: str) -> int:
+        for start, character in enumerate(window):
+            if character in self._initials:
+                tail = window[start:]
+                if any(stop.startswith(tail) for stop in self._stops):
+                    return start
+        return len(window)

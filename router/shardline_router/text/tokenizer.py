@@ -1,0 +1,121 @@
+"""Text to token ids and back, without transformers, which would bring torch with it."""
+
+import json
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, takewhile
+from pathlib import Path
+from typing import Any
+
+from shardline_common.process.errors import LaunchError
+from shardline_common.settings import RouterSettings
+from shardline_common.vocabulary import Vocabulary
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.text.detokenizer import Detokenizer, Spellings
+
+
+class Tokenizer:
+    """Safe to use from several threads. Encoding releases the GIL."""
+
+    def __init__(self, settings: RouterSettings) -> None:
+        try:
+            vocabulary = Vocabulary(settings.tokenizer_path)
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise LaunchError(f"Cannot read the tokenizer {settings.tokenizer_path}: {error}") from error
+        self._backend = vocabulary.tokenizer
+        self.size: int = self._backend.get_vocab_size()
+
+        directory = Path(settings.model_path)
+        config_path = Path(settings.tokenizer_config_path or directory / "tokenizer_config.json")
+        self.config = _read_json(directory / "special_tokens_map.json") | _read_json(config_path)
+        model = _read_json(directory / "config.json")
+        model = (model.get("text_config") or {}) | {key: value for key, value in model.items() if value is not None}
+        generation = _read_json(directory / "generation_config.json")
+
+        self.bos_token = self._named_token("bos", model)
+        self.eos_token = self._named_token("eos", model)
+        self.eos_token_ids = self._eos_token_ids(generation.get("eos_token_id", model.get("eos_token_id")))
+        named = (_content(self.config.get(f"{name}_token")) for name in ("bos", "eos", "unk", "pad"))
+        named_ids = (self.token_id(token) for token in named if token)
+        self.special_ids = vocabulary.special_ids | {token_id for token_id in named_ids if token_id is not None}
+        self._spellings = Spellings(vocabulary, self.special_ids)
+
+    def encode(self, text: str, add_special_tokens: bool = True, truncate: int | None = None) -> list[int]:
+        """`truncate` keeps that many ids: the special tokens that were added, and the end of the text."""
+        _check_unicode(text)
+        # Only the batch calls release the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        if truncate is None or len(ids) <= truncate:
+            return ids
+        leading = sum(takewhile(bool, encoding.special_tokens_mask))
+        return ids[:leading] + ids[leading - truncate :] if leading < truncate else ids[-truncate:]
+
+    def spans(self, text: str, add_special_tokens: bool = True) -> list[tuple[int, int, int]]:
+        """Each token's id, and the start and stop of the characters it came from, in UTF-8 bytes."""
+        _check_unicode(text)
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        offsets = range(len(text) + 1) if text.isascii() else [0, *accumulate(len(c.encode()) for c in text)]
+        # One call for each token, since `encoding.offsets` would hold the GIL for the whole of a long text.
+        ranges = (encoding.token_to_chars(index) or (0, 0) for index in range(len(encoding)))
+        return [(id_, offsets[start], offsets[stop]) for id_, (start, stop) in zip(encoding.ids, ranges, strict=True)]
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        return "".join(self.pieces([id_ for id_ in ids if not (skip_special_tokens and id_ in self.special_ids)]))
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """What each id adds to the text of those before it, special tokens rendered."""
+        detokenizer = self.detokenizer(())
+        pieces = [detokenizer.add(token_id) for token_id in ids]
+        if pieces:
+            pieces[-1] += detokenizer.flush()
+        return pieces
+
+    def detokenizer(self, context: Sequence[int]) -> Detokenizer:
+        """For the tokens that follow `context`."""
+        return Detokenizer(self._spellings, at_start=all(token_id in self.special_ids for token_id in context))
+
+    def token_text(self, token_id: int) -> str:
+        """The id decoded alone."""
+        return self._spellings[token_id].alone
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds within a text; possibly part of a character."""
+        return self._spellings[token_id].data
+
+    def token_id(self, token: str) -> int | None:
+        """The id of an entry of the vocabulary, such as `</s>`."""
+        token_id: int | None = self._backend.token_to_id(token)
+        return token_id
+
+    def _named_token(self, name: str, model: dict[str, Any]) -> str | None:
+        token = _content(self.config.get(f"{name}_token"))
+        token_id = model.get(f"{name}_token_id")
+        if f"{name}_token" not in self.config and isinstance(token_id, int) and token_id >= 0:
+            token = self._backend.id_to_token(token_id)
+        return token
+
+    def _eos_token_ids(self, configured: list[int] | int | None) -> tuple[int, ...]:
+        if isinstance(configured, list):
+            return tuple(configured)
+        own = self.token_id(self.eos_token) if self.eos_token else None
+        return tuple(dict.fromkeys(token_id for token_id in (own, configured) if token_id is not None))
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"the text has an unpaired surrogate at character {error.start}") from None
+
+
+def _content(token: dict[str, str] | str | None) -> str | None:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (OSError, TypeError, ValueError) as error:
+        raise LaunchError(f"Cannot read {path}: {error}") from error

@@ -1,0 +1,252 @@
+"""One step, for every model: apply the deltas, encode, fill the grants, run the model, sample, accept."""
+
+import math
+import time
+from array import array
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.execution.generation import Outcome, Sample, add_generation
+from shardline_shard.execution.runner import Runner
+from shardline_shard.execution.sequence import ON_DEVICE, Chunk, Sequence
+from shardline_shard.execution.staging import embeddings_of
+from shardline_shard.execution.transfer import upload
+from shardline_shard.parallel import Group
+from shardline_shard.sampling.logprobs import score_prompt
+from shardline_shard.sampling.sampler import NOT_FINITE, Draw, Sampler
+from shardline_shard.speculation.drafter import Drafter
+
+# How long a step that admits a grammar waits for it, which is enough for most, and how long an idle step does.
+GRAMMAR_PATIENCE = 0.002
+IDLE_PATIENCE = 0.02
+
+
+@dataclass(slots=True)
+class Step:
+    number: int
+    started_ns: int
+    outcomes: dict[Sequence, Outcome]
+    chunks: list[Chunk] = field(default_factory=list)
+    """Those that sample."""
+    hidden: Tensor | None = None
+    logits: Tensor | None = None
+    """One row of `hidden` and of `logits` for each sample."""
+    draw: Draw | None = None
+    decode_rows: int = 0
+    """The rows of a step in which all are sampled, else 0."""
+    overtaken: bool = False
+    """Whether the next step was launched before this one's tokens were read."""
+    launched_ns: int = 0
+    finished_ns: int = 0
+
+    def to_response(self) -> pb.StepResponse:
+        response = pb.StepResponse(
+            step=self.number,
+            forward_ns=self.finished_ns - self.launched_ns,
+            total_ns=self.finished_ns - self.started_ns,
+        )
+        for outcome in self.outcomes.values():
+            add_generation(response, outcome)
+        return response
+
+
+class Engine:
+    """Every rank runs one. Rank 0 also has the sampler and the drafter, and decides which rows all of them run.
+
+    A step is `launch`, `sample` and `finish`, and only the last waits for the device. A forward pass needs no more
+    of the step before it than its token ids, so it may be launched ahead, before that step is finished, and take them
+    on the device. Penalties, masks and drafts do need them on the host.
+    """
+
+    def __init__(self, runner: Runner, group: Group, sampler: Sampler | None, drafter: Drafter | None = None) -> None:
+        self.runner, self.group, self.drafter = runner, group, drafter
+        self._sampler = sampler
+        self._sequences: dict[int, Sequence] = {}
+        self._idle = False
+        self._finished_ns = 0
+
+    def step(self, request: pb.StepRequest) -> pb.StepResponse:
+        step = self.launch(request)
+        self.sample(step)
+        self.finish(step)
+        return step.to_response()
+
+    def may_run_ahead(self, step: Step) -> bool:
+        """Whether the next step may be launched before this one, which is sampled, is finished."""
+        if step.draw is None:
+            return False
+        return self.drafter is None or not (self.drafter.wanted or any(chunk.drafts for chunk in step.chunks))
+
+    @torch.no_grad()
+    def launch(self, request: pb.StepRequest, ahead_of: Step | None = None) -> Step:
+        step = Step(request.step, time.perf_counter_ns(), {})
+        grants = self._apply(request)
+        # Without drafts, the step before has one sampled row for each of its chunks.
+        unread = {chunk.sequence: row for row, chunk in enumerate(ahead_of.chunks)} if ahead_of else {}
+        chunks = []
+        if self._sampler is not None:
+            step.outcomes = {sequence: Outcome(sequence.request_id) for sequence, _ in grants}
+            patience = IDLE_PATIENCE if self._idle else GRAMMAR_PATIENCE if request.admit else 0
+            chunks = self._fill(grants, unread, self._sampler, patience)
+        if self.group.size > 1:
+            chunks = self._share(grants, chunks)
+        self._idle = not chunks
+        step.launched_ns = time.perf_counter_ns()
+        if chunks:
+            self._run(step, chunks, self._carry(chunks, unread, ahead_of))
+        if ahead_of is not None:
+            ahead_of.overtaken = True
+        for sequence, outcome in step.outcomes.items():  # now, since the next launch may come before `finish`
+            outcome.computed, outcome.finish = sequence.computed, sequence.finish
+        return step
+
+    @torch.no_grad()
+    def sample(self, step: Step) -> None:
+        """The step before must be finished by now."""
+        if self._sampler is not None and step.logits is not None:
+            step.draw = self._sampler.sample(step.chunks, step.logits)
+        step.logits = None
+
+    @torch.no_grad()
+    def finish(self, step: Step) -> None:
+        if step.draw is not None and step.hidden is not None:
+            accepted = step.draw.accept()
+            for chunk, samples in zip(step.chunks, accepted, strict=True):
+                self._record(step.outcomes[chunk.sequence], chunk, samples)
+            if self.drafter is not None:
+                seconds = (time.perf_counter_ns() - max(step.launched_ns, self._finished_ns)) / 1e9
+                self.drafter.observe(step.chunks, accepted, step.hidden, step.decode_rows, seconds)
+                if step.overtaken:
+                    self.drafter.review(step.chunks)
+        step.outcomes = {sequence: outcome for sequence, outcome in step.outcomes.items() if not sequence.reported}
+        for sequence, outcome in step.outcomes.items():
+            if outcome.finish:
+                outcome.error, sequence.reported = sequence.error, True
+        step.finished_ns = self._finished_ns = time.perf_counter_ns()
+
+    def _apply(self, request: pb.StepRequest) -> list[tuple[Sequence, int]]:
+        """Release, admit and extend sequences, and return the grants. Every rank does the same here."""
+        for request_id in request.release:
+            sequence = self._sequences.pop(request_id)
+            if self._sampler is not None:
+                self._sampler.release(sequence)
+        for admit in request.admit:
+            # A copy, or the sequence would keep the whole request alive, with the images of others.
+            sequence = self._sequences[admit.request_id] = Sequence(pb.Admit.FromString(admit.SerializeToString()))
+            sequence.check(self.runner.model.spec.vocab_size)
+            if self._sampler is not None and not sequence.finish:
+                self._sampler.admit(sequence)
+        grants = []
+        for grant in request.grants:
+            sequence = self._sequences[grant.request_id]
+            if new_blocks := grant.new_blocks:
+                sequence.blocks.extend(new_blocks)
+            if not sequence.encoded:
+                self._encode(sequence)
+            grants.append((sequence, grant.max_rows))
+        return grants
+
+    def _encode(self, sequence: Sequence) -> None:
+        sequence.encoded = True
+        try:
+            if not sequence.finish:
+                sequence.embeddings = self.runner.encode(sequence.source)
+        except ValueError as error:  # the input's fault, so every rank raises it
+            sequence.fail(str(error))
+
+    def _fill(
+        self, grants: list[tuple[Sequence, int]], unread: dict[Sequence, int], sampler: Sampler, patience: float
+    ) -> list[Chunk]:
+        """Fill each grant with tokens that are not computed yet, then with drafts."""
+        waiting = sampler.waiting(patience)
+        chunks, spare = [], []
+        for sequence, max_rows in grants:
+            if sequence.finish:
+                continue
+            if sequence in unread:
+                if sequence.room > 1:  # If the unread token is EOS after all, the row is wasted.
+                    chunks.append(Chunk(sequence, sequence.computed, array("i", [ON_DEVICE]), samples=1))
+                continue
+            length = len(sequence.tokens)
+            # The last row chooses a token, so it is held back until the grammar is there.
+            stop = min(sequence.computed + max_rows, length - (sequence in waiting))
+            if stop > sequence.computed:
+                samples = int(stop == length < sequence.max_length)
+                chunks.append(sequence.chunk(sequence.computed, sequence.tokens[sequence.computed : stop], samples))
+                spare.append(sequence.computed + max_rows - stop if samples else 0)
+        if self.drafter is not None and not unread:
+            for chunk, drafts in self.drafter.propose(chunks, spare):
+                chunk.add_drafts(sampler.trim(chunk.sequence, drafts))
+        return chunks
+
+    def _carry(self, chunks: list[Chunk], unread: dict[Sequence, int], before: Step | None) -> Tensor | None:
+        """Return, on every rank's device, the ids that the chunks give as `ON_DEVICE`."""
+        sequences = [chunk.sequence for chunk in chunks if chunk.token_ids[0] == ON_DEVICE]
+        if not sequences:
+            return None
+        device = self.runner.ops.device
+        if before is not None and before.draw is not None:
+            ids = before.draw.scores.ids[upload(np.array([unread[sequence] for sequence in sequences]), device)]
+        else:
+            ids = torch.empty(len(sequences), dtype=torch.int32, device=device)
+        self.group.broadcast(ids)
+        return ids
+
+    def _share(self, grants: list[tuple[Sequence, int]], chunks: list[Chunk]) -> list[Chunk]:
+        """Give every rank the chunks of rank 0, in one broadcast on the host: for each grant, three numbers and ids."""
+        message = np.zeros(sum(3 + max_rows for _, max_rows in grants), np.int32)
+        own = {chunk.sequence: chunk for chunk in chunks}
+        parts = np.split(message, np.cumsum([3 + max_rows for _, max_rows in grants]))
+        for (sequence, _), part in zip(grants, parts, strict=False):
+            if chunk := own.get(sequence):
+                count = len(chunk.token_ids)
+                part[: 3 + count] = [chunk.start, count, chunk.samples, *chunk.token_ids]
+        if grants:
+            self.group.broadcast(torch.from_numpy(message))
+        if self.group.rank == 0:
+            return chunks
+        return [
+            sequence.chunk(int(part[0]), array("i", part[3 : 3 + part[1]].tobytes()), int(part[2]))
+            for (sequence, _), part in zip(grants, parts, strict=False)
+            if part[1]
+        ]
+
+    def _run(self, step: Step, chunks: list[Chunk], carried: Tensor | None) -> None:
+        model, ops = self.runner.model, self.runner.ops
+        hidden = self.runner.forward(chunks, embeddings_of(chunks, ops.device), carried)
+        sampled_rows: list[int] = []
+        end = rows = 0
+        for chunk in chunks:
+            sequence, outputs = chunk.sequence, chunk.outputs
+            if chunk.scored:
+                prefill = score_prompt(model, ops, chunk, hidden[end : end + outputs], self._sampler is not None)
+                if not all(math.isfinite(sample.logprob) for sample in prefill):
+                    sequence.fail(NOT_FINITE)
+                elif prefill:
+                    step.outcomes[sequence].prefill = prefill
+            end += outputs
+            rows += len(chunk.token_ids)
+            sequence.computed = chunk.stop - len(chunk.drafts)
+            if chunk.samples:
+                sequence.embeddings = None  # past its prompt, and the cache's size leaves no room to keep them
+                step.chunks.append(chunk)
+                sampled_rows += range(end - chunk.samples, end)
+            elif sequence.computed == sequence.max_length and not sequence.finish:
+                sequence.finish = pb.FINISH_REASON_LENGTH
+        if sampled_rows:
+            step.decode_rows = rows if len(sampled_rows) == rows else 0
+            step.hidden = hidden if len(sampled_rows) == end else hidden[upload(np.array(sampled_rows), ops.device)]
+            step.logits = model.logits(step.hidden)
+
+    @staticmethod
+    def _record(outcome: Outcome, chunk: Chunk, samples: list[Sample]) -> None:
+        outcome.samples, outcome.finish = samples, chunk.sequence.finish
+        if chunk.drafts and samples:
+            # All but the last sample equalled their drafts, so their rows are in the cache.
+            outcome.computed = chunk.sequence.computed = outcome.computed + len(samples) - 1
+            outcome.drafts_proposed = len(chunk.drafts)
+            outcome.drafts_accepted = sum(s.id == draft for s, draft in zip(samples, chunk.drafts, strict=False))

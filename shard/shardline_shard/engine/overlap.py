@@ -1,0 +1,68 @@
+"""The order of steps on a GPU, which keeps the host's work out of the device's way."""
+
+import queue
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.engine.engine import Engine, Step
+
+POLL_SECONDS = 0.0002
+
+
+class Inbox:
+    """Requests, read on a thread of their own so that one can be looked for without waiting."""
+
+    def __init__(self, requests: Iterator[pb.StepRequest]) -> None:
+        self._arrived: queue.SimpleQueue[pb.StepRequest | Exception] = queue.SimpleQueue()
+        self.end: Exception | None = None
+        """StopIteration after the last request, or whatever broke the stream."""
+        threading.Thread(target=self._read, args=(requests,), name="step-reader", daemon=True).start()
+
+    def _read(self, requests: Iterator[pb.StepRequest]) -> None:
+        try:
+            while True:
+                self._arrived.put(next(requests))
+        except Exception as error:
+            self._arrived.put(error)
+
+    def take(self, seconds: float | None) -> pb.StepRequest | None:
+        """Return the next request, or None if none comes in time or at all."""
+        if self.end is None:
+            with suppress(queue.Empty):
+                item = self._arrived.get(timeout=seconds)
+                if isinstance(item, pb.StepRequest):
+                    return item
+                self.end = item
+        return None
+
+    def take_during(self, step: Step) -> pb.StepRequest | None:
+        """Return the next request if it comes before the step's samples. The router may be waiting for those."""
+        request = self.take(0)
+        while request is None and self.end is None and step.draw is not None and not step.draw.scores.download.ready():
+            request = self.take(POLL_SECONDS)
+        return request
+
+
+def run_overlapped(engine: Engine, requests: Iterator[pb.StepRequest]) -> Iterator[pb.StepResponse]:
+    """Launch each step before replying to the last, and unless drafts need its tokens, even before finishing it."""
+    inbox = Inbox(requests)
+    while (request := inbox.take(None)) is not None:
+        step: Step | None = engine.launch(request)
+        while step is not None:
+            engine.sample(step)
+            ahead = inbox.take_during(step) if engine.may_run_ahead(step) else None
+            if ahead is None:
+                engine.finish(step)
+            request = ahead if ahead is not None else inbox.take(0)
+            following = None if request is None else engine.launch(request, None if ahead is None else step)
+            if following is not None and following.decode_rows and engine.drafter is not None:
+                # Not the whole launch: an unrecorded forward pass keeps the host, and the device too, busy for long.
+                engine.drafter.record_preparation((engine.runner.staged_ns - following.started_ns) / 1e9)
+            if ahead is not None:
+                engine.finish(step)
+            yield step.to_response()
+            step = following
+    if inbox.end is not None and not isinstance(inbox.end, StopIteration):
+        raise inbox.end

@@ -1,0 +1,1 @@
+"""From admitted sequences to forward passes, and from samples to `Generation`."""

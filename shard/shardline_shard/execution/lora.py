@@ -1,0 +1,103 @@
+"""Adapter slots: room for low-rank updates beside every linear layer, which can be filled while steps run."""
+
+import math
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from shardline_common.process.errors import LaunchError
+from shardline_common.settings import ShardSettings
+from shardline_shard.layers.linear import Part
+from shardline_shard.models.interface import Model
+from shardline_shard.ops.interface import LoraBank, Ops
+from shardline_shard.weights.peft import Update, read_adapter
+
+# Loads take turns, because side by side they spend as long again handing over the interpreter's lock. One that is stuck
+# on a slow disk holds up another for this long at most.
+TURN_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    part: Part
+    bank: LoraBank
+
+
+class Adapters:
+    """Gives a bank to each part of the model's linears. Create it before any step is recorded.
+
+    An update is split as its matrix is. Where ranks divide the outputs, each has all of `down` and its rows of `up`;
+    where they divide the inputs, its columns of `down` and all of `up`, and the layer's own all-reduce adds them up.
+    """
+
+    def __init__(self, model: Model, ops: Ops, settings: ShardSettings) -> None:
+        self._slots, self._max_rank, self._dtype = settings.max_loaded_adapters, settings.max_lora_rank, ops.dtype
+        self._targets: list[Target] = []
+        self._turn = threading.Lock()
+        parts = [part for linear in model.linears for part in linear.parts]
+        # A row for each bank, so that one write switches a slot in all of them.
+        self._ranks = torch.zeros(len(parts), self._slots + 1, dtype=torch.int32, device=ops.device)
+        self._scales = torch.zeros(len(parts), self._slots + 1, device=ops.device)
+        widths = [width for part in parts for width in (len(part.inputs), sum(map(len, part.outputs)))]
+        try:
+            halves = iter(ops.allocate_lora(self._slots + 1, self._max_rank, widths))
+        except (OSError, RuntimeError) as error:
+            raise LaunchError(
+                f"too little memory for {self._slots} adapters of rank {self._max_rank}: {error}. "
+                "Lower --max-loaded-adapters or --max-lora-rank"
+            ) from error
+        for linear in model.linears:
+            start = 0
+            for part in linear.parts:
+                index = len(self._targets)
+                bank = LoraBank(next(halves), next(halves), self._ranks[index], self._scales[index])
+                self._targets.append(Target(part, bank))
+                stop = start + bank.up.shape[2]
+                linear.lora.append((slice(start, stop), bank))
+                start = stop
+        self._shapes = {target.part.module: target.part.shape for target in self._targets}
+
+    def load(self, slot: int, name: str, path: str) -> None:
+        """Fill a slot that no sequence uses, from any thread. For a bad adapter, empty it and raise ValueError."""
+        if not 1 <= slot <= self._slots:
+            raise ValueError(f"there is no adapter slot {slot}; they run from 1 to {self._slots}")
+        has_turn = self._turn.acquire(timeout=TURN_SECONDS)
+        try:
+            self._fill(slot, name, path)
+        finally:
+            if has_turn:
+                self._turn.release()
+
+    @torch.inference_mode()
+    def _fill(self, slot: int, name: str, path: str) -> None:
+        self._ranks[:, slot] = 0
+        try:
+            updates = {module: self._checked(module, update) for module, update in read_adapter(Path(path)).items()}
+        except ValueError as error:
+            raise ValueError(f"adapter {name!r} cannot be served: {error}") from error
+        ranks, scales = [0] * len(self._targets), [0.0] * len(self._targets)
+        for index, target in enumerate(self._targets):
+            if (update := updates.get(target.part.module)) is not None:
+                ranks[index], scales[index] = len(update.down), update.scale
+                target.bank.down[slot, : ranks[index]] = update.down[:, target.part.columns]
+                # Transposing the source instead would take torch three times as long.
+                target.bank.up[slot, : ranks[index]].T.copy_(update.up[target.part.rows])
+        self._scales[:, slot] = torch.tensor(scales)
+        self._ranks[:, slot] = torch.tensor(ranks)
+
+    def _checked(self, module: str, update: Update) -> Update:
+        """Return the update in the model's type. All of it is checked, so that every rank decides alike."""
+        if module not in self._shapes:
+            kinds = sorted({known.rpartition(".")[2] for known in self._shapes})
+            raise ValueError(f"it changes {module}, but adapters apply only to this model's {', '.join(kinds)} layers")
+        if (shape := (len(update.up), update.down.shape[1])) != self._shapes[module]:
+            raise ValueError(f"it is for another model: its {module} is {shape}, and this one's {self._shapes[module]}")
+        if len(update.down) > self._max_rank:
+            raise ValueError(f"its {module} has rank {len(update.down)}, above --max-lora-rank {self._max_rank}")
+        down, up = update.down.to(self._dtype), update.up.to(self._dtype)
+        # The extremes show any NaN or infinity, in a fraction of the time that `isfinite` takes.
+        if not all(map(math.isfinite, (*down.aminmax(), *up.aminmax()))):
+            raise ValueError(f"its weights for {module} are not all finite in {self._dtype}")
+        return Update(down, up, update.scale)

@@ -1,0 +1,108 @@
+"""A model with its cache: chunks in, hidden states out, through a recording where one fits."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline_shard.execution.sequence import Chunk
+from shardline_shard.execution.staging import Shape, Staging
+from shardline_shard.execution.transfer import upload
+from shardline_shard.layers.batch import Embeddings
+from shardline_shard.models.interface import Model, Source
+from shardline_shard.ops.interface import Ops
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capacity:
+    """The most that a step or the cache has to hold."""
+
+    rows: int
+    sequences: int
+    drafts: int
+    length: int
+    """Tokens in one sequence."""
+    blocks: int
+    cache_dtype: torch.dtype
+    buckets: tuple[int, ...] = ()
+    """The ascending row counts that are recorded. A step is padded to the next one."""
+
+
+class Runner:
+    def __init__(self, model: Model, ops: Ops, capacity: Capacity) -> None:
+        self.model, self.ops, self.capacity = model, ops, capacity
+        spec = model.spec
+        # One more block, which the router does not know, takes the keys and values of padding rows.
+        self._cache = [
+            ops.allocate_cache(capacity.blocks + 1, heads, capacity.cache_dtype) for heads in spec.cache_heads
+        ]
+        # Tables may share blocks, hold a source too, and run ahead of their sequence. A warm-up has more sequences.
+        table = 2 * (capacity.length + capacity.rows) // ops.block_size + 4
+        self._staging = Staging(
+            ops.device,
+            rows=max((capacity.rows, *capacity.buckets)),
+            blocks=capacity.sequences * table + 2 * capacity.rows,
+            block_size=ops.block_size,
+            scratch_block=capacity.blocks,
+            has_source=spec.decoder_start_token_id is not None,
+        )
+        self._buckets = capacity.buckets if spec.capturable else ()
+        self._recordings: dict[Shape, Callable[[], Tensor]] = {}
+        self.staged_ns = 0
+        """When the last forward pass had its inputs, and began."""
+
+    def encode(self, source: Source) -> Embeddings | None:
+        embeddings = self.model.encode(source, self._cache)
+        return None if embeddings is None else Embeddings(embeddings.places.cpu(), embeddings.values)
+
+    def forward(
+        self, chunks: list[Chunk], embeddings: Embeddings | None = None, carried: Tensor | None = None
+    ) -> Tensor:
+        """Return the hidden states of the chunks' outputs, which are valid until the next call of any runner.
+
+        `carried` has, in order, the ids that the chunks give as `ON_DEVICE`.
+        """
+        shape = Shape.of(chunks)
+        padded = self._bucket(shape) if embeddings is None else None
+        self._staging.write(chunks, padded or shape, carried)
+        self.staged_ns = time.perf_counter_ns()
+        if padded is None:
+            return self.model.forward(self._staging.batch(shape, embeddings), self._cache)
+        hidden = self._recording(padded)()
+        if shape.outputs == shape.rows:
+            return hidden[: shape.rows]
+        ends = zip(chunks, accumulate(len(chunk.token_ids) for chunk in chunks), strict=True)
+        wanted = np.concatenate([np.arange(end - chunk.outputs, end) for chunk, end in ends])
+        return hidden[upload(wanted, self.ops.device)]
+
+    def record_all(self, idle: Chunk, adapters: bool) -> None:
+        """Record every shape now and not at its first use. `idle` is one row whose result nobody needs."""
+        for rows in reversed(self._buckets):  # the smaller then fit in the memory of the largest
+            for max_rows in self._lengths(rows):
+                for with_adapters in {False, adapters}:
+                    shape = Shape(rows, rows, max_rows, rows, with_adapters)
+                    self._staging.write([idle], shape)
+                    self._recording(shape)
+
+    def _bucket(self, shape: Shape) -> Shape | None:
+        index = bisect_left(self._buckets, shape.rows)
+        if index == len(self._buckets):
+            return None
+        rows = self._buckets[index]
+        return Shape(rows, rows, min(n for n in self._lengths(rows) if n >= shape.max_rows), rows, shape.adapters)
+
+    def _lengths(self, rows: int) -> set[int]:
+        """The most rows of a sequence in each recording: of decodes, of drafts, and of steps with short prompts."""
+        return {1, min(rows, 1 + self.capacity.drafts), rows}
+
+    def _recording(self, shape: Shape) -> Callable[[], Tensor]:
+        if shape not in self._recordings:
+            batch = self._staging.batch(shape)
+            self._recordings[shape] = self.ops.capture(partial(self.model.forward, batch, self._cache))
+        return self._recordings[shape]

@@ -1,0 +1,97 @@
+"""What a rank knows of an admitted request, and of its share of one step."""
+
+from array import array
+from dataclasses import dataclass, field
+from itertools import chain
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.layers.batch import Embeddings
+from shardline_shard.models.interface import Source, SourceImage
+
+ON_DEVICE = -1
+"""Stands in a chunk for a token that the last step chose, and that the host has not read yet."""
+
+
+class Sequence:
+    """Only rank 0 keeps `tokens`, `computed` and `finish` up to date; it tells the others which rows to run."""
+
+    def __init__(self, admit: pb.Admit) -> None:
+        self.admit = admit
+        self.tokens = array("i", admit.token_ids)
+        self.computed = admit.cached_length
+        self.blocks = array("i", admit.cached_blocks)
+        self.finish = pb.FINISH_REASON_UNFINISHED
+        self.error = ""
+        self.reported = False
+        """Whether a reply has carried `finish`."""
+
+        # Reading a message's field costs ten times a plain attribute, and these are read at every step.
+        self.request_id = admit.request_id
+        self.prompt_length = admit.prompt_length
+        self.max_length = admit.prompt_length + admit.limits.max_new_tokens
+        self.adapter_slot = admit.adapter_slot
+        self._prefill_from = admit.scoring.prefill_from if admit.scoring.HasField("prefill_from") else None
+
+        images = [
+            SourceImage(image.data, image.start, self.tokens[image.start : image.start + image.length])
+            for image in admit.images
+            if image.start + image.length > admit.cached_length
+        ]
+        self.source = Source(list(admit.source_ids), array("i", admit.source_blocks), images, admit.adapter_slot)
+        self.encoded = not (images or admit.source_ids)
+        self.embeddings: Embeddings | None = None
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def room(self) -> int:
+        """How many more tokens may be generated."""
+        return self.max_length - len(self.tokens)
+
+    def chunk(self, start: int, token_ids: "array[int]", samples: int) -> "Chunk":
+        """Return these rows, marking those whose prompt logprobs the request asks for."""
+        if self._prefill_from is None:
+            return Chunk(self, start, token_ids, samples)
+        scored = range(max(start, self._prefill_from - 1), min(start + len(token_ids), self.prompt_length - 1))
+        return Chunk(self, start, token_ids, samples, scored)
+
+    def check(self, vocabulary: int) -> None:
+        """Fail on an id that would otherwise index outside a tensor, and so end the rank."""
+        admit = self.admit
+        named = admit.sampling.logit_bias, admit.constraint.allowed_token_ids, admit.limits.eos_token_ids
+        if (highest := max(chain(self.tokens, self.source.token_ids, *named))) >= vocabulary:
+            self.fail(f"token id {highest} is outside the vocabulary of {vocabulary}")
+
+    def fail(self, error: str) -> None:
+        self.finish, self.error = pb.FINISH_REASON_ERROR, error
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The rows that one sequence runs in one step."""
+
+    sequence: Sequence
+    start: int
+    token_ids: "array[int]"
+    """Tokens from position `start` on, drafts included."""
+    samples: int = 0
+    """How many of the last rows choose a token: none within the prompt, else one more than there are drafts."""
+    scored: range = range(0)
+    """The positions of the rows that give a wanted logprob to the prompt token after them."""
+    drafts: list[int] = field(default_factory=list)
+
+    def add_drafts(self, drafts: list[int]) -> None:
+        self.drafts = drafts
+        self.token_ids.extend(drafts)
+        self.samples += len(drafts)
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.token_ids)
+
+    @property
+    def outputs(self) -> int:
+        """How many of the last rows need their hidden states."""
+        return self.stop - self.scored.start if self.scored else self.samples

@@ -1,0 +1,119 @@
+"""Llama, Mistral, Qwen2 and Qwen3. Families with the same layout override what they change."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from shardline_shard.layers.attention import Attention
+from shardline_shard.layers.linear import FeedForward, Part
+from shardline_shard.layers.positions import context_length, rope_parameters, rotary_table
+from shardline_shard.models.decoder import Block, Decoder, Input
+from shardline_shard.models.loader import Loader, activation
+from shardline_shard.ops.interface import Norm, Rotation, Scores
+from shardline_shard.weights.checkpoint import Config
+
+
+class Llama:
+    """Builds a `Decoder`. For a text model inside a larger one, give its own `config` and the `prefix` of its names."""
+
+    defaults: ClassVar[dict[str, Any]] = {
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+    }
+    normed_heads = False
+
+    def __init__(
+        self, loader: Loader, config: Mapping[str, Any] | None = None, prefix: str = "model", head: str = "lm_head"
+    ) -> None:
+        self.loader, self.prefix, self.head = loader, prefix, head
+        self.config = Config({**self.defaults, **(config or loader.checkpoint.config)})
+        self.width: int = self.config["hidden_size"]
+        query = self.config["num_attention_heads"]
+        kv = self.config.get("num_key_value_heads") or query
+        self.heads = loader.split_heads(query, kv, self.config.get("head_dim") or self.width // query)
+        rope = self.rope()
+        self.max_positions = context_length(rope, loader.settings)
+        self.table = loader.place(rotary_table(rope, self.heads.total.width, self.max_positions))
+
+    def build(self) -> Decoder:
+        config, prefix = self.config, self.prefix
+        tokens, head = self.loader.vocabularies(
+            f"{prefix}.embed_tokens", self.head, config["vocab_size"], self.width, tied=config["tie_word_embeddings"]
+        )
+        blocks = [self.block(f"{prefix}.layers.{index}", index) for index in range(config["num_hidden_layers"])]
+        embed, final_norm = Input(tokens, self.embedding_scale()), self.norm(f"{prefix}.norm")
+        return Decoder(self.loader, embed, blocks, final_norm, head, self.max_positions, self.logit_cap())
+
+    def block(self, layer: str, index: int) -> Block:
+        return Block(
+            self.norm(f"{layer}.input_layernorm"),
+            self.attention(f"{layer}.self_attn", index),
+            self.norm(f"{layer}.post_attention_layernorm"),
+            self.mlp(layer, index),
+        )
+
+    def attention(self, module: str, index: int) -> Attention:
+        out = self.heads.output(f"{module}.o_proj", self.width)
+        return self.loader.attention(
+            self.heads, self.qkv(module), out, self.scores(index), self.rotation(module, index)
+        )
+
+    def qkv(self, module: str) -> list[Part]:
+        return self.heads.separate(f"{module}.q_proj", f"{module}.k_proj", f"{module}.v_proj", self.width)
+
+    def rope(self) -> Config:
+        return rope_parameters(self.config, self.loader.settings)
+
+    def rotation(self, module: str, index: int) -> Rotation:
+        if self.normed_heads:
+            return Rotation(self.table, self.norm(f"{module}.q_norm"), self.norm(f"{module}.k_norm"))
+        return Rotation(self.table)
+
+    def scores(self, index: int) -> Scores:
+        window = self.config.get("sliding_window") if self.is_sliding(index) else None
+        return Scores(self.heads.total.width**-0.5, window=window)
+
+    def is_sliding(self, index: int) -> bool:
+        if layer_types := self.config.get("layer_types"):
+            return bool(layer_types[index] == "sliding_attention")
+        return self.slides_by_default(index)
+
+    def slides_by_default(self, index: int) -> bool:
+        return False
+
+    def mlp(self, layer: str, index: int) -> FeedForward:
+        up, down = [f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"], f"{layer}.mlp.down_proj"
+        gated = activation(self.config["hidden_act"], gated=True)
+        return self.loader.mlp(up, down, self.width, self.config["intermediate_size"], gated)
+
+    def norm(self, module: str) -> Norm:
+        return self.loader.norm(module, self.config["rms_norm_eps"])
+
+    def embedding_scale(self) -> float:
+        return 1.0
+
+    def logit_cap(self) -> float | None:
+        return None
+
+
+class Mistral(Llama):
+    defaults = Llama.defaults | {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}
+
+    def slides_by_default(self, index: int) -> bool:
+        return True
+
+
+class Qwen2(Llama):
+    defaults = Llama.defaults | {"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28}
+
+    def is_sliding(self, index: int) -> bool:
+        return bool(self.config.get("use_sliding_window")) and super().is_sliding(index)
+
+    def slides_by_default(self, index: int) -> bool:
+        return bool(index >= self.config["max_window_layers"])
+
+
+class Qwen3(Qwen2):
+    defaults = Qwen2.defaults | {"head_dim": 128}
+    normed_heads = True

@@ -1,0 +1,1 @@
+"""Vision towers in front of native decoders."""

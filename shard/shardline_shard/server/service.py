@@ -1,0 +1,134 @@
+"""The gRPC face of an engine."""
+
+import hmac
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import grpc
+import torch
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_proto.v1 import generate_pb2_grpc as rpc
+from shardline_shard.engine.engine import Engine
+from shardline_shard.engine.overlap import run_overlapped
+from shardline_shard.ops.select import device_name
+
+SECRET_METADATA = "x-shardline-secret"
+BREAK_NOTICE_SECONDS = 0.2
+SERVER_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),  # images
+    ("grpc.max_send_message_length", -1),
+    ("grpc.so_reuseport", 0),
+    # Pings in both directions are how a rank learns that another node has vanished.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+
+
+class RouterLost(Exception):
+    """The stream broke, where a router that stops on purpose closes it."""
+
+
+def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
+    spec, ops, capacity = engine.runner.model.spec, engine.runner.ops, engine.runner.capacity
+    return pb.InfoResponse(
+        protocol_version=pb.PROTOCOL_VERSION,
+        model_type=spec.model_type,
+        vocab_size=spec.vocab_size,
+        max_positions=spec.max_positions or capacity.length,
+        decoder_start_token_id=spec.decoder_start_token_id,
+        accepts_images=spec.accepts_images,
+        block_size=ops.block_size,
+        num_blocks=capacity.blocks,
+        max_step_rows=capacity.rows,
+        max_step_grants=capacity.sequences,
+        max_drafts=capacity.drafts,
+        adapter_slots=adapter_slots,
+        device=ops.device.type,
+        device_name=device_name(ops.device),
+        dtype=str(ops.dtype).removeprefix("torch."),
+        backend=ops.name,
+        instruction_set=ops.instruction_set,
+        quantization=spec.quantization,
+        speculator="" if engine.drafter is None else engine.drafter.speculator.name,
+    )
+
+
+class GenerateService(rpc.GenerateServicer):
+    def __init__(
+        self,
+        engine: Engine,
+        info: pb.InfoResponse,
+        load_adapter: Callable[[int, str, str], None] | None = None,
+        secret: str | None = None,
+    ) -> None:
+        self._engine, self.info, self._load_adapter, self._secret = engine, info, load_adapter, secret
+        self._stream = threading.Lock()
+        self.ended: Future[None] = Future()
+        """Done when the one stream is over: with a result if the router closed it, else with the cause."""
+
+    def _enter(self, context: grpc.ServicerContext) -> None:
+        """Check the caller, and point this worker thread at the rank's GPU."""
+        if self._secret is not None:
+            given = dict(context.invocation_metadata()).get(SECRET_METADATA, "")
+            if not hmac.compare_digest(str(given).encode(), self._secret.encode()):
+                context.abort(grpc.StatusCode.UNAUTHENTICATED, "SHARDLINE_GROUP_SECRET is missing or differs")
+        if (device := self._engine.runner.ops.device).type == "cuda":
+            torch.cuda.set_device(device)
+
+    def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
+        self._enter(context)
+        if request.protocol_version != pb.PROTOCOL_VERSION:
+            context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"the router speaks protocol version {request.protocol_version} and this shard version "
+                f"{pb.PROTOCOL_VERSION}; run the same release of shardline on every node",
+            )
+        return self.info
+
+    def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepResponse]:
+        self._enter(context)
+        if not self._stream.acquire(blocking=False):
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard already has a router")
+        # On a CPU nothing can be hidden: the engine's own thread does the arithmetic.
+        on_gpu = self.info.device == "cuda"
+        failure: BaseException | None = RouterLost()
+        broken = threading.Event()
+        context.add_callback(broken.set)
+        try:
+            for response in run_overlapped(self._engine, requests) if on_gpu else map(self._engine.step, requests):
+                if self._engine.group.rank == 0:
+                    yield response
+            # gRPC may end the requests of a broken stream as if it had been closed, and tell us just after.
+            if not broken.wait(BREAK_NOTICE_SECONDS):
+                failure = None
+        except grpc.RpcError:
+            pass
+        except Exception as error:
+            failure = error
+            context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}")
+        finally:
+            if failure is None:
+                self.ended.set_result(None)
+            else:
+                self.ended.set_exception(failure)
+
+    def LoadAdapter(self, request: pb.LoadAdapterRequest, context: grpc.ServicerContext) -> pb.LoadAdapterResponse:
+        self._enter(context)
+        try:
+            if self._load_adapter is None:
+                raise ValueError("this server was started without room for adapters")
+            self._load_adapter(request.slot, request.name, request.path)
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        return pb.LoadAdapterResponse()
+
+
+def make_server(service: GenerateService, address: str) -> tuple[grpc.Server, int]:
+    """Return a server that is bound to `address` and not started, and its port."""
+    server = grpc.server(ThreadPoolExecutor(4, thread_name_prefix="rpc"), options=SERVER_OPTIONS)
+    rpc.add_GenerateServicer_to_server(service, server)
+    return server, server.add_insecure_port(address)

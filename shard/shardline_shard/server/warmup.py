@@ -1,0 +1,76 @@
+"""Made-up steps that take the most memory, and that compile and record all that real steps will use."""
+
+from array import array
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.engine.engine import Engine
+from shardline_shard.execution.runner import Runner
+from shardline_shard.execution.sequence import Chunk, Sequence
+from shardline_shard.speculation.drafter import MAX_STEP_DRAFTS
+
+COSTLIEST_SAMPLING = pb.Sampling(
+    temperature=1, top_k=1000, top_p=0.9, typical_p=0.9, repetition_penalty=1.1, presence_penalty=0.1
+)
+
+
+def most_samples(sequences: int, drafts: int) -> int:
+    return sequences + min(sequences * drafts, MAX_STEP_DRAFTS)
+
+
+def made_up(runner: Runner, request_id: int, length: int, source_length: int = 1, adapter_slot: int = 0) -> pb.Admit:
+    """A sequence that asks for everything. All its blocks are block 0, so the smallest cache will do."""
+    admit = pb.Admit(
+        request_id=request_id,
+        token_ids=[0] * length,
+        prompt_length=length,
+        sampling=COSTLIEST_SAMPLING,
+        limits=pb.Limits(max_new_tokens=1, min_new_tokens=1),
+        scoring=pb.Scoring(top_n_tokens=20, raw=request_id % 2 == 0, prefill_from=1, prefill_top_n_tokens=20),
+        adapter_slot=adapter_slot,
+    )
+    if runner.model.spec.decoder_start_token_id is not None:
+        admit.source_ids.extend([0] * source_length)
+        admit.source_blocks.extend([0] * -(-source_length // runner.ops.block_size))
+    return admit
+
+
+def run_step(engine: Engine, admits: list[pb.Admit]) -> None:
+    block_size = engine.runner.ops.block_size
+    grants = [
+        pb.Grant(request_id=a.request_id, max_rows=a.prompt_length, new_blocks=[0] * -(-a.prompt_length // block_size))
+        for a in admits
+    ]
+    engine.step(pb.StepRequest(admit=admits, grants=grants))
+    engine.step(pb.StepRequest(release=[admit.request_id for admit in admits]))
+
+
+def run_smallest(engine: Engine) -> None:
+    """Show that the model runs at all, before the server says that it is ready."""
+    run_step(engine, [made_up(engine.runner, 0, length=2)])
+
+
+def run_largest(engine: Engine, adapters: bool) -> None:
+    """Record every shape, then run a step with the most rows, the most sampled rows and the longest source at once."""
+    runner, capacity = engine.runner, engine.runner.capacity
+    idle = Sequence(made_up(runner, 0, length=1))
+    idle.blocks.append(0)
+    row = Chunk(idle, 0, array("i", [0]), samples=1)
+    # Recording comes first, because it hands cached memory back to the card, and with it the trace of any peak.
+    runner.record_all(row, adapters)
+    if engine.drafter is not None:
+        engine.drafter.speculator.warm_up(row, capacity.sequences)
+    # Kernels for few rows, which may lie outside the recordings.
+    for count in sorted({min(few, capacity.rows) for few in (1, 16, 32, 64, 128)}):
+        run_step(engine, [made_up(runner, index, length=1) for index in range(count)])
+
+    # One-row sequences stand in for decodes and their drafts alike.
+    singles = min(most_samples(capacity.sequences, capacity.drafts), capacity.rows) - 1
+    lengths, rows = [], capacity.rows - singles
+    while rows:
+        lengths.append(min(rows, capacity.length))
+        rows -= lengths[-1]
+    admits = [
+        made_up(runner, index, length, capacity.length if index == 0 else 1, int(adapters))
+        for index, length in enumerate(lengths + [1] * singles)
+    ]
+    run_step(engine, admits)

@@ -1,0 +1,1 @@
+"""From files to `Weight`s: checkpoints, adapters and weight formats."""

@@ -1,0 +1,57 @@
+"""GPTQ checkpoints, as AutoGPTQ and GPTQModel write them.
+
+With n = 32 / bits, a module has `qweight` `[inputs / n, outputs]`, `qzeros` `[groups, outputs / n]`, `scales`
+`[groups, outputs]` and `g_idx` `[inputs]`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardline_common.process.errors import LaunchError
+from shardline_shard.weights.formats.groups import Grouped, consecutive_groups, to_bytes, to_signed, unpack
+from shardline_shard.weights.formats.plain import Rows, Tensors, WeightFormat
+
+ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
+
+
+class Gptq(WeightFormat):
+    name = "gptq"
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        layout = "marlin" if config.get("is_marlin_format") else config.get("checkpoint_format", config.get("format"))
+        if layout not in (None, "gptq", "gptq_v2"):
+            raise LaunchError(f"GPTQ weights in the {layout} layout are not supported; gptq and gptq_v2 are")
+        if config.get("pack_dtype", "int32") != "int32":
+            raise LaunchError(f"GPTQ weights packed in {config['pack_dtype']} are not supported; int32 is")
+        for feature in ("adapter", "rotation"):
+            if config.get(feature):
+                raise LaunchError(f"GPTQ checkpoints with `{feature}` in their config are not supported")
+        _check_bits(config.get("bits"))
+        self._zeros_are_one_less = layout != "gptq_v2"
+        self._group_size = int(config.get("group_size", -1))
+        self.granule = max(1, self._group_size)
+
+    def _read_quantized(self, tensors: Tensors, module: str, rows: Rows) -> Grouped | None:
+        if f"{module}.qweight" not in tensors:
+            return None
+        words, zero_words, scales = (tensors.view(f"{module}.{name}") for name in ("qweight", "qzeros", "scales"))
+        # From the shapes, since a config's `dynamic` section may give each module its own width.
+        bits = 32 * zero_words.shape[1] // words.shape[1]
+        _check_bits(bits)
+        if self._zeros_are_one_less:
+            # On whole words, which also undoes the borrow from a zero point of 0.
+            zero_words = zero_words + ONE_IN_EACH_FIELD[bits]
+        zeros = unpack(zero_words, bits).T[rows]
+        values = to_bytes(words.T[rows])
+        if bits == 8:
+            values, zeros = to_signed(values), to_signed(zeros)
+        if f"{module}.g_idx" in tensors:
+            group_of = tensors.view(f"{module}.g_idx").long()
+        else:
+            group_of = consecutive_groups(len(words) * 32 // bits, self._group_size)
+        return Grouped(values, scales.T[rows], zeros if zeros.any() else None, group_of)
+
+
+def _check_bits(bits: object) -> None:
+    if bits not in ONE_IN_EACH_FIELD:
+        raise LaunchError(f"GPTQ weights of {bits} bits are not supported; 4 and 8 are")

@@ -1,0 +1,291 @@
+"""The prompt, the grammar and the parser of each family of chat models, against real llguidance matchers."""
+
+import json
+import random
+from functools import cache
+
+import jsonschema
+import pytest
+from llguidance import LLMatcher
+
+from shardline_common.settings import RouterSettings
+from shardline_common.vocabulary import grammar_tokenizer
+from shardline_router.chat.grammar import Calls
+from shardline_router.chat.model import ChatModel, Conversation
+from shardline_router.chat.parser import Kind, ReplyParser
+from shardline_router.chat.template import ChatTemplate
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.request import ANY_JSON_OBJECT, JsonSchema, Regex
+from shardline_router.text.tokenizer import Tokenizer
+from tests.router.chat.chat_families import FAMILIES
+
+# One name is the end of the other, and both schemas call a definition `Value`.
+PARAMETERS = {
+    "set_lamp": {
+        "type": "object",
+        "properties": {"on": {"$ref": "#/$defs/Value"}},
+        "required": ["on"],
+        "$defs": {"Value": {"type": "boolean"}},
+    },
+    "lamp": {
+        "properties": {"note": {"$ref": "#/$defs/Value"}},
+        "required": ["note"],
+        "$defs": {"Value": {"type": "string", "maxLength": 16}},
+    },
+    "wait": None,
+}
+TOOLS = [{"type": "function", "function": {"name": name, "description": f"About {name}."}} for name in PARAMETERS]
+QUESTION = {"role": "user", "content": "Light?"}
+ON, NOTE = '{"on": true}', r'{"note": "\"}\\<tool_call>"}'
+TWO_CALLS = [("set_lamp", ON), ("lamp", NOTE)]
+PERSON = JsonSchema({"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]})
+
+HERMES = '<tool_call>\n{"name": "set_lamp", "arguments": ON}\n</tool_call>|\n<tool_call>\n{"name": "lamp", "arguments": NOTE}\n</tool_call>|'  # noqa: E501
+JSON_LIST = '[{"name": "set_lamp", "arguments": ON}|, {"name": "lamp", "arguments": NOTE}|]'
+GENERIC = f"<tool_call>{JSON_LIST}</tool_call>"
+LLAMA = '{"name": "set_lamp", "parameters": ON}|; {"name": "lamp", "parameters": NOTE}|'
+# How each family writes two calls: the first, the second and what follows, divided by bars.
+WRITTEN = [
+    ("plain", GENERIC),
+    ("hermes", HERMES),
+    ("qwen", HERMES),
+    ("reasoning", HERMES),
+    ("llama", LLAMA),
+    ("llama", "<|python_tag|>" + LLAMA),
+    ("llama", LLAMA.replace("{", '{"type": "function", ', 1)),
+    ("mistral", "[TOOL_CALLS]" + JSON_LIST),
+    ("mistral", "[TOOL_CALLS] " + JSON_LIST),
+    ("mistral args", "[TOOL_CALLS]set_lamp[ARGS]ON|[TOOL_CALLS]lamp[ARGS]NOTE|"),
+]
+REASONERS = [name for name in FAMILIES if name.startswith("reasoning")]
+
+
+class Model:
+    def __init__(self, directory):
+        path = str(directory / "tokenizer.json")
+        self.tokenizer = Tokenizer(RouterSettings(model_path=str(directory), tokenizer_path=path))
+        self.vocabulary = grammar_tokenizer(path, self.tokenizer.size)
+        template = ChatTemplate.load(str(directory))
+        self.chat = ChatModel(template, self.tokenizer, accepts_images="<image>" in template.source)
+
+    def turn(self, messages=(QUESTION,), choice=None, parallel=True, **fields):
+        calls = choice and Calls(parameters=PARAMETERS, required=choice == "required", parallel=parallel)
+        return self.chat.turn(Conversation(messages=messages, tools=TOOLS, calls=calls, **fields))
+
+    def matcher(self, turn):
+        matcher = LLMatcher(self.vocabulary, LLMatcher.grammar_from_lark(turn.grammar.text), log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher
+
+    def allows(self, turn, text, *, spelled=False):
+        """A marker is its own token, but for one inside a JSON string, or everywhere if `spelled`."""
+        parts = list(text) if spelled else text.replace("\\<", "\\<\0").split("\0")
+        matcher = self.matcher(turn)
+        for token in (token for part in parts for token in self.tokenizer.encode(part)):
+            if not (matcher.compute_logit_bias()[token] and matcher.consume_token(token)):
+                return False
+        return matcher.is_accepting()
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    return cache(lambda name: Model(FAMILIES[name].write(tmp_path_factory.mktemp("family"))))
+
+
+def parse(turn, text):
+    """Return reasoning, content and calls, having checked that they do not depend on where the text is cut."""
+    outcomes = []
+    for size in (len(text), 1, 2, 3, 7):
+        parser = ReplyParser(turn.shape)
+        pieces = [piece for at in range(0, len(text), size) for piece in parser.feed(text[at : at + size])]
+        texts, calls = {Kind.REASONING: "", Kind.CONTENT: ""}, []
+        for kind, piece in pieces + parser.finish():
+            if kind is Kind.CALL:
+                calls.append((piece, ""))
+            elif kind is Kind.ARGUMENTS:
+                calls[-1] = (calls[-1][0], calls[-1][1] + piece)
+            else:
+                texts[kind] += piece
+        outcomes.append((*texts.values(), calls))
+    assert outcomes == outcomes[:1] * len(outcomes)
+    return outcomes[0]
+
+
+def written(pattern, first=ON, second=NOTE):
+    head, middle, end = pattern.rsplit("|", 2)
+    return head.replace("ON", first) + (middle.replace("NOTE", second) if second else "") + end
+
+
+@pytest.mark.parametrize(("name", "pattern"), WRITTEN)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_calls_are_allowed_in_the_familys_own_format_and_only_if_they_fit(family, name, pattern, choice):
+    model = family(name)
+    turn, single = model.turn(choice=choice), model.turn(choice=choice, parallel=False)
+
+    assert model.allows(turn, written(pattern))
+    assert parse(turn, written(pattern)) == ("", "", TWO_CALLS)
+    for unfit in ('{"on": "yes"}', "{}", '{"on": true, "more": 1}', NOTE):
+        assert not model.allows(turn, written(pattern, first=unfit))
+    assert not model.allows(turn, written(pattern, second=ON))
+    assert not model.allows(single, written(pattern))
+    assert model.allows(single, written(pattern, second=None))
+    for text in ('It is {"name": "Bob"} or [1] <tool', "Let me see.\n" + written(pattern)):
+        assert model.allows(turn, text) == (choice == "auto")
+
+
+@pytest.mark.parametrize(("name", "pattern"), WRITTEN)
+def test_text_around_calls_is_content(family, name, pattern):
+    turn = family(name).turn(choice="auto")
+    almost = ' It is {"name": "Bob"} or [TOOL] \n<tool_ca'
+
+    assert parse(turn, almost) == ("", almost, [])
+    assert parse(turn, "Let me see.\n" + written(pattern)) == ("", "Let me see.", TWO_CALLS)
+    assert parse(turn, written(pattern).partition("true")[0]) == ("", "", [("set_lamp", '{"on": ')])
+
+
+def test_a_model_cannot_repeat_a_call_for_ever(family):
+    model, call = family("plain"), '{"name": "wait", "arguments": {}}'
+    for count, allowed in [(16, True), (17, False)]:
+        text = f"<tool_call>[{', '.join([call] * count)}]</tool_call>"
+        assert model.allows(model.turn(choice="required"), text) == allowed
+
+
+@pytest.mark.parametrize(("name", "marker"), [("qwen", "<tool_call>"), ("mistral", "[TOOL_CALLS]")])
+def test_spelling_out_a_marker_does_not_escape_the_grammar(family, name, marker):
+    model = family(name)
+    assert model.allows(model.turn(choice="auto"), "Well " + marker[:-1], spelled=True)
+    assert not model.allows(model.turn(choice="auto"), f"Well {marker} anything", spelled=True)
+
+
+@pytest.mark.parametrize("name", sorted(FAMILIES))
+def test_whatever_the_grammar_allows_is_read_as_calls_that_fit(family, name):
+    model, chance = family(name), random.Random(name)
+    turn = model.turn(choice="required", variables={"enable_thinking": False})
+    called = set()
+    for _ in range(25):
+        matcher, ids = model.matcher(turn), []
+        while not matcher.is_stopped() and not (matcher.is_accepting() and chance.random() < 0.5):
+            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
+            ids.append(chance.choice([token for token in allowed if token != model.vocabulary.eos_token]))
+            assert matcher.consume_token(ids[-1])
+        reasoning, content, calls = parse(turn, model.tokenizer.decode(ids, skip_special_tokens=False))
+
+        assert calls and not reasoning and not content
+        for function, arguments in calls:
+            jsonschema.validate(json.loads(arguments), PARAMETERS[function] or {"const": {}})
+            called.add(function)
+    assert called == set(PARAMETERS)
+
+
+@pytest.mark.parametrize(("name", "pattern"), [*WRITTEN[:3], ("llama", GENERIC), WRITTEN[7]])
+def test_with_a_response_format_a_reply_is_calls_or_an_answer_in_that_format(family, name, pattern):
+    model = family(name)
+    lookalike = r'{"name": "set_lamp", "parameters": {"on": "\\<tool_call>"}}'
+    for answer, text in [(PERSON, '{"name": "Bob"}'), (ANY_JSON_OBJECT, lookalike), (Regex(r"\[a+"), "[aa")]:
+        turn = model.turn(choice="auto", answer=answer)
+        calls = written(LLAMA if name == "llama" and isinstance(answer, Regex) else pattern)
+
+        assert model.allows(turn, text) and parse(turn, text) == ("", text, [])
+        assert model.allows(turn, calls) and parse(turn, calls) == ("", "", TWO_CALLS)
+        assert not model.allows(turn, "Hello")
+        assert not model.allows(model.turn(choice="required", answer=answer), text)
+
+
+@pytest.mark.parametrize(("name", "pattern"), [WRITTEN[0], WRITTEN[7]])
+def test_an_answer_that_is_a_list_is_told_from_a_list_of_calls(family, name, pattern):
+    model = family(name)
+    turn, answer = model.turn(choice="auto", answer=JsonSchema({"type": "array"})), written(JSON_LIST, second=None)
+
+    assert model.allows(turn, answer) and parse(turn, answer) == ("", answer, [])
+    assert model.allows(turn, written(pattern)) and parse(turn, written(pattern)) == ("", "", TWO_CALLS)
+
+
+@pytest.mark.parametrize("name", REASONERS)
+@pytest.mark.parametrize(
+    ("fields", "reply", "expected"),
+    [
+        ({"answer": PERSON}, '{"name": "Bob"}', ('{"name": "Bob"}', [])),
+        ({"answer": Regex("yes|no")}, "no", ("no", [])),
+        ({"choice": "required"}, written(HERMES), ("", TWO_CALLS)),
+        ({"choice": "auto"}, "Sure.\n" + written(HERMES), ("Sure.", TWO_CALLS)),
+    ],
+)
+def test_constraints_start_after_the_reasoning(family, name, fields, reply, expected):
+    model = family(name)
+    reasoning = "Say \\<tool_call> {?\n\nNo."
+    thought = f"{reasoning}\n</think>\n\n"
+    free, begun = model.turn(**fields), model.turn(**fields, variables={"always_think": True})
+    off = model.turn(**fields, variables={"enable_thinking": False})
+
+    for turn, text in [(free, "<think>\n" + thought), (begun, thought)]:
+        assert model.allows(turn, text + reply)
+        assert not model.allows(turn, text + "<tool_call>oops")
+        assert parse(turn, text + reply) == (reasoning, *expected)
+    assert model.allows(free, reply) and parse(free, reply) == ("", *expected)
+    assert parse(off, reply) == ("", *expected)
+    assert off.grammar == fields["answer"] if "answer" in fields else model.allows(off, reply)
+
+
+def test_reasoning_needs_no_grammar_and_may_be_cut_off(family):
+    turn = family("reasoning").turn()
+    prefilled = family("reasoning").turn([QUESTION, {"role": "assistant", "content": "<think>\nFirst,"}])
+
+    assert turn.grammar is None
+    assert parse(turn, "<think>\nHm, </thi") == ("Hm, </thi", "", [])
+    assert parse(turn, "Use <think> tags") == ("", "Use <think> tags", [])
+    assert parse(prefilled, " look.</think>Yes") == (" look.", "Yes", [])
+    assert parse(family("plain").turn(), "<think>a</think>b") == ("", "<think>a</think>b", [])
+
+
+def past_call(id, name, arguments):
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+HISTORY = [
+    QUESTION,
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [past_call("call_1", "set_lamp", ON), past_call("call_2", "lamp", '{"note": "x"}')],
+    },
+    {"role": "tool", "tool_call_id": "call_1", "content": "it is lit"},
+    {"role": "tool", "tool_call_id": "call_2", "content": [{"type": "text", "text": "it is noted"}]},
+]
+
+
+@pytest.mark.parametrize("name", sorted(FAMILIES))
+@pytest.mark.parametrize("choice", ["auto", None])
+def test_every_template_shows_the_tools_and_the_calls_so_far(family, name, choice):
+    prompt = family(name).turn(HISTORY, choice=choice).prompt
+
+    for text in ("Light?", ON, '{"note": "x"}', "it is lit", "it is noted"):
+        assert prompt.count(text) == 1
+    assert prompt.index(ON) < prompt.index("it is lit") < prompt.index("it is noted")
+    assert ("About set_lamp." in prompt) == (choice == "auto")
+    assert ("You can call" in prompt) == (choice == "auto" and name in ("plain", "strict", "vision"))
+
+
+def test_calls_in_the_history_read_as_the_model_would_write_them(family):
+    assert written(GENERIC, second='{"note": "x"}') in family("plain").turn(HISTORY, choice="auto").prompt
+    llama = family("llama").turn(HISTORY, choice="auto").prompt
+    assert llama.index("it is lit") < llama.index('{"name": "lamp", "parameters": {"note": "x"}}')
+
+
+def test_roles_parts_and_the_tool_prompt(family):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
+
+    prompt = family("plain").turn(messages, tool_prompt="Pick.").prompt
+    assert prompt == "<|turn|>system\nBe brief.<|end|><|turn|>user\nab<|end|><|turn|>assistant\n"
+    assert "ab\n---\nPick.<|end|>" in family("plain").turn(messages, choice="auto", tool_prompt="Pick.").prompt
+
+
+def test_images_go_where_the_template_puts_them(family):
+    parts = [{"type": "image", "url": "data:a"}, {"type": "text", "text": "or"}, {"type": "image", "url": "b(1)"}]
+    messages = [{"role": "system", "content": "Look."}, {"role": "user", "content": parts}]
+
+    assert family("vision").turn(messages).prompt == "System:Look.<|end|>User:![](data:a)or![](b(1%29)<|end|>Assistant:"
+    with pytest.raises(InvalidRequest, match="takes no images"):
+        family("plain").turn(messages)
+    with pytest.raises(InvalidRequest, match="has 2 images"):
+        family("vision").turn([*messages, {"role": "user", "content": "<image>"}])

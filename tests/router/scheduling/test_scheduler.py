@@ -1,0 +1,247 @@
+"""The scheduler against a fake shard that checks every slot it reads."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_router.core.limits import Capacity
+from shardline_router.scheduling.blocks import BlockPool
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.sequence import Sequence
+from tests.router.fakes import FakeEngine, fake_info
+
+VOCABULARY, EOS, POISON = 24, 0, 99
+
+
+def model(admit, token_ids):
+    if token_ids[0] == POISON and len(token_ids) > admit.prompt_length + 2:
+        raise ValueError("poisoned")
+    return hash((admit.adapter_slot, *admit.source_ids, *token_ids)) % VOCABULARY
+
+
+def answer_alone(admit):
+    token_ids = list(admit.token_ids)
+    for _ in range(admit.limits.max_new_tokens):
+        token_ids.append(model(admit, token_ids))
+        if token_ids[-1] == EOS and not admit.limits.ignore_eos:
+            break
+    return token_ids[admit.prompt_length :]
+
+
+def sequence(token_ids, max_new_tokens=8, ignore_eos=True, **fields):
+    limits = pb.Limits(max_new_tokens=max_new_tokens, eos_token_ids=[EOS], ignore_eos=ignore_eos)
+    admit = pb.Admit(token_ids=token_ids, prompt_length=len(token_ids), limits=limits, **fields)
+    salts = {image.start: image.data for image in admit.images}
+    if admit.adapter_slot:
+        salts[0] = bytes([admit.adapter_slot]) + salts.get(0, b"")
+    return Sequence(admit, salts)
+
+
+class Rig:
+    """A scheduler and a shard, with the replies held in between for as long as the test likes."""
+
+    def __init__(self, **capacity):
+        defaults = {"block_size": 4, "num_blocks": 256, "step_rows": 64, "step_grants": 16, "max_drafts": 0}
+        defaults |= {"prefill_rows_beside_decodes": 64, "steps_in_flight": 1, "prefix_caching": True}
+        self.capacity = c = Capacity(**defaults | capacity)
+        self.scheduler = Scheduler(c)
+        info = fake_info(vocab_size=100, block_size=c.block_size, num_blocks=c.num_blocks, max_drafts=c.max_drafts)
+        info.max_step_rows, info.max_step_grants = c.step_rows, c.step_grants
+        self.engine = FakeEngine(info, model)
+        self.replies, self.steps = deque(), []
+        self.answers, self.scored, self.finishes = {}, {}, {}
+
+    def add(self, added):
+        self.answers[added], self.scored[added] = [], []
+        self.scheduler.add(added)
+        return added
+
+    def plan(self):
+        step = self.scheduler.plan()
+        if step:
+            self.steps.append(step)
+            self.replies.append(self.engine.step(step.message))
+        return step
+
+    def confirm(self):
+        for each, generation in self.scheduler.confirm(self.replies.popleft()):
+            assert each not in self.finishes, "an answer went on after its end"
+            self.answers[each] += generation.tokens.ids
+            self.scored[each] += generation.prefill_tokens.ids
+            if generation.finish:
+                self.finishes[each] = generation.finish
+
+    def turn(self):
+        while self.plan():
+            pass
+        if not self.replies:
+            return False
+        self.confirm()
+        return True
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.turn():
+                return
+        raise AssertionError("the scheduler makes no progress")
+
+
+def random_sequence(rng, room, prefixes):
+    fields = {"ignore_eos": rng.random() < 0.5, "adapter_slot": rng.choice([0, 0, 0, 1, 2])}
+    if rng.random() < 0.15:
+        fields["source_ids"] = rng.choices(range(VOCABULARY), k=rng.randint(1, room // 2))
+        room -= len(fields["source_ids"])
+    tail = rng.choices(range(VOCABULARY), k=rng.choice([0, 0, 1, 5, 20]))
+    prompt = (rng.choice(prefixes) + tail)[: rng.randint(1, room - 1)]
+    if rng.random() < 0.05:
+        prompt[0] = POISON
+    if rng.random() < 0.2:
+        fields["scoring"] = pb.Scoring(prefill_from=rng.randint(1, len(prompt)))
+    if rng.random() < 0.2:
+        fields["images"] = [pb.Image(data=rng.choice([b"cat", b"dog"]), start=min(len(prompt) - 1, 5), length=1)]
+    return sequence(prompt, rng.randint(0, room - len(prompt)), **fields)
+
+
+def run_random_mix(seed):
+    rng = random.Random(seed)
+    rig = Rig(
+        block_size=rng.choice([1, 2, 4, 8]),
+        num_blocks=rng.choice([12, 16, 40]),
+        step_rows=rng.choice([3, 8, 32]),
+        step_grants=rng.choice([2, 8]),
+        prefill_rows_beside_decodes=rng.choice([2, 32]),
+        max_drafts=rng.choice([0, 1, 5]),
+        steps_in_flight=rng.choice([1, 2, 3]),
+        prefix_caching=rng.random() < 0.85,
+    )
+    rig.engine.random = rng
+    room = min((rig.capacity.num_blocks - 2) * rig.capacity.block_size, 48)
+    prefixes = [rng.choices(range(VOCABULARY), k=rng.randint(1, 30)) for _ in range(3)]
+    cancelled = set()
+    while len(rig.answers) < 20:
+        action = rng.random()
+        if action < 0.12:
+            rig.add(random_sequence(rng, room, prefixes))
+        elif action < 0.14 and rig.answers:
+            cancelled.add(victim := rng.choice(list(rig.answers)))
+            rig.scheduler.remove(victim)
+        elif action < 0.6:
+            rig.plan()
+        elif rig.replies:
+            rig.confirm()
+    rig.finish()
+    return rig, cancelled
+
+
+def test_random_mixes_get_the_answers_they_would_get_alone():
+    seen = Counter()
+    for seed in range(120):
+        rig, cancelled = run_random_mix(seed)
+        for each, answer in rig.answers.items():
+            admit = each.admit
+            if admit.token_ids[0] == POISON:
+                seen["errors"] += rig.finishes.get(each) == pb.FINISH_REASON_ERROR
+            elif each in cancelled:
+                assert answer == answer_alone(admit)[: len(answer)], seed
+            else:
+                assert each in rig.finishes, seed
+                assert answer == answer_alone(admit), seed
+                wanted = admit.token_ids[admit.scoring.prefill_from :] if admit.scoring.prefill_from else []
+                assert rig.scored[each] == wanted, seed
+        assert rig.scheduler.pool.used == 0, seed
+        assert not rig.engine.sequences, "a sequence was never released"
+        seen["preemptions"] += sum(step.preemptions for step in rig.steps)
+        seen["hits"] += sum(admit.cached_length > 0 for admit in rig.engine.admits)
+        seen["resumed from cache"] += sum(admit.cached_length > admit.prompt_length for admit in rig.engine.admits)
+    assert len(seen) == 4 and min(seen.values()) >= 10, f"the mixes were too tame: {seen}"
+
+
+def test_the_fake_shard_notices_a_wrong_block():
+    rig = Rig()
+    rig.engine.random = random.Random(0)
+    rig.add(sequence([1] * 9, adapter_slot=1))
+    rig.finish()
+    unsalted = sequence([1] * 9, adapter_slot=2)
+    unsalted.salts = {0: b"\x01"}
+    rig.add(unsalted)
+    with pytest.raises(AssertionError, match="holds something else"):
+        rig.finish()
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_a_shared_prompt_is_computed_once_and_others_do_not_wait_for_it(steps_in_flight):
+    rig = Rig(steps_in_flight=steps_in_flight, step_rows=128)
+    copies = [rig.add(sequence(list(range(1, 82)), 1)) for _ in range(8)]
+    other = rig.add(sequence([7] * 9, 1))
+    rig.finish()
+    assert rig.engine.rows_computed == 81 + 7 * 1 + 9
+    assert [copy.cached_tokens for copy in copies] == [0] + [80] * 7
+    assert other in rig.steps[0].rows
+
+
+def test_copies_go_on_when_the_one_they_wait_for_is_cancelled():
+    rig = Rig(step_rows=8)
+    first, second = (rig.add(sequence(list(range(1, 41)))) for _ in range(2))
+    rig.turn()
+    rig.scheduler.remove(first)
+    rig.finish()
+    assert rig.answers[second] == answer_alone(second.admit)
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_decodes_are_in_every_step_and_prefills_beside_them_are_short(steps_in_flight):
+    rig = Rig(prefill_rows_beside_decodes=16, max_drafts=4, steps_in_flight=steps_in_flight)
+    stream = rig.add(sequence([1, 2], 300))
+    rig.turn()
+    long = rig.add(sequence([3] * 400, 1))
+    rig.finish()
+    prefills = [step for step in rig.steps if long in step.rows]
+    assert [step.rows[long] for step in prefills] == [16] * 25
+    assert all(step.rows[stream] == 5 for step in prefills)
+
+
+def test_drafts_take_nothing_from_a_prefill_and_cause_no_preemption():
+    rig = Rig(step_rows=16, max_drafts=8, num_blocks=17)
+    streams = [rig.add(sequence([index + 1], 24)) for index in range(2)]
+    rig.turn()
+    prompt = rig.add(sequence([9] * 14, 1))
+    rig.finish()
+    assert rig.steps[1].rows == {streams[0]: 1, streams[1]: 1, prompt: 14}
+    assert not any(step.preemptions for step in rig.steps)
+
+
+def test_a_long_request_is_not_starved_by_short_ones_that_keep_coming():
+    rig = Rig(num_blocks=64, block_size=16, step_rows=256)
+    shared = [5] * 40
+
+    def keep_eight_short_ones():
+        for index in range(8 - len(rig.answers) + len(rig.finishes)):
+            rig.add(sequence([*shared, len(rig.answers) % VOCABULARY], 20 + 7 * index))
+        rig.turn()
+
+    for _ in range(50):
+        keep_eight_short_ones()
+    arrivals = len(rig.answers)
+    long = rig.add(sequence([6] * 900, 8))
+    while long not in rig.finishes:
+        keep_eight_short_ones()
+        assert len(rig.answers) - arrivals <= 16
+
+
+def test_a_source_over_the_budget_shares_its_step_with_no_other_prefill():
+    rig = Rig(step_rows=16)
+    before, large, after = (rig.add(sequence([1], source_ids=[2] * length)) for length in (4, 50, 4))
+    rig.finish()
+    assert [step.admitted for step in rig.steps[:3]] == [[before], [large], [after]]
+
+
+def test_used_blocks_are_taken_before_fresh_ones_and_prefixes_are_evicted_last_from_their_end():
+    pool = BlockPool(5)
+    first, second, partial = pool.allocate(3)
+    pool.publish(first, b"a")
+    pool.publish(second, b"ab")
+    pool.free([first, second, partial])
+    assert pool.allocate(4) == [partial, 3, 4, second]
+    assert pool.match([b"a", b"ab"]) == [first]

@@ -1,0 +1,159 @@
+"""Families without native code, against transformers' own forward pass."""
+
+import functools
+
+import pytest
+import torch
+import transformers
+
+from shardline_common.process.errors import LaunchError
+from tests.checkpoints import FALLBACK, edit_config, edit_tensors, stock_model, tiny_checkpoint
+from tests.comparison import ask, assert_like_stock, random_prompts
+from tests.harness import Shards, cpu_ops, reference_ops
+
+WITHOUT_A_PLAN = {"opt", "gpt_bigcode", "stablelm", "persimmon"}
+
+REMOTE_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class HomemadeConfig(LlamaConfig):
+    model_type = "{name}"
+
+class Homemade(LlamaForCausalLM):
+    config_class = HomemadeConfig
+
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs)
+        output.logits = output.logits * {gain}
+        return output
+"""
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return functools.cache(lambda family: tiny_checkpoint(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("family", FALLBACK)
+def test_family_matches_transformers(checkpoint, family, ranks):
+    path = checkpoint(family)
+    if ranks > 1 and family in WITHOUT_A_PLAN:
+        with pytest.raises(LaunchError, match="--num-shard 1"):
+            Shards(path, ranks)
+        return
+    with Shards(path, ranks) as shards:
+        assert_like_stock(shards, stock_model(path))
+        linears = shards.engines[0].runner.model.linears
+    halved = [part for linear in linears for part in linear.parts if len(part.inputs) < part.shape[1]]
+    assert linears
+    assert bool(halved) == (ranks > 1)
+
+
+@pytest.mark.parametrize("make_ops", [cpu_ops, reference_ops])
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("family", ["gemma", "qwen2_moe"])
+def test_lower_precision_passes_the_start_up_check(checkpoint, family, quantize, make_ops):
+    (prompt,) = random_prompts(30)
+    with Shards(checkpoint(family), make_ops=lambda: make_ops(torch.bfloat16), quantize=quantize) as shards:
+        (answer,) = ask(shards, [prompt], 1, prefill=True)
+    with torch.no_grad():
+        logprobs = stock_model(checkpoint(family))(torch.tensor([prompt])).logits[0].log_softmax(dim=1)
+    errors = torch.tensor(answer.prefill_logprobs) - logprobs[range(29), prompt[1:]]
+    assert errors.abs().median() < 0.2
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "ranks", "message"),
+    [
+        ("mamba", {}, 1, "recurrent state|other than plain attention"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, 1, "other than plain attention: conv"),
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, 1, "sinks"),
+        ("mpt", {}, 1, "attention interface"),
+        ("bert", {}, 1, "not causal"),
+        ("olmo", {"num_key_value_heads": 1}, 2, "1 key-value heads do not divide"),
+    ],
+)
+def test_unservable_models_are_refused(tmp_path, family, config, ranks, message):
+    with pytest.raises(LaunchError, match=message):
+        Shards(tiny_checkpoint(family, tmp_path, **config), ranks)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "deepseek_v3"}, "latent attention"),
+        ({"model_type": "bart", "is_encoder_decoder": True}, "only T5"),
+        ({"model_type": "vit"}, "not a causal language model"),
+        ({"model_type": "unheard_of"}, "does not know this model type"),
+        ({"num_hidden_layers": 3}, "checkpoint lacks"),
+    ],
+)
+def test_configs_are_refused_with_the_reason(tmp_path, config, message):
+    with pytest.raises(LaunchError, match=message):
+        Shards(edit_config(tiny_checkpoint("olmo", tmp_path), **config))
+
+
+def quantize_projections(path):
+    """Store them as int8, and return the stock model of the numbers that they now stand for."""
+    quantized = {}
+
+    def round_projections(tensors):
+        for name, matrix in tensors.items():
+            if name.endswith("_proj.weight"):
+                scales = matrix.abs().amax(dim=1, keepdim=True) / 127
+                quantized.update({name: (matrix / scales).round().to(torch.int8), f"{name}_scale": scales})
+                tensors[name] = quantized[name] * scales
+        return tensors
+
+    edit_tensors(path, round_projections)
+    stock = stock_model(path)
+    edit_tensors(path, lambda tensors: tensors | quantized)
+    weights = {"num_bits": 8, "type": "int", "strategy": "channel", "symmetric": True}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    section = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": groups}
+    edit_config(path, quantization_config=section)
+    return stock
+
+
+def test_a_quantized_checkpoint_stays_quantized(tmp_path):
+    stock = quantize_projections(tiny_checkpoint("starcoder2", tmp_path))
+    with Shards(tmp_path, ranks=2, make_ops=reference_ops) as shards:
+        assert_like_stock(shards, stock)
+        assert shards.engines[0].runner.model.linears[0].weight.values.dtype == torch.int8
+
+
+def test_quantized_experts_are_refused(tmp_path):
+    quantize_projections(tiny_checkpoint("olmoe", tmp_path))
+    with pytest.raises(LaunchError, match=r"experts\.0\.down_proj` is quantized"):
+        Shards(tmp_path)
+
+
+@pytest.fixture
+def with_remote_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+
+    def write(name, gain):
+        path = tiny_checkpoint("llama", tmp_path / name)
+        stock = stock_model(path)
+        (path / "homemade.py").write_text(REMOTE_CODE.format(name=name, gain=gain))
+        classes = {"AutoConfig": "homemade.HomemadeConfig", "AutoModelForCausalLM": "homemade.Homemade"}
+        return edit_config(path, model_type=name, auto_map=classes), stock
+
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    return write
+
+
+def test_a_repositorys_code_runs_only_when_trusted(tmp_path, with_remote_code):
+    path, stock = with_remote_code("faithful", gain=1)
+    with pytest.raises(LaunchError, match="--trust-remote-code"):
+        Shards(path)
+    assert not list(tmp_path.glob("modules/**/homemade.py"))
+    with Shards(path, trust_remote_code=True) as shards:
+        assert_like_stock(shards, stock)
+
+
+def test_the_start_up_check_catches_what_we_would_compute_differently(with_remote_code):
+    path, _ = with_remote_code("louder", gain=2)
+    with pytest.raises(LaunchError, match="differ from transformers' own by 50%"):
+        Shards(path, trust_remote_code=True)
