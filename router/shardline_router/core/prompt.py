@@ -1,0 +1,55 @@
+"""What a prompt is made of. A `str` among the parts is text in which special tokens count."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class PlainText:
+    """Text that stays text, even where it spells a control token."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class TokenIds:
+    ids: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class ImageLink:
+    """Stands for all that the model reads in place of an image, the tokens around its placeholders included."""
+
+    link: str
+    """`data:`, `http:` or `https:`."""
+
+
+Part = str | PlainText | TokenIds | ImageLink
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    """Neighbouring texts and images are tokenized as one text, so where they are cut changes no token."""
+
+    parts: Sequence[Part]
+
+    @staticmethod
+    def of(prompt: "str | Sequence[int] | Parts") -> "Parts":
+        if isinstance(prompt, Parts):
+            return prompt
+        return Parts([prompt if isinstance(prompt, str) else TokenIds(prompt)])
+
+    @property
+    def links(self) -> list[str]:
+        return [part.link for part in self.parts if isinstance(part, ImageLink)]
+
+    @property
+    def text(self) -> str:
+        """All the text, without the images and the ids."""
+        texts = (part.text if isinstance(part, PlainText) else part for part in self.parts)
+        return "".join(text for text in texts if isinstance(text, str))
+
+    def __len__(self) -> int:
+        """Characters and ids, with those of the links."""
+        ids = sum(len(part.ids) for part in self.parts if isinstance(part, TokenIds))
+        return len(self.text) + ids + sum(len(link) or 1 for link in self.links)
