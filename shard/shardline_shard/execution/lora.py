@@ -13,6 +13,7 @@ from shardline_shard.layers.linear import Part
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import LoraBank, Ops
 from shardline_shard.weights.peft import Update, read_adapter
+from shardline_shard.weights.wrappers import text_name
 
 # Loads take turns, because side by side they spend as long again handing over the interpreter's lock. One that is stuck
 # on a slow disk holds up another for this long at most.
@@ -57,7 +58,7 @@ class Adapters:
                 stop = start + bank.up.shape[2]
                 linear.lora.append((slice(start, stop), bank))
                 start = stop
-        self._shapes = {target.part.module: target.part.shape for target in self._targets}
+        self._shapes = {text_name(target.part.module): target.part.shape for target in self._targets}
 
     def load(self, slot: int, name: str, path: str) -> None:
         """Fill a slot that no sequence uses, from any thread. For a bad adapter, empty it and raise ValueError."""
@@ -74,12 +75,13 @@ class Adapters:
     def _fill(self, slot: int, name: str, path: str) -> None:
         self._ranks[:, slot] = 0
         try:
-            updates = {module: self._checked(module, update) for module, update in read_adapter(Path(path)).items()}
+            named = {text_name(module): update for module, update in read_adapter(Path(path)).items()}
+            updates = {module: self._checked(module, update) for module, update in named.items()}
         except ValueError as error:
             raise ValueError(f"adapter {name!r} cannot be served: {error}") from error
         ranks, scales = [0] * len(self._targets), [0.0] * len(self._targets)
         for index, target in enumerate(self._targets):
-            if (update := updates.get(target.part.module)) is not None:
+            if (update := updates.get(text_name(target.part.module))) is not None:
                 ranks[index], scales[index] = len(update.down), update.scale
                 target.bank.down[slot, : ranks[index]] = update.down[:, target.part.columns]
                 # Transposing the source instead would take torch three times as long.

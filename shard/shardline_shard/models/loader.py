@@ -14,7 +14,7 @@ from shardline_shard.layers.linear import Linear, Mlp, Part
 from shardline_shard.layers.vocabulary import Vocabulary
 from shardline_shard.ops.interface import Activation, Heads, Norm, Ops, Rotation, Scores, Weight
 from shardline_shard.parallel import Group, split_heads, split_range
-from shardline_shard.weights.checkpoint import Checkpoint
+from shardline_shard.weights.checkpoint import Checkpoint, Config
 from shardline_shard.weights.formats import WeightFormat, concatenate
 
 ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu"]] = {
@@ -86,6 +86,8 @@ class Loader:
     group: Group
     checkpoint: Checkpoint
     format: WeightFormat
+    config: Config
+    """The text model's, also where the checkpoint's is that of a multimodal wrapper."""
     linears: list[Linear] = field(default_factory=list)
     """All that have been built."""
 

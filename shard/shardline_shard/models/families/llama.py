@@ -13,10 +13,13 @@ from shardline_shard.weights.checkpoint import Config
 
 
 class Llama:
-    """Builds a `Decoder`. For a text model inside a larger one, give its own `config` and the `prefix` of its names."""
+    """Builds a `Decoder`. The `defaults` are transformers', which a wrapper's text config often leaves out."""
 
     defaults: ClassVar[dict[str, Any]] = {
         "hidden_act": "silu",
+        "hidden_size": 4096,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 32,
         "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
@@ -27,7 +30,7 @@ class Llama:
         self, loader: Loader, config: Mapping[str, Any] | None = None, prefix: str = "model", head: str = "lm_head"
     ) -> None:
         self.loader, self.prefix, self.head = loader, prefix, head
-        self.config = Config({**self.defaults, **(config or loader.checkpoint.config)})
+        self.config = Config({**self.defaults, **(config or loader.config)})
         self.width: int = self.config["hidden_size"]
         query = self.config["num_attention_heads"]
         kv = self.config.get("num_key_value_heads") or query

@@ -1,11 +1,13 @@
 """Any other decoder with plain attention: transformers' own modules, on our paged attention and linears."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardline_common.process.errors import LaunchError
+from shardline_common.settings import ShardSettings
 from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.linear import indices
 from shardline_shard.layers.vocabulary import soft_cap
@@ -91,11 +93,19 @@ def check_logits(found: Tensor, expected: Tensor, *, exact: bool) -> None:
         raise stock.UnsupportedError(f"on paged attention its logits differ from transformers' own by {error:.0%}")
 
 
+def choose_lane(settings: ShardSettings, config: Mapping[str, Any]) -> str:
+    try:
+        stock.read_config(settings, config)
+    except stock.UnsupportedError as error:
+        raise LaunchError(f"Cannot serve this {config['model_type']} model: {error}.") from error
+    return "paged"
+
+
 def load(loader: Loader) -> Model:
     """Load the model, and serve it only if it computes what the stock model does."""
     advice = ""
     try:
-        config, max_positions = stock.read_config(loader)
+        config, max_positions = stock.read_config(loader.settings, loader.checkpoint.config)
         original = stock.load(loader, config, max_positions)
         vocabulary = original.get_input_embeddings().num_embeddings
         length = min(PROBE_LENGTH, max_positions or PROBE_LENGTH)

@@ -1,7 +1,7 @@
 """Loads a model as transformers builds it, unless its config already shows that it cannot be served."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from shardline_common.settings import ShardSettings
 from shardline_shard.layers.linear import Part
 from shardline_shard.layers.positions import LENGTH_DEPENDENT, context_length, rope_parameters
 from shardline_shard.models.loader import Loader
@@ -24,9 +25,8 @@ class UnsupportedError(Exception):
     """Why a model cannot be served, as a clause."""
 
 
-def read_config(loader: Loader) -> tuple[Any, int | None]:
+def read_config(settings: ShardSettings, stored: Mapping[str, Any]) -> tuple[Any, int | None]:
     """Return transformers' config, with the rotary flags applied, and the number of positions to serve."""
-    stored, settings = loader.checkpoint.config, loader.settings
     if stored["model_type"] not in transformers.CONFIG_MAPPING and not settings.trust_remote_code:
         if "auto_map" in stored:
             raise UnsupportedError(
@@ -43,8 +43,8 @@ def read_config(loader: Loader) -> tuple[Any, int | None]:
         raise UnsupportedError(f"it has layers other than plain attention: {', '.join(sorted(others))}")
     if getattr(text, "kv_lora_rank", None):
         raise UnsupportedError("it uses latent attention")
-    check_shards(text, loader.group.size)
-    return config, apply_rope_settings(text, loader)
+    check_shards(text, settings.world_size)
+    return config, apply_rope_settings(text, settings)
 
 
 def check_shards(config: Any, ranks: int) -> None:
@@ -57,19 +57,19 @@ def check_shards(config: Any, ranks: int) -> None:
         raise UnsupportedError(f"its {kv} key-value heads do not divide among {ranks} shards. Change --num-shard")
 
 
-def apply_rope_settings(config: Any, loader: Loader) -> int | None:
+def apply_rope_settings(config: Any, settings: ShardSettings) -> int | None:
     trained: int | None = getattr(config, "max_position_embeddings", None)
     stored = getattr(config, "rope_parameters", None) or {}
     if "rope_theta" not in stored or trained is None:
-        if stored and (loader.settings.rope_scaling or loader.settings.rope_factor is not None):
-            raise UnsupportedError("its layers differ in their rotary settings, so --rope-scaling does not apply")
-        loader.refuse_rope_scaling()
+        if settings.rope_scaling or settings.rope_factor is not None:
+            cause = "its layers differ in their rotary settings" if stored else "it has no rotary positions"
+            raise UnsupportedError(f"{cause}, so --rope-scaling and --rope-factor do not apply")
         return trained
-    rope = rope_parameters({"rope_parameters": stored, "max_position_embeddings": trained}, loader.settings)
+    rope = rope_parameters({"rope_parameters": stored, "max_position_embeddings": trained}, settings)
     if rope.get("from_flags"):
         config.rope_parameters = {key: rope[key] for key in ("rope_type", "rope_theta", "factor")}
         config.rope_parameters["partial_rotary_factor"] = rope["partial_rotary_factor"]
-    return context_length(rope, loader.settings)
+    return context_length(rope, settings)
 
 
 def load(loader: Loader, config: Any, max_positions: int | None) -> Any:

@@ -17,7 +17,6 @@ from shardline_common.process.errors import LaunchError
 from shardline_common.vision.images import Tiling, decode, read_preprocessor
 from shardline_shard.layers.batch import Batch, Embeddings
 from shardline_shard.models.decoder import Decoder
-from shardline_shard.models.families.llama import Llama
 from shardline_shard.models.interface import LayerCaches, Model, Source
 from shardline_shard.models.loader import Loader
 from shardline_shard.weights.formats.plain import FLOAT_TYPES
@@ -117,13 +116,3 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def load(loader: Loader) -> Model:
-    config = loader.checkpoint.config
-    if (family := config["text_config"].get("model_type", "llama")) != "llama":
-        raise LaunchError(f"This vision model's text model is {family}, and only llama is supported there.")
-    # Older files leave out what equals Llama's defaults.
-    defaults = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32}
-    text = defaults | config["text_config"] | {"tie_word_embeddings": config.get("tie_word_embeddings", False)}
-    return SmolVlm(loader, Llama(loader, text, prefix="model.text_model").build())
