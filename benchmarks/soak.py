@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 from tqdm import tqdm
 
-from shardline_launcher.config.flags import DEFAULT_MODEL
+from shardline_common.settings import DEFAULT_MODEL
 from shardline_launcher.prepare.download import MODEL_WEIGHTS, Repository
 from tests.adapters import tiny_adapter
 from tests.server import Server, launch

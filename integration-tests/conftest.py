@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from shardline_common.process.errors import LaunchError
-from shardline_launcher.config.flags import DEFAULT_MODEL
+from shardline_common.settings import DEFAULT_MODEL
 from shardline_launcher.prepare.download import MODEL_WEIGHTS, Repository
 from tests.server import Server, launch
 

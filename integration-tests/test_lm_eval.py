@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shardline_launcher.config.flags import DEFAULT_MODEL
+from shardline_common.settings import DEFAULT_MODEL
 from tests import clients
 from tests.server import launch
 

@@ -11,7 +11,7 @@ from urllib.error import HTTPError
 
 import pytest
 
-from shardline_launcher.config.flags import DEFAULT_MODEL
+from shardline_common.settings import DEFAULT_MODEL
 from tests.checkpoints import tiny_checkpoint
 from tests.server import events, launch
 

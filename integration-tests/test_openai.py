@@ -7,8 +7,7 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from shardline_common.settings import RouterSettings
-from shardline_launcher.config.flags import DEFAULT_MODEL
+from shardline_common.settings import DEFAULT_MODEL, RouterSettings
 from shardline_router.chat.model import ChatModel, Conversation
 from shardline_router.chat.template import ChatTemplate
 from shardline_router.text.tokenizer import Tokenizer

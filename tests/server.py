@@ -17,7 +17,8 @@ from typing import Any
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from shardline_launcher.config.flags import Options, flags_of
+from shardline_common.flags import flags_of
+from shardline_common.settings import Options
 
 SERVE = (sys.executable, "-m", "shardline_launcher", "serve")
 # Generous, because a busy machine can be many times slower than an idle one.

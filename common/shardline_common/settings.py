@@ -1,22 +1,292 @@
-"""What the launcher tells the processes it starts. The defaults here are the defaults of the flags."""
+"""Every flag, declared once, and the settings that the launcher makes of them for the processes that it starts.
+
+A new flag is one field of one group here. The parser, its variable, `--help`, docs/flags.md, `shardline.LLM` and the
+router's and the shards' settings all follow from that field.
+"""
+# ruff: noqa: RUF009  (`flag` gives each instance a copy of the default)
 
 import json
 import os
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
+from shardline_common.flags import (
+    Flag,
+    OneOf,
+    boolean,
+    comma_list,
+    flag,
+    flags_of,
+    fraction,
+    graph_sizes,
+    integer,
+    level,
+    natural,
+    number,
+    port_number,
+    positive,
+    positive_number,
+    switch,
+)
+
 # In the environment and not on the command line, where other users could read the API key.
 SETTINGS_VARIABLE = "SHARDLINE_SETTINGS"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ON_DEMAND_ADAPTER_SLOTS = 16
+QUANTIZED_CHECKPOINTS = ("awq", "gptq", "marlin", "compressed-tensors", "fp8")
+INT8_ALIASES = ("eetq", "bitsandbytes")
+UNIMPLEMENTED_QUANTIZATION = ("exl2", "bitsandbytes-nf4", "bitsandbytes-fp4")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ModelFlags:
+    """Model"""
+
+    model_id: str = flag(
+        DEFAULT_MODEL,
+        str,
+        "A Hub id or a local directory. Medusa heads bring their base model with them.",
+        overriding_variables=("HF_MODEL_ID",),
+    )
+    revision: str | None = flag(
+        None, str, "A branch, tag or commit on the Hub.", overriding_variables=("HF_MODEL_REVISION",)
+    )
+    trust_remote_code: bool = switch(
+        "Run code from the model's repository.", overriding_variables=("HF_MODEL_TRUST_REMOTE_CODE",), agreed=True
+    )
+    huggingface_hub_cache: str | None = flag(None, str, "Where downloads are kept; by default, the Hub's usual cache.")
+    weights_cache_override: str | None = flag(None, str, "A directory to take the weights from instead of the Hub.")
+    tokenizer_config_path: str | None = flag(None, str, "A tokenizer_config.json to take the chat template from.")
+    dtype: str = flag(
+        "auto",
+        OneOf(("auto", "float16", "bfloat16", "float32")),
+        "The type of the weights. float32 is for comparing with transformers.",
+        agreed=True,
+    )
+    quantize: str | None = flag(
+        None,
+        OneOf(("int8", *INT8_ALIASES, *QUANTIZED_CHECKPOINTS, *UNIMPLEMENTED_QUANTIZATION)),
+        "int8 quantizes on load; eetq and bitsandbytes mean int8. Quantized checkpoints need no flag. "
+        "exl2 and the 4-bit bitsandbytes formats are refused.",
+        overriding_variables=("HF_MODEL_QUANTIZE",),
+        agreed=True,
+    )
+    rope_scaling: str | None = flag(None, OneOf(("linear", "dynamic")), "Stretch the rotary positions.", agreed=True)
+    rope_factor: float | None = flag(
+        None, positive_number, "The factor of --rope-scaling. Alone, it means linear.", agreed=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardwareFlags:
+    """Hardware"""
+
+    device: str = flag("auto", OneOf(("auto", "cpu", "cuda")), "auto takes a GPU when there is one.", agreed=True)
+    num_shard: int | None = flag(
+        None,
+        positive,
+        "Tensor-parallel processes on all nodes together; by default one for each visible GPU.",
+        overriding_variables=("SM_NUM_GPUS",),
+        agreed=True,
+    )
+    sharded: bool | None = flag(None, boolean, "false means one shard; true insists on two or more.")
+    threads: int | None = flag(None, positive, "CPU threads for each shard; by default its share of the cores.")
+    disable_custom_kernels: bool = switch("Use plain torch in place of the C++ and Triton kernels.", agreed=True)
+    kv_cache_dtype: str = flag(
+        "auto", OneOf(("auto", "fp8_e4m3fn", "fp8_e5m2")), "The type of the KV cache on a GPU.", agreed=True
+    )
+    cuda_graphs: list[int] = flag(
+        [1, 2, 4, 8, 16, 32, 64, 128], graph_sizes, "Row counts to capture; 0 captures none.", agreed=True
+    )
+    cuda_memory_fraction: float = flag(1.0, fraction, "The share of each GPU to use.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeFlags:
+    """Several nodes"""
+
+    nnodes: int = flag(1, positive, "Nodes in the group. All need the same SHARDLINE_GROUP_SECRET.", agreed=True)
+    node_rank: int = flag(0, natural, "This node's number. Node 0 runs the router.")
+    master_addr: str = flag("localhost", str, "The address of node 0.")
+    master_port: int = flag(29500, integer(1, 65535), "The port on node 0 where the nodes meet.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchingFlags:
+    """Batching"""
+
+    max_concurrent_requests: int = flag(128, positive, "Queued plus running requests; the next one gets 429.")
+    max_batch_size: int | None = flag(
+        None, positive, "Requests in one step; by default --max-concurrent-requests.", agreed=True
+    )
+    max_batch_total_tokens: int | None = flag(
+        None, positive, "Tokens in the KV cache; by default what memory allows.", agreed=True
+    )
+    max_batch_prefill_tokens: int | None = flag(
+        None, positive, "Tokens in one step; by default what suits the device. Longer prompts are chunked.", agreed=True
+    )
+    prefix_caching: bool = flag(True, boolean, "Reuse the KV cache of earlier prompts.")
+    steps_in_flight: int | None = flag(None, positive, "Steps sent ahead; by default what suits the device.")
+    speculate: int | None = flag(None, natural, "The most drafts in a step; 0 turns speculation off.", agreed=True)
+    draft_model_id: str | None = flag(
+        None, str, "A small model with the same vocabulary to draft with: an id, id@revision or a directory."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterFlags:
+    """LoRA adapters"""
+
+    lora_adapters: Collection[str] = flag(
+        [], comma_list, "Adapters to offer, as a comma list of id, id@revision or name=path.", repeatable=True
+    )
+    lora_adapter_dir: str | None = flag(None, str, "A directory of adapters that requests may name.")
+    allow_hub_adapters: bool = switch("Download from the Hub any adapter that a request names.")
+    max_loaded_adapters: int | None = flag(
+        None,
+        positive,
+        f"Adapters in memory at once; by default those of --lora-adapters, plus {ON_DEMAND_ADAPTER_SLOTS} "
+        "if requests may name others.",
+        agreed=True,
+    )
+    max_lora_rank: int = flag(64, positive, "The highest rank of an adapter.", agreed=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LimitFlags:
+    """Limits on a request"""
+
+    max_input_tokens: int | None = flag(None, positive, "The longest prompt; by default --max-total-tokens less one.")
+    max_input_length: int | None = flag(None, positive, "The old name of --max-input-tokens.")
+    max_total_tokens: int | None = flag(
+        None, integer(2), "Prompt plus output; by default what the model and the cache allow.", agreed=True
+    )
+    max_best_of: int = flag(16, positive, "The highest best_of and n.")
+    max_stop_sequences: int = flag(16, natural, "Stop strings.")
+    max_top_n_tokens: int = flag(20, natural, "Alternatives for each token.")
+    max_client_batch_size: int = flag(32, positive, "Prompts in one request.")
+    allowed_max_new_tokens: int | None = flag(
+        None, positive, "A cap on max_new_tokens for the transformers-bloom-inference routes."
+    )
+    payload_limit: int = flag(2_000_000, positive, "Bytes in a body.")
+    max_json_depth: int = flag(64, positive, "Nesting in a body.")
+    max_grammar_bytes: int = flag(262_144, positive, "Bytes in a grammar or schema.")
+    disable_grammar_support: bool = switch("Refuse grammars.")
+    allowed_image_hosts: list[str] = flag(
+        [], comma_list, "Hosts that image links may point to. data: links always work.", repeatable=True
+    )
+    max_image_fetch_size: int = flag(20_000_000, positive, "Bytes in a linked image.")
+    max_image_pixels: int = flag(50_000_000, positive, "Pixels in an image.")
+    client_timeout: float = flag(60.0, positive_number, "Seconds a client may take to send, or go without reading.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerFlags:
+    """Server"""
+
+    hostname: str = flag("0.0.0.0", str, "The IP address to listen on.")
+    port: int = flag(
+        3000,
+        port_number,
+        "The port to listen on; 0 takes a free one.",
+        short="-p",
+        overriding_variables=("AIP_HTTP_PORT", "SAGEMAKER_BIND_TO_PORT"),
+    )
+    api_key: str | None = flag(None, str, "A bearer key that requests must carry.", secret=True)
+    cors_allow_origin: list[str] = flag(
+        [], comma_list, "Origins that browsers may call from; by default any.", repeatable=True
+    )
+    validation_workers: int = flag(2, positive, "Threads that tokenize and check requests.")
+    watermark_gamma: float = flag(0.5, fraction, "The watermark's share of the vocabulary.")
+    watermark_delta: float = flag(2.0, number, "What the watermark adds to those logits.")
+    compute_type: str | None = flag(None, str, "The value of the x-compute-type header.")
+    vertex_predict_route: str | None = flag(
+        None, str, "Another path for /vertex.", overriding_variables=("AIP_PREDICT_ROUTE",)
+    )
+    vertex_health_route: str | None = flag(
+        None, str, "Another path for /health.", overriding_variables=("AIP_HEALTH_ROUTE",)
+    )
+    graceful_termination_timeout: int = flag(
+        90, natural, "Seconds that accepted requests get to finish after SIGTERM.", short="-g"
+    )
+    step_timeout: float = flag(300.0, positive_number, "Seconds after which a step counts as hung.")
+    shard_uds_path: str | None = flag(
+        None, str, "A prefix for the private directory of sockets; by default in the temporary directory."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogFlags:
+    """Logs and traces"""
+
+    json_output: bool = switch("Log one JSON object a line.")
+    log_level: str = flag("info", level, "debug, info, warn, error or off.")
+    otlp_endpoint: str | None = flag(None, str, "An OpenTelemetry collector to send traces to, over gRPC.")
+    otlp_service_name: str = flag("text-generation-inference.router", str, "The service.name of traces.")
+    env: bool = switch("Log versions and hardware, then start as usual.", short="-e", own_variable=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InertFlags:
+    """Accepted for TGI's sake, without effect"""
+
+    waiting_served_ratio: float | None = flag(None, number, "Prompts join the running batch at every step.")
+    max_waiting_tokens: int | None = flag(None, natural, "Prompts join the running batch at every step.")
+    enable_prefill_logprobs: bool = switch("Prompt logprobs always work.")
+    prometheus_port: int | None = flag(None, port_number, "Metrics are on the main port, at /metrics.")
+    usage_stats: str | None = flag(None, OneOf(("on", "off", "no-stack")), "No usage statistics are ever sent.")
+    ngrok: bool = switch("No tunnel is opened.")
+    ngrok_authtoken: str | None = flag(None, str, "No tunnel is opened.", secret=True)
+    ngrok_edge: str | None = flag(None, str, "No tunnel is opened.")
+
+
+INERT_VARIABLES = {
+    "ATTENTION": "There is one attention kernel for each device.",
+    "USE_FLASH_ATTENTION": "There is one attention kernel for each device.",
+    "PREFILL_CHUNKING": "Long prompts are always chunked.",
+    "TGI_WIGGLE_ROOM": "The cache is sized from measured memory.",
+    "LOG_COLORIZE": "Logs are never coloured.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(
+    ModelFlags, HardwareFlags, NodeFlags, BatchingFlags, AdapterFlags, LimitFlags, ServerFlags, LogFlags, InertFlags
+):
+    """The value of every flag."""
+
+
+def groups() -> Iterator[tuple[str, dict[str, Flag]]]:
+    """Each group's title and flags, in the order of `--help`."""
+    for group in Options.__bases__:
+        yield str(group.__doc__), flags_of(group)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """Where the launcher has put what the flags name."""
+
     model_path: str
     """A local directory with the checkpoint."""
     tokenizer_path: str
-    """A tokenizer.json. For a checkpoint without one, the launcher has converted what there is."""
-    json_output: bool = False
-    log_level: str = "info"
+    """A tokenizer.json: the checkpoint's, or one that the launcher has made of its files."""
+    config_digest: str = ""
+    model_sha: str | None = None
+    model_pipeline_tag: str | None = None
+    draft_model_path: str | None = None
+    medusa_path: str | None = None
+    """A directory with Medusa heads for the model in `model_path`."""
+    lora_adapters: dict[str, str] = field(default_factory=dict)
+    """The names of `--lora-adapters`, each with its local directory."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Prepared, Options):
+    """The flags, with the defaults that follow from others filled in, and the files."""
+
+    max_batch_size: int = 128
+    max_loaded_adapters: int = 0
 
     def to_environment(self) -> dict[str, str]:
         return {SETTINGS_VARIABLE: json.dumps(asdict(self))}
@@ -36,90 +306,11 @@ class ShardSettings(Settings):
     local_world_size: int = 1
     rendezvous: str = ""
     """An `init_method` for torch.distributed: `file://PATH` on one node, `tcp://HOST:PORT` on several."""
-
-    device: str = "auto"
-    """`cpu`, `cuda`, or `auto` for a GPU when there is one."""
-    dtype: str = "auto"
-    kv_cache_dtype: str = "auto"
-    quantize: str | None = None
-    """`int8` quantizes on load. Quantized checkpoints are recognised without it."""
-    disable_custom_kernels: bool = False
-    threads: int | None = None
-    trust_remote_code: bool = False
-    rope_scaling: str | None = None
-    rope_factor: float | None = None
-
-    max_total_tokens: int | None = None
-    max_batch_total_tokens: int | None = None
-    """The most tokens the KV cache holds; by default, what memory allows."""
-    max_batch_prefill_tokens: int | None = None
-    """Rows in one step; by default, what suits the device."""
-    max_batch_size: int = 128
-    cuda_graphs: list[int] = field(default_factory=lambda: [1, 2, 4, 8, 16, 32, 64, 128])
-    cuda_memory_fraction: float = 1.0
-
-    speculate: int | None = None
-    """The most drafts in a step; by default, what suits the speculator."""
-    draft_model_path: str | None = None
-    medusa_path: str | None = None
-    """A directory with Medusa heads for the model in `model_path`."""
-
-    max_loaded_adapters: int = 0
-    max_lora_rank: int = 64
+    window_groups: bool = False
+    """Sliding-window layers get cache groups of their own, which only a caller that knows of groups can fill."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings(Settings):
     shard_address: str = ""
     """The gRPC target of rank 0, which names the others."""
-    model_id: str = ""
-    model_sha: str | None = None
-    model_pipeline_tag: str | None = None
-    tokenizer_config_path: str | None = None
-
-    hostname: str = "0.0.0.0"
-    port: int = 3000
-    api_key: str | None = field(default=None, repr=False)
-    cors_allow_origin: list[str] = field(default_factory=list)
-    """Empty allows any origin."""
-    compute_type: str | None = None
-    vertex_predict_route: str | None = None
-    vertex_health_route: str | None = None
-
-    max_concurrent_requests: int = 128
-    max_input_tokens: int | None = None
-    max_total_tokens: int | None = None
-    max_best_of: int = 16
-    """Limits `n` as well."""
-    max_stop_sequences: int = 16
-    max_top_n_tokens: int = 20
-    max_client_batch_size: int = 32
-    allowed_max_new_tokens: int | None = None
-    """A cap on `max_new_tokens` for the transformers-bloom-inference routes."""
-    payload_limit: int = 2_000_000
-    max_json_depth: int = 64
-    max_grammar_bytes: int = 262_144
-    client_timeout: float = 60.0
-    """Seconds that a client may take to send a request, or go without reading its stream."""
-    validation_workers: int = 2
-    disable_grammar_support: bool = False
-    watermark_gamma: float = 0.5
-    watermark_delta: float = 2.0
-
-    prefix_caching: bool = True
-    steps_in_flight: int | None = None
-    """By default, what suits the device."""
-    step_timeout: float = 300.0
-    """Seconds after which a step counts as hung."""
-
-    allowed_image_hosts: list[str] = field(default_factory=list)
-    max_image_fetch_size: int = 20_000_000
-    max_image_pixels: int = 50_000_000
-
-    lora_adapters: dict[str, str] = field(default_factory=dict)
-    """Names and local directories."""
-    lora_adapter_dir: str | None = None
-    allow_hub_adapters: bool = False
-
-    otlp_endpoint: str | None = None
-    otlp_service_name: str = "text-generation-inference.router"

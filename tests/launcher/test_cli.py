@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from shardline_launcher.config import flags
+from shardline_common import flags, settings
 from shardline_launcher.config.options import describe, show_default
 from tests.server import clean_environment
 
@@ -52,7 +52,7 @@ def test_what_cannot_be_parsed_exits_with_2(words, variables, message):
 def test_help_is_grouped_and_shows_no_secret():
     text = run("shardline", "serve", "--help", API_KEY="hunter2").stdout
 
-    assert all(f"\n{title}:\n" in text for title, _ in flags.groups())
+    assert all(f"\n{title}:\n" in text for title, _ in settings.groups())
     assert "hunter2" not in text
 
 
@@ -64,14 +64,14 @@ def test_the_launcher_and_its_download_import_no_torch():
 
 def flags_page():
     lines = [FLAGS_PAGE.read_text().partition(START_OF_TABLES)[0] + START_OF_TABLES.rstrip()]
-    for title, members in flags.groups():
+    for title, members in settings.groups():
         lines += ["", f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
         for name, flag in members.items():
             spellings = ", ".join(f"`{each}`" for each in (flags.spelling(name), flag.short) if each)
             default = "off" if flag.read is None else show_default(flag) and f"`{show_default(flag)}`"
             also = "".join(f" Also `{variable}`." for variable in flag.overriding_variables)
             lines.append(f"| {spellings} | {default} | {describe(flag)}{also} |")
-    lines += [f"| `{name}` (a variable) | | {reason} |" for name, reason in flags.INERT_VARIABLES.items()]
+    lines += [f"| `{name}` (a variable) | | {reason} |" for name, reason in settings.INERT_VARIABLES.items()]
     return "\n".join(lines) + "\n"
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from shardline_common.flags import flags_of
 from shardline_common.process.errors import LaunchError
-from shardline_common.settings import SETTINGS_VARIABLE, RouterSettings, ShardSettings
+from shardline_common.settings import SETTINGS_VARIABLE, Options, Prepared, RouterSettings, ShardSettings
 from shardline_launcher.config import host, plan
-from shardline_launcher.config.flags import Options, flags_of
 from shardline_launcher.config.options import UsageError, add_flags, read_options, settle
 
-PREPARED = plan.Prepared(model_path="/model", tokenizer_path="/model/tokenizer.json", config_digest="0")
+PREPARED = Prepared(model_path="/model", tokenizer_path="/model/tokenizer.json", config_digest="0")
 # Each flag of text-generation-launcher 3.3, with a value that it takes there; None for a switch.
 TGI_FLAGS = {
     "model-id": "owner/name", "revision": "v1", "trust-remote-code": None, "num-shard": "2", "sharded": "true",
@@ -166,9 +166,10 @@ def test_there_are_adapter_slots_whenever_adapters_are_possible(line, slots):
 
 def test_every_setting_has_a_flag_or_is_worked_out():
     wiring = {"address", "shard_address", "rank", "world_size", "local_rank", "local_world_size", "rendezvous"}
+    wiring |= {"window_groups"}
     settings = {entry.name for entry in (*fields(RouterSettings), *fields(ShardSettings))}
 
-    assert settings - flags_of(Options).keys() - {entry.name for entry in fields(plan.Prepared)} == wiring
+    assert settings - flags_of(Options).keys() - {entry.name for entry in fields(Prepared)} == wiring
 
 
 def test_flags_reach_the_process_that_needs_them():
@@ -178,6 +179,7 @@ def test_flags_reach_the_process_that_needs_them():
 
     assert (shard["max_batch_size"], shard["rope_scaling"], shard["quantize"]) == (9, "linear", None)
     assert (router["api_key"], router["max_input_tokens"], router["shard_address"]) == ("k", 7, shard["address"])
+    assert (shard["api_key"], shard["window_groups"]) == (None, True)
 
 
 def test_only_shards_on_other_nodes_listen_on_the_network():

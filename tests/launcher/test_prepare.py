@@ -8,7 +8,7 @@ import sentencepiece
 from tokenizers import Tokenizer, models
 
 from shardline_common.process.errors import LaunchError
-from shardline_launcher.config.flags import Options
+from shardline_common.settings import Options
 from shardline_launcher.prepare import checks as prepare
 
 CONFIG = {"model_type": "llama", "num_attention_heads": 4, "dtype": "bfloat16"}

@@ -1,7 +1,6 @@
 """Decoding images and cutting them into tiles. The router counts the tiles that the shard later encodes."""
 
 import io
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, Self
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from shardline_common.model_files import read_config, read_json, read_optional_json
 from shardline_common.process.errors import LaunchError
 
 FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "TIFF", "BMP", "AVIF")
@@ -53,11 +53,11 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 def read_preprocessor(model_path: str) -> dict[str, Any]:
     """Return a checkpoint's image settings, from either of the files that transformers keeps them in."""
     processor, preprocessor = Path(model_path, "processor_config.json"), Path(model_path, "preprocessor_config.json")
-    if processor.is_file() and (section := json.loads(processor.read_bytes()).get("image_processor")):
+    if section := read_optional_json(processor).get("image_processor"):
         return dict(section)
     if not preprocessor.is_file():
         raise LaunchError(f"{model_path} holds a vision model, but no preprocessor_config.json")
-    return dict(json.loads(preprocessor.read_bytes()))
+    return read_json(preprocessor)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +78,7 @@ class Tiling:
 
     @classmethod
     def from_checkpoint(cls, model_path: str) -> Self:
-        config = json.loads(Path(model_path, "config.json").read_bytes())
+        config = read_config(model_path)
         settings = read_preprocessor(model_path)
         edge = settings.get("max_image_size", {}).get("longest_edge", 364)
         size = settings.get("size", {"longest_edge": 4 * 364})

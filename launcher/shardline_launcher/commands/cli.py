@@ -13,9 +13,9 @@ from pathlib import Path
 
 from shardline_common.process import logs
 from shardline_common.process.errors import LaunchError
+from shardline_common.settings import Options
 from shardline_launcher.commands import bench
 from shardline_launcher.config import host, plan
-from shardline_launcher.config.flags import Options
 from shardline_launcher.config.options import UsageError, add_flags, read_options, settle
 from shardline_launcher.processes.supervisor import Supervisor
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from shardline_common.flags import comma_list
 from shardline_common.process.errors import LaunchError
-from shardline_launcher.config.values import comma_list
 
 # A Unix socket's path holds 103 bytes on macOS and 107 on Linux, and the names of ours take up to 24.
 _LONGEST_SOCKET_PREFIX = 78

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from shardline_common import flags, settings
+from shardline_common.flags import Flag, flags_of, spelling
 from shardline_common.process.errors import LaunchError
-from shardline_launcher.config import flags, values
-from shardline_launcher.config.flags import Flag, Options, spelling
+from shardline_common.settings import Options
 
 SECRET_VARIABLE = "SHARDLINE_GROUP_SECRET"
 # Kubernetes gives every pod NAME_PORT=tcp://... for each service in its namespace.
@@ -21,7 +22,7 @@ class UsageError(Exception):
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    for title, members in flags.groups():
+    for title, members in settings.groups():
         group = parser.add_argument_group(title)
         for name, flag in members.items():
             spellings = [*([flag.short] if flag.short else []), spelling(name)]
@@ -52,7 +53,7 @@ def argument_type(read: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def describe(flag: Flag) -> str:
-    return f"{flag.help} One of {', '.join(flag.read.choices)}." if isinstance(flag.read, values.OneOf) else flag.help
+    return f"{flag.help} One of {', '.join(flag.read.choices)}." if isinstance(flag.read, flags.OneOf) else flag.help
 
 
 def show_default(flag: Flag) -> str:
@@ -64,18 +65,18 @@ def show_default(flag: Flag) -> str:
 
 
 def _placeholder(flag: Flag) -> str:
-    if flag.read is values.boolean:
+    if flag.read is flags.boolean:
         return "true|false"
     if flag.repeatable or isinstance(flag.default, list):
         return "LIST"
-    return "VALUE" if flag.read is str or isinstance(flag.read, values.OneOf) or flag.read is values.level else "N"
+    return "VALUE" if flag.read is str or isinstance(flag.read, flags.OneOf) or flag.read is flags.level else "N"
 
 
 def read_options(arguments: argparse.Namespace, environment: Mapping[str, str]) -> tuple[Options, list[str]]:
     """Return the options, and a notice for each thing given that is not taken as it stands. The command line wins."""
     given: dict[str, Any] = {}
     notices: list[str] = []
-    for name, flag in flags.flags_of(Options).items():
+    for name, flag in flags_of(Options).items():
         if name in arguments:
             given[name] = getattr(arguments, name)
             continue
@@ -94,18 +95,18 @@ def read_options(arguments: argparse.Namespace, environment: Mapping[str, str]) 
             given["hostname"] = "127.0.0.1"
         else:
             notices.append(f"The hostname {name!r} is not an IP address; listening on all addresses.")
-    if given.get("quantize") in flags.INT8_ALIASES:
+    if given.get("quantize") in settings.INT8_ALIASES:
         notices.append(f"--quantize {given['quantize']} is served as --quantize int8.")
         given["quantize"] = "int8"
-    inert = {spelling(name): flag.help for name, flag in flags.flags_of(flags.InertFlags).items() if name in given}
-    inert |= {name: reason for name, reason in flags.INERT_VARIABLES.items() if environment.get(name)}
+    inert = {spelling(name): flag.help for name, flag in flags_of(settings.InertFlags).items() if name in given}
+    inert |= {name: reason for name, reason in settings.INERT_VARIABLES.items() if environment.get(name)}
     notices += [f"{name} has no effect. {reason}" for name, reason in inert.items()]
     return Options(**given), notices
 
 
 def _read_variable(flag: Flag, variable: str, text: str) -> Any:
     try:
-        return (flag.read or values.boolean)(text)
+        return (flag.read or flags.boolean)(text)
     except ValueError as error:
         raise UsageError(f"environment variable {variable}: {error}, got {text!r}") from None
 
@@ -123,7 +124,7 @@ def settle(options: Options, environment: Mapping[str, str], gpus: int) -> Optio
     if options.max_input_tokens and options.max_input_length:
         raise LaunchError("--max-input-length is the old name of --max-input-tokens. Give only one of them.")
     on_demand = options.lora_adapter_dir is not None or options.allow_hub_adapters
-    slots = len(options.lora_adapters) + (flags.ON_DEMAND_ADAPTER_SLOTS if on_demand else 0)
+    slots = len(options.lora_adapters) + (settings.ON_DEMAND_ADAPTER_SLOTS if on_demand else 0)
     settled = replace(
         options,
         num_shard=_count_shards(options, gpus),
@@ -134,7 +135,7 @@ def settle(options: Options, environment: Mapping[str, str], gpus: int) -> Optio
         rope_factor=options.rope_factor or (1.0 if options.rope_scaling else None),
     )
     _check_token_limits(settled)
-    if options.quantize in flags.UNIMPLEMENTED_QUANTIZATION:
+    if options.quantize in settings.UNIMPLEMENTED_QUANTIZATION:
         raise LaunchError(
             f"--quantize {options.quantize} is not implemented. "
             "Use --quantize int8, or a GPTQ, AWQ or compressed-tensors checkpoint."

@@ -2,30 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shardline_common.settings import SETTINGS_VARIABLE, RouterSettings, ShardSettings
-from shardline_launcher.config.flags import Options
+from shardline_common.flags import flags_of
+from shardline_common.settings import SETTINGS_VARIABLE, Options, Prepared, RouterSettings, ShardSettings
 
 PREPARED_FILE = "prepared.json"
-# What the nodes of a group may set differently.
-_NODE_SETTINGS = {"threads", "cuda_memory_fraction", "json_output", "log_level"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Prepared:
-    """Where the files are, once they are on disk. Fields are named as in the settings."""
-
-    model_path: str
-    tokenizer_path: str
-    config_digest: str
-    model_sha: str | None = None
-    model_pipeline_tag: str | None = None
-    draft_model_path: str | None = None
-    medusa_path: str | None = None
-    lora_adapters: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -50,7 +34,7 @@ def child_environment(options: Options, environment: Mapping[str, str]) -> dict[
 
 
 def prepare_command(options: Options, directory: Path, on_cpu: bool) -> Command:
-    task = {"options": asdict(options) | {"api_key": None}, "directory": str(directory), "on_cpu": on_cpu}
+    task = {"options": _without_secrets(options), "directory": str(directory), "on_cpu": on_cpu}
     return Command("download", "shardline_launcher.prepare.checks", {SETTINGS_VARIABLE: json.dumps(task)})
 
 
@@ -61,7 +45,7 @@ def shard_commands(options: Options, prepared: Prepared, directory: Path, rendez
     for local_rank in range(local_world_size):
         rank = options.node_rank * local_world_size + local_rank
         settings = ShardSettings(
-            **_values_for(ShardSettings, options, prepared),
+            **_settings(_without_secrets(options), prepared),
             # Only shards that the router reaches over the network listen on it.
             address=_socket(directory, rank) if options.node_rank == 0 else _any_port(options.master_addr),
             rank=rank,
@@ -69,27 +53,35 @@ def shard_commands(options: Options, prepared: Prepared, directory: Path, rendez
             local_rank=local_rank,
             local_world_size=local_world_size,
             rendezvous=rendezvous,
+            window_groups=True,
         )
         commands.append(Command(f"shard {rank}", "shardline_shard", settings.to_environment()))
     return commands
 
 
+def router_settings(options: Options, prepared: Prepared, directory: Path) -> RouterSettings:
+    return RouterSettings(**_settings(asdict(options), prepared), shard_address=_socket(directory, 0))
+
+
 def router_command(options: Options, prepared: Prepared, directory: Path) -> Command:
-    settings = RouterSettings(**_values_for(RouterSettings, options, prepared), shard_address=_socket(directory, 0))
-    return Command("router", "shardline_router", settings.to_environment())
+    return Command("router", "shardline_router", router_settings(options, prepared, directory).to_environment())
 
 
 def group_terms(options: Options, prepared: Prepared) -> dict[str, Any]:
     """What all nodes must agree on for their shards to be parts of one model."""
-    names = ({entry.name for entry in fields(ShardSettings)} - _NODE_SETTINGS) | {"nnodes", "num_shard"}
-    terms = {name: value for name, value in asdict(options).items() if name in names}
+    terms = {name: getattr(options, name) for name, flag in flags_of(Options).items() if flag.agreed}
     return terms | {"model_config": prepared.config_digest, "model_revision": prepared.model_sha}
 
 
-def _values_for(settings: type, options: Options, prepared: Prepared) -> dict[str, Any]:
-    # A quantized checkpoint describes itself, so the shard is told only what to do on load.
-    known = asdict(options) | asdict(prepared) | {"quantize": "int8" if options.quantize == "int8" else None}
-    return {entry.name: known[entry.name] for entry in fields(settings) if entry.name in known}
+def _without_secrets(options: Options) -> dict[str, Any]:
+    return {name: getattr(options, name) for name, flag in flags_of(Options).items() if not flag.secret}
+
+
+def _settings(flags: dict[str, Any], prepared: Prepared) -> dict[str, Any]:
+    settings = flags | asdict(prepared)
+    if settings["quantize"] != "int8":
+        settings["quantize"] = None  # A quantized checkpoint describes itself; only int8 asks for work on load.
+    return settings
 
 
 def _socket(directory: Path, rank: int) -> str:

@@ -12,12 +12,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from shardline_common.model_files import text_config
 from shardline_common.process import lifeline, logs
 from shardline_common.process.errors import LaunchError
 from shardline_common.process.memory import available_memory
-from shardline_common.settings import SETTINGS_VARIABLE
-from shardline_launcher.config.flags import QUANTIZED_CHECKPOINTS, Options
-from shardline_launcher.config.plan import PREPARED_FILE, Prepared
+from shardline_common.settings import QUANTIZED_CHECKPOINTS, SETTINGS_VARIABLE, Options, Prepared
+from shardline_launcher.config.plan import PREPARED_FILE
 from shardline_launcher.prepare.download import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -87,14 +87,14 @@ def _find_base_model(named: Repository, options: Options) -> tuple[Repository, R
 def _check_model(model: Repository, config: dict[str, Any], options: Options) -> None:
     if "model_type" not in config:
         raise LaunchError(f"{model.name} is not supported: its config.json has no model_type.")
-    text = config.get("text_config") or config
+    text = text_config(config)
     heads = next((text[key] for key in _HEAD_COUNT_KEYS if isinstance(text.get(key), int)), None)
     if heads is not None and options.num_shard is not None and options.num_shard > heads:
         raise LaunchError(
             f"{model.name} has {heads} attention heads, so it cannot be split into {options.num_shard} shards. "
             f"Use --num-shard {heads} or fewer."
         )
-    quantized = "quantization_config" in config or "quantization_config" in text
+    quantized = "quantization_config" in text
     if options.quantize in QUANTIZED_CHECKPOINTS and not quantized:
         raise LaunchError(
             f"--quantize {options.quantize} needs a checkpoint that is already quantized, and the config.json of "

@@ -1,7 +1,6 @@
 """Checkpoints on disk: a local directory as it is, or the files of a Hub repository that serving needs."""
 
 import glob
-import json
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Any, Self
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
+from shardline_common.model_files import read_json
 from shardline_common.process.errors import LaunchError
 
 logger = logging.getLogger(__name__)
@@ -74,13 +74,7 @@ class Repository:
         return cls(name, path.absolute(), files, revision, info.sha, info.pipeline_tag, online=True)
 
     def read_json(self, file: str) -> dict[str, Any]:
-        try:
-            content = json.loads((self.path / file).read_bytes())
-        except (OSError, ValueError) as error:
-            raise LaunchError(f"Cannot read {file} of {self.name}: {error}") from None
-        if not isinstance(content, dict):
-            raise LaunchError(f"{file} of {self.name} is not a JSON object.")
-        return content
+        return read_json(self.path / file)
 
     def fetch_weights(self, formats: Collection[str]) -> list[Path]:
         """Download the weights in the first of `formats` that the repository has, and return their files."""

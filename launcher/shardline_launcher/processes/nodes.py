@@ -16,8 +16,8 @@ from typing import Any
 
 import psutil
 
+from shardline_common.settings import Options
 from shardline_launcher.config import host
-from shardline_launcher.config.flags import Options
 from shardline_launcher.processes.events import Events, Failed, Received
 
 logger = logging.getLogger(__name__)

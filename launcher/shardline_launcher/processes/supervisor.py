@@ -11,8 +11,8 @@ from queue import Empty
 from typing import Any
 
 from shardline_common.process.errors import LaunchError
+from shardline_common.settings import Options, Prepared
 from shardline_launcher.config import host, plan
-from shardline_launcher.config.flags import Options
 from shardline_launcher.config.options import SECRET_VARIABLE
 from shardline_launcher.processes.children import Children, describe_exit
 from shardline_launcher.processes.events import Event, Events, Exited, Failed, Ready, Received, Signalled
@@ -51,7 +51,7 @@ class Supervisor:
         for number in (*STOP_SIGNALS, *([signal.SIGCHLD] if os.getpid() == 1 else [])):
             signal.signal(number, lambda number, _: self._events.put(Signalled(number)))
 
-    def download(self) -> plan.Prepared:
+    def download(self) -> Prepared:
         try:
             return self._prepare()
         except _Stopped:
@@ -77,12 +77,12 @@ class Supervisor:
         if self._leaving_node is not None and not self._signalled:
             raise LaunchError(f"Node {self._leaving_node} was stopped, and the group cannot serve without it.")
 
-    def _prepare(self) -> plan.Prepared:
+    def _prepare(self) -> Prepared:
         self._children.start(plan.prepare_command(self._options, self._directory, self._on_cpu))
         self._wait(lambda: "download" in self._exited)
-        return plan.Prepared(**json.loads((self._directory / plan.PREPARED_FILE).read_text()))
+        return Prepared(**json.loads((self._directory / plan.PREPARED_FILE).read_text()))
 
-    def _load(self, prepared: plan.Prepared) -> None:
+    def _load(self, prepared: Prepared) -> None:
         options = self._options
         rendezvous = self._meet(prepared) if options.nnodes > 1 else f"file://{self._directory}/rendezvous"
         commands = plan.shard_commands(options, prepared, self._directory, rendezvous)
@@ -93,7 +93,7 @@ class Supervisor:
             self._children.start(command)
         self._wait(lambda: len(self._ready) == len(commands), "the model to load")
 
-    def _meet(self, prepared: plan.Prepared) -> str:
+    def _meet(self, prepared: Prepared) -> str:
         """Wait until every node has its files, so that no download counts against torch's time limit."""
         options = self._options
         terms = plan.group_terms(options, prepared)

@@ -1,10 +1,10 @@
 """The sampling defaults of a checkpoint, which TGI ignores but LightLLM and transformers-bloom-inference honour."""
 
-import json
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shardline_common.model_files import read_optional_json
 from shardline_router.http.body import Body
 
 SAMPLING_FIELDS = (
@@ -29,6 +29,5 @@ def with_model_defaults(body: BodyT, model_path: str) -> BodyT:
 
 @cache
 def _read(model_path: str) -> dict[str, Any]:
-    path = Path(model_path, "generation_config.json")
-    config = json.loads(path.read_bytes()) if path.is_file() else {}
+    config = read_optional_json(Path(model_path, "generation_config.json"))
     return {name: config[name] for name in SAMPLING_FIELDS if isinstance(config.get(name), int | float)}

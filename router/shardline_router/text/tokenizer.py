@@ -1,11 +1,11 @@
 """Text to token ids and back, without transformers, which would bring torch with it."""
 
-import json
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any
 
+from shardline_common.model_files import read_optional_json, text_config
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import RouterSettings
 from shardline_common.vocabulary import Vocabulary
@@ -26,10 +26,9 @@ class Tokenizer:
 
         directory = Path(settings.model_path)
         config_path = Path(settings.tokenizer_config_path or directory / "tokenizer_config.json")
-        self.config = _read_json(directory / "special_tokens_map.json") | _read_json(config_path)
-        model = _read_json(directory / "config.json")
-        model = (model.get("text_config") or {}) | {key: value for key, value in model.items() if value is not None}
-        generation = _read_json(directory / "generation_config.json")
+        self.config = read_optional_json(directory / "special_tokens_map.json") | read_optional_json(config_path)
+        model = text_config(read_optional_json(directory / "config.json"))
+        generation = read_optional_json(directory / "generation_config.json")
 
         self.bos_token = self._named_token("bos", model)
         self.eos_token = self._named_token("eos", model)
@@ -110,12 +109,3 @@ def _check_unicode(text: str) -> None:
 
 def _content(token: dict[str, str] | str | None) -> str | None:
     return token.get("content") if isinstance(token, dict) else token
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except FileNotFoundError:
-        return {}
-    except (OSError, TypeError, ValueError) as error:
-        raise LaunchError(f"Cannot read {path}: {error}") from error

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardline_common.model_files import Config
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
-from shardline_shard.weights.checkpoint import Config
 
 logger = logging.getLogger(__name__)
 

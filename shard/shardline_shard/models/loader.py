@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from shardline_common.model_files import Config
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard.layers.attention import NO_ROTATION, Attention
@@ -14,7 +15,7 @@ from shardline_shard.layers.linear import Linear, Mlp, Part
 from shardline_shard.layers.vocabulary import Vocabulary
 from shardline_shard.ops.interface import Activation, Heads, Norm, Ops, Rotation, Scores, Weight
 from shardline_shard.parallel import Group, split_heads, split_range
-from shardline_shard.weights.checkpoint import Checkpoint, Config
+from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.formats import WeightFormat, concatenate
 
 ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu"]] = {

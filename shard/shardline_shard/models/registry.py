@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from shardline_common.model_files import Config, read_json
 from shardline_common.settings import ShardSettings
 from shardline_shard.models.families.llama import Llama
 from shardline_shard.models.interface import Model
 from shardline_shard.models.loader import Loader
 from shardline_shard.ops.interface import Ops
 from shardline_shard.parallel import Group
-from shardline_shard.weights.checkpoint import Checkpoint, Config, read_json
+from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.formats import weight_format
 from shardline_shard.weights.wrappers import unwrap
 

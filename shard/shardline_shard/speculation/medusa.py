@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from shardline_common.model_files import read_json
 from shardline_common.process.errors import LaunchError
 from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.models.interface import Model
@@ -19,7 +20,7 @@ from shardline_shard.parallel import Group
 from shardline_shard.sampling.logprobs import PROMPT_SLICE_ROWS
 from shardline_shard.speculation.draft import guess
 from shardline_shard.speculation.interface import AcceptanceRate
-from shardline_shard.weights.checkpoint import read_json, reading
+from shardline_shard.weights.checkpoint import reading
 
 
 @dataclass(frozen=True, slots=True)

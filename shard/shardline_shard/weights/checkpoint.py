@@ -1,50 +1,18 @@
 """A checkpoint's config and tensors."""
 
-import json
 import pickle
 import zipfile
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from shardline_common.model_files import Config, read_config, weight_files
 from shardline_common.process.errors import LaunchError
-
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-
-
-class Config(dict[str, Any]):
-    """The contents of a config.json."""
-
-    def __missing__(self, key: str) -> Any:
-        raise LaunchError(f"The model's config.json has no `{key}`.")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        contents = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise LaunchError(f"Cannot read {path}: {error}") from error
-    if not isinstance(contents, dict):
-        raise LaunchError(f"{path} does not hold a JSON object.")
-    return contents
-
-
-def weight_files(directory: Path) -> list[Path]:
-    """Return the files of one complete set of weights, preferring safetensors."""
-    for name in WEIGHT_FILES:
-        if (directory / name).is_file():
-            return [directory / name]
-        if (index := directory / f"{name}.index.json").is_file():
-            return [directory / file for file in sorted(set(read_json(index).get("weight_map", {}).values()))]
-    if others := sorted(directory.glob("*.safetensors")):
-        return others
-    raise LaunchError(f"{directory} has no weights: neither {' nor '.join(WEIGHT_FILES)}, whole or in shards.")
 
 
 @contextmanager
@@ -64,7 +32,7 @@ class Checkpoint:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.config = Config(read_json(self.path / "config.json"))
+        self.config: Config = read_config(self.path)
         # A file and the name in it, or a view of a mapped pickle.
         self._sources: MutableMapping[str, tuple[Path, str] | Tensor] = {}
         self._shapes: MutableMapping[str, tuple[int, ...]] = {}

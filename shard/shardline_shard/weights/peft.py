@@ -1,6 +1,5 @@
 """Reading a LoRA adapter in PEFT's layout. Everything that cannot be served exactly raises ValueError."""
 
-import json
 import math
 import pickle
 from collections.abc import Mapping
@@ -12,6 +11,8 @@ import regex
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+
+from shardline_common.model_files import UnreadableFile, read_json
 
 UNSUPPORTED = (
     "alora_invocation_tokens",
@@ -60,11 +61,11 @@ def read_adapter(directory: Path) -> dict[str, Update]:
 
 def _read_config(file: Path) -> dict[str, Any]:
     try:
-        config = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise ValueError(f"{file.name} cannot be read: {getattr(error, 'strerror', error)}") from error
-    if not isinstance(config, dict):
-        raise ValueError(f"{file.name} does not hold a JSON object")
+        config = read_json(file)
+    except UnreadableFile as error:
+        raise ValueError(
+            f"{file.name} cannot be read: {error.reason}"
+        ) from error  # Clients see this, so it has no path.
     if config.get("peft_type", "LORA") != "LORA":
         raise ValueError(f"its peft_type is {config['peft_type']}, and only LORA is supported")
     for feature in UNSUPPORTED:

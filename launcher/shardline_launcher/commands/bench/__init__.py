@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from shardline_common.flags import comma_list, natural, positive, positive_number
 from shardline_launcher.config.options import argument_type
-from shardline_launcher.config.values import comma_list, natural, positive, positive_number
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

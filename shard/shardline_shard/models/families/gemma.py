@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from shardline_common.model_files import Config
 from shardline_common.process.errors import LaunchError
 from shardline_shard.layers.positions import rope_parameters, rotary_table
 from shardline_shard.models.decoder import Block, Decoder
 from shardline_shard.models.families.llama import Llama
 from shardline_shard.models.loader import Loader
 from shardline_shard.ops.interface import Norm, Rotation, Scores
-from shardline_shard.weights.checkpoint import Config
 
 
 class Gemma2(Llama):

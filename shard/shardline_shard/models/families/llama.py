@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from shardline_common.model_files import Config
 from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.linear import FeedForward, Part
 from shardline_shard.layers.positions import context_length, rope_parameters, rotary_table
 from shardline_shard.models.decoder import Block, Decoder, Input
 from shardline_shard.models.loader import Loader, activation
 from shardline_shard.ops.interface import Norm, Rotation, Scores
-from shardline_shard.weights.checkpoint import Config
 
 
 class Llama:

@@ -1,9 +1,9 @@
 """Phi-3 and Phi-4: Llama with fused projections."""
 
+from shardline_common.model_files import Config
 from shardline_shard.layers.linear import FeedForward, Part
 from shardline_shard.models.families.llama import Llama
 from shardline_shard.models.loader import activation
-from shardline_shard.weights.checkpoint import Config
 
 
 class Phi3(Llama):

@@ -1,10 +1,50 @@
-"""Readers for the values of flags and environment variables. Each raises ValueError with what it expected."""
+"""How a flag is declared, and the readers of its value. Each reader raises ValueError with what it expected."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from shardline_common.process.logs import LEVELS
+
+
+@dataclass(frozen=True)
+class Flag:
+    default: Any
+    help: str
+    read: Callable[[str], Any] | None
+    """None for a switch, which takes no value on the command line."""
+    short: str | None = None
+    overriding_variables: tuple[str, ...] = ()
+    """A platform's names for it, which win over the variable of the flag's own name."""
+    own_variable: bool = True
+    repeatable: bool = False
+    secret: bool = False
+    """Only the router is told, and no message shows it."""
+    agreed: bool = False
+    """Shards depend on it, so all nodes of a group must give it the same value."""
+
+    def variables(self, name: str) -> tuple[str, ...]:
+        """The environment variables to look at, in order."""
+        return (*self.overriding_variables, name.upper()) if self.own_variable else ()
+
+
+def flag(default: Any, read: Callable[[str], Any] | None, help: str, **details: Any) -> Any:
+    declared = Flag(default, help, read, **details)
+    return field(default_factory=lambda: copy(default), repr=not declared.secret, metadata={"flag": declared})
+
+
+def switch(help: str, **details: Any) -> Any:
+    return flag(False, None, help, **details)
+
+
+def spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flags_of(group: type) -> dict[str, Flag]:
+    return {entry.name: entry.metadata["flag"] for entry in fields(group) if "flag" in entry.metadata}
 
 
 def integer(least: int, most: int | None = None) -> Callable[[str], int]:
