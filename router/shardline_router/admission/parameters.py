@@ -6,19 +6,20 @@ from collections.abc import Iterable
 
 from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.errors import InvalidRequest, Phrase
 from shardline_router.core.limits import Limits
 from shardline_router.core.request import Request, Sampling
 
 # The protocol has 32-bit floats, in which zero means "off". Beyond these bounds a larger or smaller value changes no
 # choice, so they stand in for all that would round to zero or overflow a logit.
 _TINY, _HUGE = 1e-30, 1e30
+LONGEST_SALT = 1024
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, so the seeds of a request's choices all differ
 
 
 def _require(holds: bool, param: str, rule: str) -> None:
     if not holds:
-        raise InvalidRequest(f"`{param}` {rule}", param)
+        raise InvalidRequest(Phrase("{" + param + "} {}", rule), param)
 
 
 def check_parameters(request: Request, settings: RouterSettings, limits: Limits) -> None:
@@ -37,12 +38,16 @@ def check_parameters(request: Request, settings: RouterSettings, limits: Limits)
     _require(request.min_new_tokens >= 0, "min_new_tokens", "must not be negative")
     _require(request.max_time is None or request.max_time > 0, "max_time", "must be strictly positive")
 
+    _require(abs(request.priority) < 2**63, "priority", "must fit a signed integer of 64 bits")
+    if (salt := request.cache_salt) is not None:
+        _require(0 < len(salt) <= LONGEST_SALT, "cache_salt", f"must have 1 to {LONGEST_SALT} characters")
+
     most, stops = settings.max_stop_sequences, len(request.stop) + len(request.stop_token_ids)
     _require(stops <= most, "stop", f"supports up to {most} stop sequences. Given: {stops}")
     most = settings.max_top_n_tokens
     for count in (request.top_n_tokens, request.prompt_top_n_tokens):
         _require(0 <= count <= most, "top_n_tokens", f"must be >= 0 and <= {most}. Given: {count}")
-    _require(len(request.prompt) > 0, "inputs", "cannot be empty")
+    _require(len(request.prompt) > 0, "prompt", "cannot be empty")
     if request.truncate is not None:
         most = limits.max_input_tokens
         rule = f"must be strictly positive and less than {most}. Given: {request.truncate}"
@@ -65,10 +70,11 @@ def check_token_ids(request: Request, vocab_size: int) -> None:
     """The lists may be long, so this belongs off the event loop."""
     lists: list[tuple[str, Iterable[int]]] = [
         ("prompt", () if isinstance(request.prompt, str) else request.prompt),
-        ("response", request.continuation),
+        ("continuation", request.continuation),
         ("logit_bias", request.sampling.logit_bias),
         ("allowed_token_ids", request.allowed_token_ids),
-        ("eos_token_id", request.eos_token_ids),
+        ("eos_token_ids", request.eos_token_ids),
+        ("extra_eos_token_ids", request.extra_eos_token_ids),
         *(("stop", run) for run in request.stop_token_ids),
     ]
     for param, token_ids in lists:

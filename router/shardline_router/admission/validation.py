@@ -1,5 +1,6 @@
 """A request to the message that admits it: checked, tokenized and within the limits, off the event loop."""
 
+import hashlib
 from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.parameters import check_parameters, check_token_ids, to_sampling
-from shardline_router.core.errors import InvalidRequest, PromptTooLong
+from shardline_router.core.errors import InvalidRequest, Phrase, PromptTooLong
 from shardline_router.core.limits import Limits
 from shardline_router.core.request import Prompt, Request
 from shardline_router.core.workers import Workers
@@ -40,6 +41,10 @@ class Validated:
 
     def use_adapter(self, slot: int, digest: bytes) -> None:
         self.admit.adapter_slot = slot
+        self.salt(digest)
+
+    def salt(self, digest: bytes) -> None:
+        """Keep the whole prompt apart from those without this digest."""
         self.salts[0] = digest + self.salts.get(0, b"")
 
 
@@ -71,6 +76,10 @@ class Validator:
             for image, digest in zip(prepared.images, prepared.digests, strict=True):
                 validated.admit.images.add(data=image.data, start=image.start - cut, length=image.length)
                 validated.salts[image.start - cut] = digest
+        if request.cache_salt is not None:
+            # Personalised, so that no choice of salt gives the digest of an adapter or an image.
+            salt = request.cache_salt.encode(errors="surrogatepass")
+            validated.salt(hashlib.blake2s(salt, person=b"tenant").digest())
         if request.grammar is not None:
             unenforced = await self.grammars.check(validated.admit.constraint.grammar)
             validated = replace(validated, prompt=replace(validated.prompt, unenforced=unenforced))
@@ -105,11 +114,7 @@ class Validator:
         admit.scoring.top_n_tokens = request.top_n_tokens
         admit.scoring.raw = request.raw_logprobs
 
-        own_eos = [token_id for token_id in self.tokenizer.eos_token_ids if token_id < info.vocab_size]
-        admit.limits.eos_token_ids.extend(dict.fromkeys(request.eos_token_ids or own_eos))
-        admit.limits.max_new_tokens = max_new_tokens
-        admit.limits.min_new_tokens = request.min_new_tokens
-        admit.limits.ignore_eos = request.ignore_eos
+        admit.limits.CopyFrom(self._limits(request, max_new_tokens))
         admit.constraint.allowed_token_ids.extend(sorted(set(request.allowed_token_ids)))
         if request.grammar is not None:
             admit.constraint.grammar = to_llguidance(request.grammar, self.settings.max_grammar_bytes)
@@ -120,6 +125,16 @@ class Validator:
         prompt = Prompt(prompt_ids, max_new_tokens, clamped, ())
         return Validated(request, prompt, admit, array("I", admit.token_ids), {})
 
+    def _limits(self, request: Request, max_new_tokens: int) -> pb.Limits:
+        own_eos = [token_id for token_id in self.tokenizer.eos_token_ids if token_id < self.info.vocab_size]
+        eos, extra = request.eos_token_ids or own_eos, request.extra_eos_token_ids
+        return pb.Limits(
+            max_new_tokens=max_new_tokens,
+            min_new_tokens=request.min_new_tokens,
+            eos_token_ids=dict.fromkeys(extra if extra and request.ignore_eos else [*eos, *extra]),
+            ignore_eos=request.ignore_eos and not extra,
+        )
+
     def _tokenize(self, request: Request) -> Sequence[int]:
         if not isinstance(request.prompt, str):
             return request.prompt[-request.truncate :] if request.truncate else request.prompt
@@ -127,10 +142,11 @@ class Validator:
             self._refuse_huge(request.prompt)
         token_ids = self.tokenizer.encode(request.prompt, request.add_special_tokens, request.truncate)
         if not token_ids:
-            raise InvalidRequest("`inputs` cannot be empty", "inputs")
+            raise InvalidRequest(Phrase("{prompt} cannot be empty"), "prompt")
         if (largest := max(token_ids)) >= self.info.vocab_size:
             text = self.tokenizer.token_text(largest)
-            raise InvalidRequest(f"`inputs` has the token {text!r}, which the model has no embedding for", "inputs")
+            rule = "{prompt} has the token {!r}, which the model has no embedding for"
+            raise InvalidRequest(Phrase(rule, text), "prompt")
         return token_ids
 
     def _refuse_huge(self, text: str) -> None:
@@ -140,7 +156,7 @@ class Validator:
         while 4 * length < len(text):
             count = len(self.tokenizer.encode(text[:length], add_special_tokens=False)) - CUT_MARGIN_TOKENS
             if count > most:
-                raise PromptTooLong(f"`inputs` must have less than {most} tokens. Given: more than {count}", "inputs")
+                raise _too_long(most, f"more than {count}")
             length *= 2
 
     def _fit(self, request: Request, length: int) -> int:
@@ -149,19 +165,16 @@ class Validator:
         room = max(limits.max_total_tokens - length, 0)
         asked = room if request.max_new_tokens is None else request.max_new_tokens
         if length + min(asked, CHECKED_NEW_TOKENS) > limits.max_total_tokens:
-            raise PromptTooLong(
-                f"`inputs` tokens + `max_new_tokens` must be <= {limits.max_total_tokens}. "
-                f"Given: {length} `inputs` tokens and {asked} `max_new_tokens`",
-                "inputs",
-            )
+            rule = "{prompt} tokens + {max_new_tokens} must be <= {}. Given: {} {prompt} tokens and {} {max_new_tokens}"
+            raise PromptTooLong(Phrase(rule, limits.max_total_tokens, length, asked), "prompt")
         if length > limits.max_input_tokens:
-            raise PromptTooLong(
-                f"`inputs` must have less than {limits.max_input_tokens} tokens. Given: {length}", "inputs"
-            )
+            raise _too_long(limits.max_input_tokens, length)
         applied = min(asked, room)
         if request.min_new_tokens > applied:
-            raise InvalidRequest(
-                f"`min_new_tokens` must be <= `max_new_tokens`, which is {applied}. Given: {request.min_new_tokens}",
-                "min_new_tokens",
-            )
+            rule = "{min_new_tokens} must be <= {max_new_tokens}, which is {}. Given: {}"
+            raise InvalidRequest(Phrase(rule, applied, request.min_new_tokens), "min_new_tokens")
         return applied
+
+
+def _too_long(most: int, given: int | str) -> PromptTooLong:
+    return PromptTooLong(Phrase("{prompt} must have less than {} tokens. Given: {}", most, given), "prompt")

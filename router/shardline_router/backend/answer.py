@@ -20,7 +20,7 @@ _REASONS = {pb.FINISH_REASON_LENGTH: FinishReason.LENGTH, pb.FINISH_REASON_EOS_T
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CallContext:
-    """What the choices of one call share. Times are on the monotonic clock."""
+    """What the answers of one call share. Times are on the monotonic clock."""
 
     tokenizer: Tokenizer
     metrics: RequestMetrics

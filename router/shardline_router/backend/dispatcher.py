@@ -27,7 +27,7 @@ class Dispatcher:
         self._metrics = metrics
         self._tracer = tracer
         self._step_timeout = step_timeout
-        self._choices: dict[Sequence, AnswerWriter] = {}
+        self._writers: dict[Sequence, AnswerWriter] = {}
         self._wake = asyncio.Event()
         self._busy_since = 0.0  # when the shards could begin the oldest step in flight
         self._after_step: deque[tuple[int, Callable[[], None]]] = deque()
@@ -35,17 +35,17 @@ class Dispatcher:
         self.failure: str | None = None
         """Why the loop has ended, unless it was asked to."""
 
-    def add(self, choices: Iterable[AnswerWriter]) -> None:
-        for choice in choices:
-            self._choices[choice.sequence] = choice
-            self._scheduler.add(choice.sequence)
+    def add(self, writers: Iterable[AnswerWriter]) -> None:
+        for writer in writers:
+            self._writers[writer.sequence] = writer
+            self._scheduler.add(writer.sequence)
         self._wake.set()
 
-    def remove(self, choices: Iterable[AnswerWriter]) -> None:
+    def remove(self, writers: Iterable[AnswerWriter]) -> None:
         """Cancel those that have not ended yet."""
-        for choice in choices:
-            if self._choices.pop(choice.sequence, None):
-                self._scheduler.remove(choice.sequence)
+        for writer in writers:
+            if self._writers.pop(writer.sequence, None):
+                self._scheduler.remove(writer.sequence)
                 self._wake.set()
 
     def after_releases(self, callback: Callable[[], None]) -> None:
@@ -98,27 +98,27 @@ class Dispatcher:
             if len(self._scheduler.in_flight) == 1:
                 self._busy_since = now
             for sequence in step.admitted:
-                self._choices[sequence].start(now)
+                self._writers[sequence].start(now)
             self._metrics.steps.observe_plan(step, now - started)
         return step
 
     def _take(self, reply: pb.StepResponse) -> None:
-        scheduler, choices = self._scheduler, self._choices
+        scheduler, writers = self._scheduler, self._writers
         now = monotonic()
         step = scheduler.in_flight[0]
         seconds, self._busy_since = now - self._busy_since, now
         if self._tracer and step.rows:
-            self._tracer.record_step(step, seconds, (choices[each].context.span for each in step.rows if each.id))
+            self._tracer.record_step(step, seconds, (writers[each].context.span for each in step.rows if each.id))
         generations = scheduler.confirm(reply)
         confirmed = monotonic()
         tokens = 0
         for sequence, generation in generations:
-            choice = choices[sequence]
-            before = choice.generated_tokens
-            if choice.advance(generation, now):
-                del choices[sequence]
+            writer = writers[sequence]
+            before = writer.generated_tokens
+            if writer.advance(generation, now):
+                del writers[sequence]
                 scheduler.remove(sequence)
-            tokens += choice.generated_tokens - before
+            tokens += writer.generated_tokens - before
         if step.rows:
             self._metrics.requests.tokens.inc(tokens)
             self._metrics.steps.observe_reply(
@@ -143,9 +143,9 @@ class Dispatcher:
         self.failure = cause
         for step in self._scheduler.in_flight:
             self._metrics.steps.observe_loss(step)
-        choices = list(self._choices.values())
-        self.remove(choices)
-        for choice in choices:
-            choice.context.fail(GenerationFailed(cause))
+        writers = list(self._writers.values())
+        self.remove(writers)
+        for writer in writers:
+            writer.context.fail(GenerationFailed(cause))
         while self._after_step:
             self._after_step.popleft()[1]()

@@ -13,21 +13,12 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from shardline_router.core.errors import RequestError
+from shardline_router.core.errors import TemplateError as TemplateError
 
 Message = dict[str, Any]
 
 # Appended to a message that is to be continued, to find its end in whatever the template makes of it.
 _END_MARK = "SHARDLINE_END_OF_MESSAGE"
-
-
-class TemplateError(RequestError):
-    """The template is missing, does not compile, or refuses the conversation."""
-
-    status = 422
-    error_type = "template_error"
-    prefix = "Template error: "
-    metric_label = "template"
 
 
 class ChatTemplate:

@@ -1,40 +1,51 @@
-"""The ways a request can fail, with TGI's statuses, types and wording. Other dialects translate them."""
+"""The ways a request can fail. Statuses, types and the names of parameters are each dialect's own."""
 
-from typing import ClassVar
+from collections.abc import Mapping
+from string import Formatter
+
+
+class Phrase:
+    """A message that names fields of `Request`, which each dialect calls something else.
+
+    In the template, `{prompt}` stands for a field's name and `{}` for the next of the values.
+    """
+
+    def __init__(self, template: str, *values: object) -> None:
+        self._template = template
+        self._values = values
+
+    def spell(self, names: Mapping[str, str]) -> str:
+        """A field that `names` does not list keeps its own name."""
+        fields = (field for _, field, _, _ in Formatter().parse(self._template) if field)
+        return self._template.format(*self._values, **{field: f"`{names.get(field, field)}`" for field in fields})
 
 
 class RequestError(Exception):
-    """`str(error)` is the whole message as TGI words it; `detail` is the cause alone."""
-
-    status: ClassVar[int]
-    error_type: ClassVar[str]
-    prefix: ClassVar[str] = ""
-    metric_label: ClassVar[str]
-    """The `err` label of `tgi_request_failure`."""
-
-    def __init__(self, detail: str, param: str | None = None) -> None:
-        super().__init__(self.prefix + detail)
-        self.detail = detail
+    def __init__(self, detail: str | Phrase, param: str | None = None) -> None:
+        self._phrase = Phrase("{}", detail) if isinstance(detail, str) else detail
+        self.detail = self.spell({})
+        """The cause, with the fields of `Request` under their own names."""
         self.param = param
-        """The parameter at fault, if there is one."""
+        """The field at fault, if there is one."""
+        super().__init__(self.detail)
+
+    def spell(self, names: Mapping[str, str]) -> str:
+        return self._phrase.spell(names)
 
 
 class InvalidRequest(RequestError):
-    status = 422
-    error_type = "validation"
-    prefix = "Input validation error: "
-    metric_label = "validation"
+    """Sending it again would fail again."""
 
 
 class PromptTooLong(InvalidRequest):
     """The prompt, alone or with `max_new_tokens`, does not fit the context."""
 
 
-class Overloaded(RequestError):
-    status = 429
-    error_type = "overloaded"
-    metric_label = "overloaded"
+class TemplateError(RequestError):
+    """The chat template is missing, does not compile, or refuses the conversation."""
 
+
+class Overloaded(RequestError):
     def __init__(self, detail: str = "Model is overloaded") -> None:
         super().__init__(detail)
 
@@ -42,21 +53,10 @@ class Overloaded(RequestError):
 class Unavailable(RequestError):
     """The server is shutting down, or has lost a shard."""
 
-    status = 503
-    error_type = "overloaded"
-    metric_label = "overloaded"
-
 
 class GenerationFailed(RequestError):
-    status = 424
-    error_type = "generation"
-    prefix = "Request failed during generation: "
-    metric_label = "generation"
+    """The request was accepted, and could not be finished."""
 
 
 class InternalError(RequestError):
     """A bug in the router."""
-
-    status = 500
-    error_type = "incomplete_generation"
-    metric_label = "incomplete"

@@ -1,10 +1,12 @@
 """The one request that every dialect is mapped onto, and what comes back for it."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
+
+from shardline_router.core.errors import RequestError
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,10 @@ class Request:
     continuation: Sequence[int] = ()
     """Tokens forced after the prompt (for an encoder-decoder model, in the decoder) and reported in `prefill`."""
     adapter_id: str | None = None
+    cache_salt: str | None = None
+    """Requests share cached prefixes only if they have the same salt."""
+    priority: int = 0
+    """Lower is admitted first and preempted last."""
 
     sampling: Sampling = field(default_factory=Sampling)
     grammar: Grammar | None = None
@@ -85,6 +91,8 @@ class Request:
     ignore_eos: bool = False
     eos_token_ids: Sequence[int] = ()
     """In place of the model's own."""
+    extra_eos_token_ids: Sequence[int] = ()
+    """End the answer as EOS does, whatever `ignore_eos` says."""
     stop: Sequence[str] = ()
     """Found anywhere in the generated text, that of special tokens included. Empty strings are dropped."""
     stop_token_ids: Sequence[Sequence[int]] = ()
@@ -109,6 +117,8 @@ class Caller:
     request_id: str = ""
     traceparent: str | None = None
     arrived: float = field(default_factory=time.monotonic)
+    status_of: Callable[[RequestError], int] | None = None
+    """Gives the HTTP status that the client gets for an error."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,10 +13,11 @@ from shardline_router.core.request import Request, Sampling
 from shardline_router.dialects.model_defaults import with_model_defaults
 from shardline_router.http.body import Body, Integer, Integers, Number, Strings, refuse_unsupported
 from shardline_router.http.call import Call
-from shardline_router.http.errors import ApiError, ErrorFormat
+from shardline_router.http.errors import NATIVE_NAMES, ApiError, ErrorFormat
 from shardline_router.http.routes import Route
 
 DEFAULT_MAX_NEW_TOKENS = 100
+NAMES = {**NATIVE_NAMES, "continuation": "response", "eos_token_ids": "eos_token_id"}
 UNSUPPORTED = {
     "num_beams": 1,
     "no_repeat_ngram_size": 0,
@@ -195,7 +196,7 @@ class Method:
         self._answer = answer
 
     def route(self, summary: str, body: type[Body], reply: type[BloomReply], generates: bool = True) -> Route:
-        errors = ErrorFormat(BloomError, self._render_error)
+        errors = ErrorFormat(BloomError, self._error_body, names=NAMES)
         path = f"/{self.name}/"
         return Route("POST", path, self._handle, summary, body=body, reply=reply, errors=errors, generates=generates)
 
@@ -206,10 +207,10 @@ class Method:
         reply |= {"method": self.name, "total_time_taken": taken, "is_encoder_decoder": call.service.is_encoder_decoder}
         return call.json(reply | {"query_id": self._take_id()})
 
-    def _render_error(self, error: ApiError) -> tuple[int, dict[str, Any]]:
+    def _error_body(self, error: ApiError) -> dict[str, Any]:
         # The original answers 500 to everything, which would page an operator for a client's typo.
         name = type(error.cause or error).__name__
-        return error.status, {"error": name, "message": error.message, "query_id": self._take_id()}
+        return {"error": name, "message": error.message, "query_id": self._take_id()}
 
     def _take_id(self) -> int:
         self.next_id += 1

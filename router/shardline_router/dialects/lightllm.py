@@ -16,7 +16,7 @@ from shardline_router.dialects.tgi.bodies import CommonParameters, new_token_lim
 from shardline_router.dialects.tgi.replies import CoarseReason, Json, answer_text, coarse_reason
 from shardline_router.http.body import Body, Integer, Number
 from shardline_router.http.call import Call
-from shardline_router.http.errors import ApiError, ErrorFormat
+from shardline_router.http.errors import ApiError, ErrorFormat, with_statuses
 from shardline_router.http.routes import Route
 from shardline_router.http.sse import event
 from shardline_router.service.stream import Stream
@@ -215,11 +215,11 @@ def _detailed_tokens(answer: Answer, prompt_tokens: int) -> list[Json]:
     ]
 
 
-def _render_error(error: ApiError) -> tuple[int, Json]:
-    return {400: 417, 422: 417, 424: 417, 429: 503}.get(error.status, error.status), {"message": error.message}
+def _error_body(error: ApiError) -> Json:
+    return {"message": error.message}
 
 
-ERRORS = ErrorFormat(LightMessage, _render_error)
+ERRORS = ErrorFormat(LightMessage, _error_body, with_statuses({422: 417, 424: 417, 429: 503}), malformed_status=417)
 
 
 def _post(path: str, handler: Callable[..., Awaitable[web.StreamResponse]], summary: str, **fields: Any) -> Route:

@@ -7,14 +7,13 @@ from typing import Annotated
 from aiohttp import web
 from pydantic import BaseModel, Discriminator, Field, Tag
 
-from shardline_router.core.errors import GenerationFailed
 from shardline_router.dialects import openai
 from shardline_router.dialects.tgi import handlers as native
 from shardline_router.dialects.tgi.bodies import GenerateRequest, RootRequest
 from shardline_router.dialects.tgi.replies import GenerateResponse, StreamResponse
 from shardline_router.http.body import Body
 from shardline_router.http.call import Call
-from shardline_router.http.errors import NATIVE_ERRORS, ApiError
+from shardline_router.http.errors import NATIVE_ERRORS, with_statuses
 from shardline_router.http.routes import Route
 
 
@@ -70,15 +69,19 @@ async def vertex(call: Call, body: VertexRequest) -> web.Response:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(predict(instance)) for instance in body.instances]
     except ExceptionGroup as failures:
-        first = failures.exceptions[0]
-        if isinstance(first, GenerationFailed):
-            # TGI answers 500 on this route, and 424 on the others.
-            raise ApiError(500, first.error_type, str(first), cause=first) from None
-        raise first from None
+        raise failures.exceptions[0] from None
     return call.json({"predictions": [task.result() for task in tasks]})
 
 
-VERTEX = Route("POST", "/vertex", vertex, "Answer several prompts or chats", body=VertexRequest, reply=VertexResponse)
+VERTEX = Route(
+    "POST",
+    "/vertex",
+    vertex,
+    "Answer several prompts or chats",
+    body=VertexRequest,
+    reply=VertexResponse,
+    errors=replace(NATIVE_ERRORS, kinds=with_statuses({424: 500})),  # as TGI does, on this route alone
+)
 ROUTES = [
     Route(
         "POST",

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import AsyncIterable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from urllib.parse import quote
 
@@ -15,7 +16,7 @@ from aiohttp import web
 
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.request import Caller, Prompt, Request, Result
-from shardline_router.http.errors import ErrorFormat, to_api_error, to_request_error
+from shardline_router.http.errors import ErrorFormat
 from shardline_router.http.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS, STREAM_HEADERS, event
 from shardline_router.service.service import Service
 from shardline_router.service.stream import Stream
@@ -37,7 +38,12 @@ class Call:
         self.http = http
         offered = http.headers.get("x-request-id", "")
         request_id = offered if REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
-        self.caller = Caller(route=http.path, request_id=request_id, traceparent=http.headers.get("traceparent"))
+        self.caller = Caller(
+            route=http.path,
+            request_id=request_id,
+            traceparent=http.headers.get("traceparent"),
+            status_of=lambda error: errors.spell(error).status,
+        )
         self.headers = {"x-request-id": request_id}
         """Goes on the reply, whichever it turns out to be."""
         self.errors = errors
@@ -93,13 +99,13 @@ class Call:
 
     def fail(self, failure: Exception, *, counted: bool = False) -> web.Response:
         """Reply with an error. The service has counted it already if it got as far as `submit`."""
-        error = to_api_error(failure)
+        error = self.errors.spell(failure)
         if counted and not self._requests:
-            self.service.refuse(to_request_error(error), self.caller)
+            caller = replace(self.caller, status_of=lambda _: error.status)
+            self.service.refuse(error.cause or InvalidRequest(error.message, error.param), caller)
         if error.status in (429, 503):
             self.headers["Retry-After"] = RETRY_AFTER_SECONDS
-        status, body = self.errors.render(error)
-        return self.json(body, status)
+        return self.json(self.errors.body(error), error.status)
 
     async def stream(self, chunks: AsyncIterable[bytes], epilogue: bytes = b"") -> web.StreamResponse:
         """Reply with server-sent events: one write for each chunk, an error event if `chunks` raises, the epilogue."""
@@ -126,7 +132,7 @@ class Call:
             except ConnectionError:
                 raise
             except Exception as failure:
-                epilogue = event(self.errors.render(to_api_error(failure))[1]) + epilogue
+                epilogue = event(self.errors.body(self.errors.spell(failure))) + epilogue
             finally:
                 keeper.cancel()
             await response.write_eof(epilogue)

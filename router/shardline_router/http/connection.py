@@ -63,7 +63,7 @@ class Connection(web.RequestHandler):
         """Answer what is not HTTP in JSON too, and without a traceback in the log."""
         if status != 400:
             return super().handle_error(request, status, exc, message)
-        _, body = NATIVE_ERRORS.render(ApiError(400, "validation", f"the request is not valid HTTP: {message}"))
+        body = NATIVE_ERRORS.body(ApiError(400, "validation", f"the request is not valid HTTP: {message}"))
         response = web.json_response(body, status=400)
         response.force_close()
         return response

@@ -1,19 +1,27 @@
-"""Failures as HTTP sees them, and the shape that a dialect gives them."""
+"""Failures as HTTP sees them, and how a dialect spells them."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from shardline_router.core.errors import InternalError, InvalidRequest, RequestError
+from shardline_router.core.errors import (
+    GenerationFailed,
+    InternalError,
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    TemplateError,
+    Unavailable,
+)
 
 logger = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
-    """Any failure, with the status and the type that TGI would give it."""
+    """A failure with a status and a type. Those of HTTP itself, such as a body too large, are raised as one."""
 
     def __init__(
         self, status: int, error_type: str, message: str, param: str | None = None, cause: RequestError | None = None
@@ -27,26 +35,54 @@ class ApiError(Exception):
         """What the service or a dialect raised, unless the failure is one of HTTP itself."""
 
 
-def to_api_error(error: Exception) -> ApiError:
-    """Classify whatever a handler raised. What is not a known failure is a bug, and is logged as one."""
-    if isinstance(error, ApiError):
-        return error
-    if not isinstance(error, RequestError):
-        logger.error("Unexpected error while serving a request", exc_info=error)
-        error = InternalError("Internal error; the server's log has the cause")
-    return ApiError(error.status, error.error_type, str(error), error.param, error)
+class Kind(NamedTuple):
+    """How a dialect reports one class of error."""
+
+    status: int
+    error_type: str
+    prefix: str = ""
 
 
-def to_request_error(error: ApiError) -> RequestError:
-    return error.cause or InvalidRequest(error.message, error.param)
+NATIVE_KINDS: Mapping[type[RequestError], Kind] = {
+    InvalidRequest: Kind(422, "validation", "Input validation error: "),
+    TemplateError: Kind(422, "template_error", "Template error: "),
+    Overloaded: Kind(429, "overloaded"),
+    Unavailable: Kind(503, "overloaded"),
+    GenerationFailed: Kind(424, "generation", "Request failed during generation: "),
+    RequestError: Kind(500, "incomplete_generation"),
+}
+NATIVE_NAMES = {"prompt": "inputs"}
 
 
 @dataclass(frozen=True)
 class ErrorFormat:
     model: Any
     """The type of the body, for the OpenAPI document."""
-    render: Callable[[ApiError], tuple[int, dict[str, Any]]]
-    """Gives the status and the body. A stream that has begun sends the body as its last event."""
+    body: Callable[[ApiError], dict[str, Any]]
+    """Writes an error that `spell` has given. A stream that has begun sends this as its last event."""
+    kinds: Mapping[type[RequestError], Kind] = field(default_factory=lambda: NATIVE_KINDS)
+    """An error takes the entry of its nearest class."""
+    names: Mapping[str, str] = field(default_factory=lambda: NATIVE_NAMES)
+    """What the dialect calls the fields of `Request`, where that is something else."""
+    malformed_status: int = 400
+    """For a body that is not JSON."""
+
+    def spell(self, failure: Exception) -> ApiError:
+        """Put whatever a handler raised in the dialect's terms. What is no known failure is a bug, and is logged."""
+        if isinstance(failure, ApiError):
+            status = self.malformed_status if failure.status == 400 else failure.status
+            return ApiError(status, failure.error_type, failure.message, failure.param, failure.cause)
+        if not isinstance(failure, RequestError):
+            logger.error("Unexpected error while serving a request", exc_info=failure)
+            failure = InternalError("Internal error; the server's log has the cause")
+        kind = next(self.kinds[each] for each in type(failure).__mro__ if each in self.kinds)
+        param = failure.param and self.names.get(failure.param, failure.param)
+        return ApiError(kind.status, kind.error_type, kind.prefix + failure.spell(self.names), param, failure)
+
+
+def with_statuses(statuses: Mapping[int, int]) -> dict[type[RequestError], Kind]:
+    """The native kinds, for a dialect that answers some of them with another status."""
+    return {key: kind._replace(status=statuses.get(kind.status, kind.status)) for key, kind in NATIVE_KINDS.items()}
 
 
 class ErrorReply(BaseModel):
@@ -55,8 +91,8 @@ class ErrorReply(BaseModel):
     message: str
 
 
-def _render_native(error: ApiError) -> tuple[int, dict[str, Any]]:
-    return error.status, {"error": error.message, "error_type": error.error_type, "message": error.message}
+def _native_body(error: ApiError) -> dict[str, Any]:
+    return {"error": error.message, "error_type": error.error_type, "message": error.message}
 
 
-NATIVE_ERRORS = ErrorFormat(ErrorReply, _render_native)
+NATIVE_ERRORS = ErrorFormat(ErrorReply, _native_body)

@@ -8,6 +8,7 @@ import codecs
 import json
 import re
 import zlib
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -87,19 +88,15 @@ def _decompress(data: bytes, encoding: str, limit: int) -> bytes:
 
 
 def _decode(data: bytes, charset: str | None) -> str:
-    """Read UTF-8, -16 or -32, with or without a byte-order mark, and failing that the declared charset."""
-    detected = json.detect_encoding(data)
+    """JSON is Unicode, whatever its label says. The label counts for bytes that are not."""
     try:
-        return data.decode(detected)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
+        with suppress(LookupError, ValueError):
+            if charset and codecs.lookup(charset).name != "punycode":  # no charset, and its time is quadratic
+                return data.decode(charset)
         problem = f"the body is not valid {error.encoding.upper()}: byte 0x{data[error.start]:02x} at {error.start}"
-    try:
-        # Python also registers transforms such as `punycode` and `unicode_escape`, which are no charsets.
-        if charset and codecs.lookup(charset).name.startswith(("iso", "cp", "gb", "big5", "euc", "shift", "koi8")):
-            return data.decode(charset)
-    except (LookupError, ValueError):
-        pass
-    raise _malformed(f"{problem}; send UTF-8, or name the charset in Content-Type")
+        raise _malformed(f"{problem}; send UTF-8, or name the charset in Content-Type") from None
 
 
 def _count_brackets(text: str) -> int:

@@ -6,7 +6,7 @@ import time
 from shardline_router.core.errors import InvalidRequest, RequestError
 from shardline_router.core.request import Caller, Request, Sampling, Timings
 from shardline_router.service.stream import Stream
-from shardline_router.telemetry.metrics import RequestMetrics
+from shardline_router.telemetry.metrics import RequestMetrics, failure_label
 from shardline_router.telemetry.tracing import Tracer
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,9 @@ class CallRecord:
     def refused(self, error: RequestError) -> None:
         # The message of a refusal may quote the request, so it goes to the client alone.
         fields: Fields = {"parameter": error.param} if isinstance(error, InvalidRequest) and error.param else {}
-        self._end("Refused", fields | {"status": error.status}, failure=error.metric_label)
+        if self._caller.status_of:
+            fields["status"] = self._caller.status_of(error)
+        self._end("Refused", fields, failure=failure_label(error))
 
     def abandoned(self, label: str) -> None:
         """The call ended before it was queued, and not by a refusal."""

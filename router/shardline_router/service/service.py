@@ -12,14 +12,14 @@ from shardline_router.backend.adapters import Adapters
 from shardline_router.backend.answer import AnswerWriter, CallContext
 from shardline_router.backend.dispatcher import Dispatcher
 from shardline_router.backend.shards import Shards
-from shardline_router.core.errors import InvalidRequest, Overloaded, RequestError, Unavailable
+from shardline_router.core.errors import InvalidRequest, Overloaded, Phrase, RequestError, Unavailable
 from shardline_router.core.limits import derive_capacity, derive_limits
 from shardline_router.core.request import Caller, Request, Result
 from shardline_router.core.workers import Workers
 from shardline_router.grammar.checker import GrammarChecker
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.service.record import CallRecord
-from shardline_router.service.stream import Stream, count_choices
+from shardline_router.service.stream import Stream, count_answers
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.tracing import Tracer
 from shardline_router.text.tokenizer import Tokenizer
@@ -123,11 +123,11 @@ class Service:
         if not self.healthy:
             raise Unavailable(f"Model is unavailable: {self.failure or 'the server is shutting down'}")
         if not requests:
-            raise InvalidRequest("`inputs` cannot be empty", "inputs")
+            raise InvalidRequest(Phrase("{prompt} cannot be empty"), "prompt")
         most = self.settings.max_concurrent_requests
         # One for each answer, but a call with more answers than there are permits can still have the server alone.
         # A count out of range takes one, so that validation gets to name it.
-        counts = (count if 0 < count <= self.settings.max_best_of else 1 for count in map(count_choices, requests))
+        counts = (count if 0 < count <= self.settings.max_best_of else 1 for count in map(count_answers, requests))
         wanted = min(sum(counts), most)
         if self._taken_permits + wanted > most:
             raise Overloaded
@@ -157,11 +157,11 @@ class Service:
     def _enqueue(
         self, validated: Sequence[Validated], caller: Caller, record: CallRecord, permits: ExitStack, held: ExitStack
     ) -> Stream:
-        choices: list[AnswerWriter] = []
+        writers: list[AnswerWriter] = []
 
         def on_close(stream: Stream) -> None:
-            self._dispatcher.remove(choices)
-            choices.clear()  # They refer to the stream, and should not have to wait for the cycle collector.
+            self._dispatcher.remove(writers)
+            writers.clear()  # They refer to the stream, and should not have to wait for the cycle collector.
             self._dispatcher.after_releases(held.close)
             permits.close()
             record.closed(stream)
@@ -180,6 +180,6 @@ class Service:
         for position, each in enumerate(validated):
             metrics.input_length.observe(len(each.prompt.token_ids))
             metrics.max_new_tokens.observe(each.prompt.max_new_tokens)
-            choices += [AnswerWriter(each, position, index, context) for index in range(count_choices(each.request))]
-        self._dispatcher.add(choices)
+            writers += [AnswerWriter(each, position, index, context) for index in range(count_answers(each.request))]
+        self._dispatcher.add(writers)
         return stream

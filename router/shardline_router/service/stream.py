@@ -27,7 +27,7 @@ class Stream:
         """In the order in which the answers ended."""
         self.error: GenerationFailed | None = None
         self._on_close: Callable[[Stream], None] | None = on_close
-        self._unfinished = sum(map(count_choices, requests))
+        self._unfinished = sum(map(count_answers, requests))
         self._ready: list[Update] = []
         self._waiter: asyncio.Future[None] | None = None
 
@@ -80,7 +80,7 @@ class Stream:
                 updates[update.request, update.choice].append(update)
         results = []
         for index, (request, prompt) in enumerate(zip(self.requests, self.prompts, strict=True)):
-            answers = [_to_answer(updates[index, choice]) for choice in range(count_choices(request))]
+            answers = [_to_answer(updates[index, choice]) for choice in range(count_answers(request))]
             if len(answers) > request.n:
                 answers.sort(key=lambda answer: -fmean([token.logprob for token in answer.tokens] or [0.0]))
             results.append(Result(prompt, answers[: request.n], answers[request.n :]))
@@ -95,7 +95,7 @@ class Stream:
             self._waiter.set_result(None)
 
 
-def count_choices(request: Request) -> int:
+def count_answers(request: Request) -> int:
     return request.best_of or request.n
 
 

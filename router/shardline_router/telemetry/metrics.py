@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.metrics_core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from shardline_router.core import errors
 from shardline_router.core.limits import Limits
 from shardline_router.core.request import Timings
 from shardline_router.scheduling.scheduler import Plan, Scheduler
@@ -21,6 +22,21 @@ DURATION_BUCKETS = [0.0001 * 1.5**power for power in range(1, 36)]
 _TGI_COUNTER_SUFFIX = re.compile(rb"^((?:# \w+ )?tgi_\w+)_total\b", re.MULTILINE)
 
 prometheus_client.disable_created_metrics()
+
+
+def failure_label(error: errors.RequestError) -> str:
+    """The `err` label of `tgi_request_failure`."""
+    match error:
+        case errors.InvalidRequest():
+            return "validation"
+        case errors.TemplateError():
+            return "template"
+        case errors.Overloaded() | errors.Unavailable():
+            return "overloaded"
+        case errors.GenerationFailed():
+            return "generation"
+        case _:
+            return "incomplete"
 
 
 class _TokenHistogram(Collector):

@@ -189,7 +189,7 @@ async def test_a_request_that_fails_in_the_shard_fails_alone(tmp_path):
     async with fake_service(tmp_path, reply) as service:
         bad, good = await asyncio.gather(answer(service, "bad"), answer(service), return_exceptions=True)
         assert service.healthy
-    assert str(bad) == "Request failed during generation: the mask took too long"
+    assert str(bad) == "the mask took too long"
     assert good.finish.text == SENTENCE
 
 

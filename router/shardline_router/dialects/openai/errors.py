@@ -4,35 +4,42 @@ from typing import Any
 
 from shardline_router.core.errors import InvalidRequest, PromptTooLong
 from shardline_router.dialects.openai.replies import OpenAIErrorReply
-from shardline_router.http.errors import ApiError, ErrorFormat
-
-_STATUSES = {422: 400, 424: 500}
-_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
-
-# The service words its errors in the native API's names.
-_NAMES = {"inputs": "prompt", "max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "adapter_id": "model"}
+from shardline_router.http.errors import ApiError, ErrorFormat, Kind, with_statuses
 
 
 class BatchSizeExceeded(InvalidRequest):
-    error_type = "batch size exceeded"
+    pass
 
 
 class SuffixNotSupported(InvalidRequest):
-    error_type = "suffix not supported"
+    pass
 
 
-def _render(error: ApiError) -> tuple[int, dict[str, Any]]:
-    status = _STATUSES.get(error.status, error.status)
-    message, code = error.message, _CODES.get(status)
-    if isinstance(error.cause, PromptTooLong):
-        # LiteLLM and LangChain recognise an overflow by these phrases, and not by the code.
-        message = f"The prompt is too long (length limit exceeded): {error.cause.detail}"
-        code = "context_length_exceeded"
-    for native, name in _NAMES.items():
-        message = message.replace(f"`{native}`", f"`{name}`")
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    details = {"message": message, "type": kind, "param": _NAMES.get(error.param or "", error.param), "code": code}
-    return status, {"error": details, "error_type": error.error_type}
+_KINDS = with_statuses({422: 400, 424: 500})
+_KINDS |= {
+    # LiteLLM and LangChain recognise an overflow by these phrases, and not by the code.
+    PromptTooLong: Kind(400, "validation", "The prompt is too long (length limit exceeded): "),
+    BatchSizeExceeded: _KINDS[InvalidRequest]._replace(error_type="batch size exceeded"),
+    SuffixNotSupported: _KINDS[InvalidRequest]._replace(error_type="suffix not supported"),
+}
+_NAMES = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "adapter_id": "model",
+    "extra_eos_token_ids": "stop_token_ids",
+}
+_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
-ERRORS = ErrorFormat(OpenAIErrorReply, _render)
+def _body(error: ApiError) -> dict[str, Any]:
+    kind = "invalid_request_error"
+    if error.status >= 500:
+        kind = "server_error"
+    elif error.status == 429:
+        kind = "rate_limit_error"
+    code = "context_length_exceeded" if isinstance(error.cause, PromptTooLong) else _CODES.get(error.status)
+    details = {"message": error.message, "type": kind, "param": error.param, "code": code}
+    return {"error": details, "error_type": error.error_type}
+
+
+ERRORS = ErrorFormat(OpenAIErrorReply, _body, _KINDS, _NAMES)
