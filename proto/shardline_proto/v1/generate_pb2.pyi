@@ -11,6 +11,13 @@ class Protocol(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PROTOCOL_UNSPECIFIED: _ClassVar[Protocol]
     PROTOCOL_VERSION: _ClassVar[Protocol]
 
+class CacheKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CACHE_KIND_FULL: _ClassVar[CacheKind]
+    CACHE_KIND_WINDOW: _ClassVar[CacheKind]
+    CACHE_KIND_SOURCE: _ClassVar[CacheKind]
+    CACHE_KIND_STATE: _ClassVar[CacheKind]
+
 class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     FINISH_REASON_UNFINISHED: _ClassVar[FinishReason]
@@ -19,6 +26,10 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_ERROR: _ClassVar[FinishReason]
 PROTOCOL_UNSPECIFIED: Protocol
 PROTOCOL_VERSION: Protocol
+CACHE_KIND_FULL: CacheKind
+CACHE_KIND_WINDOW: CacheKind
+CACHE_KIND_SOURCE: CacheKind
+CACHE_KIND_STATE: CacheKind
 FINISH_REASON_UNFINISHED: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_EOS_TOKEN: FinishReason
@@ -31,7 +42,7 @@ class InfoRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "accepts_images", "block_size", "num_blocks", "max_step_rows", "max_step_grants", "max_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator")
+    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "accepts_images", "block_size", "num_blocks", "max_step_rows", "max_step_grants", "max_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "cache_groups", "other_pool_blocks")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +63,8 @@ class InfoResponse(_message.Message):
     INSTRUCTION_SET_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     SPECULATOR_FIELD_NUMBER: _ClassVar[int]
+    CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    OTHER_POOL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     addresses: _containers.RepeatedScalarFieldContainer[str]
     model_type: str
@@ -72,22 +85,46 @@ class InfoResponse(_message.Message):
     instruction_set: str
     quantization: str
     speculator: str
-    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., accepts_images: bool = ..., block_size: _Optional[int] = ..., num_blocks: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ...) -> None: ...
+    cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
+    other_pool_blocks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., accepts_images: bool = ..., block_size: _Optional[int] = ..., num_blocks: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., other_pool_blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class CacheGroup(_message.Message):
+    __slots__ = ("kind", "pool", "window", "private")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_FIELD_NUMBER: _ClassVar[int]
+    kind: CacheKind
+    pool: int
+    window: int
+    private: bool
+    def __init__(self, kind: _Optional[_Union[CacheKind, str]] = ..., pool: _Optional[int] = ..., window: _Optional[int] = ..., private: bool = ...) -> None: ...
+
+class Blocks(_message.Message):
+    __slots__ = ("group", "ids")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("step", "release", "admit", "grants")
+    __slots__ = ("step", "release", "admit", "grants", "encoder_rows")
     STEP_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     ADMIT_FIELD_NUMBER: _ClassVar[int]
     GRANTS_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_ROWS_FIELD_NUMBER: _ClassVar[int]
     step: int
     release: _containers.RepeatedScalarFieldContainer[int]
     admit: _containers.RepeatedCompositeFieldContainer[Admit]
     grants: _containers.RepeatedCompositeFieldContainer[Grant]
-    def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ...) -> None: ...
+    encoder_rows: int
+    def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., encoder_rows: _Optional[int] = ...) -> None: ...
 
 class Admit(_message.Message):
-    __slots__ = ("request_id", "token_ids", "prompt_length", "cached_length", "cached_blocks", "sampling", "limits", "constraint", "scoring", "adapter_slot", "source_ids", "source_blocks", "images")
+    __slots__ = ("request_id", "token_ids", "prompt_length", "cached_length", "cached_blocks", "sampling", "limits", "constraint", "scoring", "adapter_slot", "source_ids", "source_blocks", "images", "other_cached_blocks", "spans")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +138,8 @@ class Admit(_message.Message):
     SOURCE_IDS_FIELD_NUMBER: _ClassVar[int]
     SOURCE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    OTHER_CACHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
@@ -114,7 +153,17 @@ class Admit(_message.Message):
     source_ids: _containers.RepeatedScalarFieldContainer[int]
     source_blocks: _containers.RepeatedScalarFieldContainer[int]
     images: _containers.RepeatedCompositeFieldContainer[Image]
-    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., cached_length: _Optional[int] = ..., cached_blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter_slot: _Optional[int] = ..., source_ids: _Optional[_Iterable[int]] = ..., source_blocks: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+    other_cached_blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., cached_length: _Optional[int] = ..., cached_blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter_slot: _Optional[int] = ..., source_ids: _Optional[_Iterable[int]] = ..., source_blocks: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., other_cached_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("start", "length")
+    START_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    length: int
+    def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "typical_p", "seed", "repetition_penalty", "frequency_penalty", "relative_frequency", "presence_penalty", "repetition_skips_prompt", "counts_skip_prompt", "logit_bias", "watermark")
@@ -204,14 +253,26 @@ class Image(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., start: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("request_id", "max_rows", "new_blocks")
+    __slots__ = ("request_id", "max_rows", "new_blocks", "other_new_blocks", "snapshots")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    OTHER_NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     max_rows: int
     new_blocks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, request_id: _Optional[int] = ..., max_rows: _Optional[int] = ..., new_blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+    other_new_blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
+    snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
+    def __init__(self, request_id: _Optional[int] = ..., max_rows: _Optional[int] = ..., new_blocks: _Optional[_Iterable[int]] = ..., other_new_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ...) -> None: ...
+
+class Snapshot(_message.Message):
+    __slots__ = ("length", "block")
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    block: int
+    def __init__(self, length: _Optional[int] = ..., block: _Optional[int] = ...) -> None: ...
 
 class StepResponse(_message.Message):
     __slots__ = ("step", "generations", "forward_ns", "total_ns")
@@ -226,7 +287,7 @@ class StepResponse(_message.Message):
     def __init__(self, step: _Optional[int] = ..., generations: _Optional[_Iterable[_Union[Generation, _Mapping]]] = ..., forward_ns: _Optional[int] = ..., total_ns: _Optional[int] = ...) -> None: ...
 
 class Generation(_message.Message):
-    __slots__ = ("request_id", "tokens", "top_tokens", "prefill_tokens", "computed", "finish", "error", "prefill_top_tokens", "drafts_proposed", "drafts_accepted")
+    __slots__ = ("request_id", "tokens", "top_tokens", "prefill_tokens", "computed", "finish", "error", "prefill_top_tokens", "drafts_proposed", "drafts_accepted", "encoding")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -237,6 +298,7 @@ class Generation(_message.Message):
     PREFILL_TOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_PROPOSED_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     tokens: Tokens
     top_tokens: _containers.RepeatedCompositeFieldContainer[Tokens]
@@ -247,7 +309,8 @@ class Generation(_message.Message):
     prefill_top_tokens: _containers.RepeatedCompositeFieldContainer[Tokens]
     drafts_proposed: int
     drafts_accepted: int
-    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., prefill_tokens: _Optional[_Union[Tokens, _Mapping]] = ..., computed: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., prefill_top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., drafts_proposed: _Optional[int] = ..., drafts_accepted: _Optional[int] = ...) -> None: ...
+    encoding: bool
+    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., prefill_tokens: _Optional[_Union[Tokens, _Mapping]] = ..., computed: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., prefill_top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., drafts_proposed: _Optional[int] = ..., drafts_accepted: _Optional[int] = ..., encoding: bool = ...) -> None: ...
 
 class Tokens(_message.Message):
     __slots__ = ("ids", "logprobs")
