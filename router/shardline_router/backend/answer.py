@@ -42,7 +42,8 @@ class AnswerWriter:
         self._special_ids = context.tokenizer.special_ids
         self._detokenizer = context.tokenizer.detokenizer(self.sequence.token_ids)
         stops = [stop for stop in request.stop if stop]
-        self._stops = StopStrings(stops, cut=request.cut_stop) if stops else None
+        self._reader = request.reader(stops) if request.reader else None
+        self._stops = StopStrings(stops, cut=request.cut_stop) if stops and not self._reader else None
         self._stop_ids = [array("I", run) for run in request.stop_token_ids if run]
 
         self._prefill: list[PromptToken] = []
@@ -108,19 +109,28 @@ class AnswerWriter:
             text = self._detokenizer.add(token_id)
             final = reason is not None and index == len(ids) - 1
             shown = not (special and request.skip_special_tokens)
-            if final and (special or request.cut_stop) and self._is_eos(token_id, reason):
+            is_eos = final and self._is_eos(token_id, reason)
+            if is_eos and (special or request.cut_stop):
                 shown = False
             content = stops.add(text, shown=shown) if stops else text if shown else ""
             token = Token(token_id, text, content, logprobs[index], special, index < accepted)
             if request.top_n_tokens:
                 token.alternatives = self._alternatives(generation.top_tokens[index])
+            if self._reader:
+                # An end token can be a marker elsewhere in a reply, but here it says nothing more.
+                token.events = () if is_eos else self._reader.add(token_id, text, shown=shown)
             tokens.append(token)
             self._contents.append(content)
             self._speculated += token.speculated
-            if (stops and stops.found) or (self._stop_ids and self._ends_with_stop_ids()):
+            if self._found_stop() or (self._stop_ids and self._ends_with_stop_ids()):
                 # TGI ranks the limit and EOS above a stop string, but a text that was cut must say why.
                 return tokens, reason if final and not request.cut_stop else FinishReason.STOP_SEQUENCE
         return tokens, reason
+
+    def _found_stop(self) -> str | None:
+        if self._reader:
+            return self._reader.stop
+        return self._stops.match if self._stops else None
 
     def _is_eos(self, token_id: int, reason: FinishReason | None) -> bool:
         limits = self.sequence.admit.limits
@@ -148,6 +158,9 @@ class AnswerWriter:
     def _finish(self, reason: FinishReason, tokens: list[Token], now: float) -> Finish:
         if tokens:
             self._flush_into(tokens[-1])
+        stop = self._found_stop()
+        if stop and self._reader:
+            reason = FinishReason.STOP_SEQUENCE  # It may have been in text that was held back until the end.
         generated, arrived, queued = len(self._contents), self.context.arrived, self.context.queued
         timings = Timings(
             total=now - arrived,
@@ -166,6 +179,7 @@ class AnswerWriter:
             cached_tokens=self.sequence.cached_tokens or 0,
             seed=self.sequence.seed if self._request.sampling.temperature else None,
             timings=timings,
+            stop=stop,
         )
 
     def _flush_into(self, last: Token) -> None:
@@ -177,3 +191,5 @@ class AnswerWriter:
             last.text += broken
         last.content += (self._stops.flush() if self._stops else "") + broken
         self._contents[-1] = last.content
+        if self._reader:
+            last.events = [*last.events, *self._reader.finish(broken)]

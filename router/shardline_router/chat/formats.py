@@ -3,12 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    name: str
-    arguments: str
-    """JSON text."""
+from shardline_router.core.events import ToolCall
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -8,8 +8,9 @@ from typing import Any
 import orjson
 
 from shardline_router.chat.abilities import Abilities
-from shardline_router.chat.formats import GENERIC, CallFormat, ToolCall
+from shardline_router.chat.formats import GENERIC, CallFormat
 from shardline_router.chat.template import Message
+from shardline_router.core.events import ToolCall
 
 _HOW_TO_CALL = f"""\
 To call functions, reply with nothing but:

@@ -1,36 +1,20 @@
 """From a conversation to the prompt, the grammar and the shape of the assistant's next turn."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from shardline_router.chat import history
 from shardline_router.chat.abilities import Abilities
+from shardline_router.chat.conversation import Conversation
 from shardline_router.chat.formats import GENERIC, CallFormat
 from shardline_router.chat.grammar import Calls, reply_grammar
 from shardline_router.chat.parser import END_THINK, THINK, ReplyShape, Thinking
+from shardline_router.chat.reader import ReplyReader
 from shardline_router.chat.template import ChatTemplate, Message
 from shardline_router.core.errors import InvalidRequest
-from shardline_router.core.request import Grammar, JsonSchema
+from shardline_router.core.request import Grammar, JsonSchema, Request
 from shardline_router.text.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Conversation:
-    messages: Sequence[Message]
-    """As OpenAI has them, without null fields. An image part is `{"type": "image", "url": ...}`."""
-    tools: Sequence[dict[str, Any]] = ()
-    calls: Calls | None = None
-    """None if no tool may be called, and then the model is not shown any."""
-    tool_prompt: str | None = None
-    answer: Grammar | None = None
-    """The format of an answer that is not a call."""
-    variables: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def allows_text(self) -> bool:
-        """Whether the reply may be free text."""
-        return self.answer is None and not (self.calls and self.calls.required)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,36 +33,49 @@ class ChatModel:
         self._accepts_images = accepts_images
         self._abilities = Abilities.of(template)
 
-    def turn(self, conversation: Conversation) -> Turn:
-        """Blocks for as long as the template takes."""
-        calls, answer = conversation.calls, conversation.answer
-        form = self._call_format(conversation)
+    def request(self, conversation: Conversation, base: Request) -> Request:
+        """Complete `base`, whose grammar is the format of an answer that is no call. Blocks while rendering."""
+        turn = self.turn(conversation, base.grammar)
+        return replace(
+            base,
+            prompt=turn.prompt,
+            add_special_tokens=False,  # the template has written them
+            grammar=turn.grammar,
+            reader=partial(ReplyReader, turn.shape, turn.marker_ids),
+        )
+
+    def turn(self, conversation: Conversation, answer: Grammar | None = None) -> Turn:
+        calls = None
+        if parameters := {tool.name: tool.parameters for tool in conversation.callable_tools}:
+            required = conversation.tool_choice == "required"
+            calls = Calls(parameters=parameters, required=required, parallel=conversation.parallel_calls)
+        allows_text = answer is None and conversation.tool_choice != "required"
+        form = self._call_format(calls, answer)
         last = conversation.messages[-1]
         continues = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
-        prompt = self._prompt(conversation, form, continues)
+        prompt = self._prompt(conversation, form, continues, allows_text)
         shape = ReplyShape(
             thinking=self._thinking(prompt, str(last["content"]) if continues else ""),
             call_format=form if calls else None,
             functions=list(calls.parameters) if calls else (),
-            text_before_calls=conversation.allows_text,
+            text_before_calls=allows_text,
         )
         markers = [*(form.markers if calls else ()), *(() if shape.thinking is Thinking.NEVER else (THINK, END_THINK))]
         ids = {marker: id for marker in markers if (id := self._tokenizer.token_id(marker)) is not None}
         return Turn(prompt, reply_grammar(shape, answer, calls, ids), shape, set(ids.values()))
 
-    def _call_format(self, conversation: Conversation) -> CallFormat:
+    def _call_format(self, calls: Calls | None, answer: Grammar | None) -> CallFormat:
         form = self._abilities.call_format or GENERIC
-        calls, answer = conversation.calls, conversation.answer
         if calls is None or calls.required or not isinstance(answer, JsonSchema) or not form.marker_is_optional:
             return form
         # A call without a marker is a JSON object, and could not be told from the answer.
         return GENERIC
 
-    def _prompt(self, conversation: Conversation, form: CallFormat, continues: bool) -> str:
+    def _prompt(self, conversation: Conversation, form: CallFormat, continues: bool, allows_text: bool) -> str:
         messages, abilities = list(conversation.messages), self._abilities
         if messages[-1]["role"] == "assistant" and not continues and "tool_calls" not in messages[-1]:
             messages = messages[:-1] or messages  # it is empty, so there is nothing to continue
-        tools = conversation.tools if conversation.calls else None
+        tools = [tool.for_template() for tool in conversation.tools] if conversation.callable_tools else None
         if tools and conversation.tool_prompt:
             at = len(messages) - 2 if continues and len(messages) > 1 else len(messages) - 1
             content = history.joined(messages[at]["content"], "\n---\n", conversation.tool_prompt)
@@ -87,7 +84,7 @@ class ChatModel:
         if form is abilities.call_format and (tools or abilities.calls_without_tools):
             messages = history.with_native_calls(messages, form, abilities.parallel_calls)
         else:
-            may_conclude = messages[-1]["role"] == "tool" and conversation.allows_text
+            may_conclude = messages[-1]["role"] == "tool" and allows_text
             messages = history.with_calls_as_text(messages, form)
             if tools:
                 messages = history.with_tools_as_text(

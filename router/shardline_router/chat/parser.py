@@ -4,9 +4,9 @@ import enum
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from shardline_router.chat.formats import CallFormat
+from shardline_router.core.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -34,18 +34,7 @@ class ReplyShape:
         return self.call_format.triggers(self.functions) if self.call_format else []
 
 
-class Kind(enum.Enum):
-    REASONING = enum.auto()
-    CONTENT = enum.auto()
-    CALL = enum.auto()
-    """A call begins; the text is the function's name."""
-    ARGUMENTS = enum.auto()
-    """More of the latest call's arguments."""
-
-
-class Piece(NamedTuple):
-    kind: Kind
-    text: str
+Kind = type[Text | Reasoning | Arguments]
 
 
 class ReplyParser:
@@ -56,9 +45,9 @@ class ReplyParser:
         self._triggers = shape.triggers
         self._heads = {shape.call_format.head(name): name for name in shape.functions} if shape.call_format else {}
         self._pending = ""
-        self._pieces: list[Piece] = []
+        self._pieces: list[Event] = []
         self._arguments = _JsonObject()
-        self._kind_if_cut: Kind | None = Kind.CONTENT
+        self._kind_if_cut: Kind | None = Text
         # A state takes what it can from `_pending`, and returns True if it has handed over to another state.
         self._state: Callable[[], bool] = self._at_answer
         if shape.thinking is Thinking.MAY_BEGIN:
@@ -67,10 +56,10 @@ class ReplyParser:
             self._begin_reasoning()
 
     @property
-    def ends_with_whole_call(self) -> bool:
-        return self._arguments.closed and self._state == self._between_calls
+    def in_text(self) -> bool:
+        return self._kind_if_cut is Text
 
-    def feed(self, text: str) -> list[Piece]:
+    def feed(self, text: str) -> list[Event]:
         """Return what is certain by now. Text that may begin a marker is held back."""
         self._pending += text
         self._pieces = []
@@ -78,7 +67,7 @@ class ReplyParser:
             pass
         return self._pieces
 
-    def finish(self) -> list[Piece]:
+    def finish(self) -> list[Event]:
         """Return what was held back."""
         self._pieces = []
         if self._kind_if_cut is not None:
@@ -97,7 +86,7 @@ class ReplyParser:
         return True
 
     def _begin_reasoning(self) -> None:
-        self._kind_if_cut = Kind.REASONING
+        self._kind_if_cut = Reasoning
         self._state = lambda: self._skip_line_breaks(then=self._in_reasoning)
 
     def _skip_line_breaks(self, then: Callable[[], bool]) -> bool:
@@ -107,10 +96,10 @@ class ReplyParser:
         return bool(self._pending)
 
     def _in_reasoning(self) -> bool:
-        if not self._emit_until(Kind.REASONING, [END_THINK]):
+        if not self._emit_until(Reasoning, [END_THINK]):
             return False
         self._pending = self._pending.removeprefix(END_THINK)
-        self._kind_if_cut = Kind.CONTENT
+        self._kind_if_cut = Text
         self._state = lambda: self._skip_line_breaks(then=self._at_answer)
         return True
 
@@ -126,11 +115,11 @@ class ReplyParser:
         return True
 
     def _in_plain_text(self) -> bool:
-        self._emit(Kind.CONTENT, len(self._pending))
+        self._emit(Text, len(self._pending))
         return False
 
     def _in_text(self) -> bool:
-        if found := self._emit_until(Kind.CONTENT, self._triggers):
+        if found := self._emit_until(Text, self._triggers):
             self._begin_calls()
         return found
 
@@ -145,14 +134,15 @@ class ReplyParser:
             return False
         end, _, head = min(ends)
         self._pending = self._pending[end:]
-        self._pieces.append(Piece(Kind.CALL, self._heads[head]))
+        self._pieces.append(CallStart(self._heads[head]))
         self._arguments = _JsonObject()
         self._state = self._in_arguments
         return True
 
     def _in_arguments(self) -> bool:
-        self._emit(Kind.ARGUMENTS, self._arguments.take(self._pending))
+        self._emit(Arguments, self._arguments.take(self._pending))
         if self._arguments.closed:
+            self._pieces.append(CallEnd())
             self._state = self._between_calls
         return self._arguments.closed
 
@@ -168,7 +158,7 @@ class ReplyParser:
 
     def _emit(self, kind: Kind, length: int) -> None:
         if length:
-            self._pieces.append(Piece(kind, self._pending[:length]))
+            self._pieces.append(kind(self._pending[:length]))
             self._pending = self._pending[length:]
 
 

@@ -13,6 +13,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from shardline_common.model_files import read_optional_json, read_text
+from shardline_common.process.errors import LaunchError
 from shardline_router.core.errors import TemplateError as TemplateError
 
 Message = dict[str, Any]
@@ -39,18 +41,24 @@ class ChatTemplate:
     @classmethod
     def load(cls, model_path: str, tokenizer_config_path: str | None = None) -> Self:
         """Read a checkpoint's template. One in `tokenizer_config_path` replaces the checkpoint's own."""
-        directory = Path(model_path)
-        chosen = _read_json(Path(tokenizer_config_path)) if tokenizer_config_path else {}
-        config = _read_json(directory / "tokenizer_config.json")
+        try:
+            return cls._read(Path(model_path), tokenizer_config_path)
+        except LaunchError as error:
+            raise TemplateError(str(error)) from error
+
+    @classmethod
+    def _read(cls, directory: Path, tokenizer_config_path: str | None) -> Self:
+        chosen = read_optional_json(Path(tokenizer_config_path)) if tokenizer_config_path else {}
+        config = read_optional_json(directory / "tokenizer_config.json")
         sources = (
             _templates_in(chosen)
             or _template_files(directory)
-            or _templates_in(_read_json(directory / "chat_template.json"))
+            or _templates_in(read_optional_json(directory / "chat_template.json"))
             or _templates_in(config)
-            or _templates_in(_read_json(directory / "processor_config.json"))
+            or _templates_in(read_optional_json(directory / "processor_config.json"))
         )
         tokens: dict[str, str] = {}
-        for names in (_read_json(directory / "special_tokens_map.json"), config, chosen):
+        for names in (read_optional_json(directory / "special_tokens_map.json"), config, chosen):
             tokens |= _special_tokens_in(names)
         return cls(sources, tokens)
 
@@ -88,13 +96,6 @@ def _cut_at_end_mark(text: str) -> str:
     return text[:end].rstrip()
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except ValueError as error:
-        raise TemplateError(f"{path.name} is not valid JSON: {error}") from error
-
-
 def _templates_in(config: Mapping[str, Any]) -> dict[str, str]:
     found = config.get("chat_template") or {}
     if isinstance(found, str):
@@ -107,7 +108,7 @@ def _template_files(directory: Path) -> dict[str, str]:
         "default": directory / "chat_template.jinja",
         "tool_use": directory / "additional_chat_templates" / "tool_use.jinja",
     }
-    return {name: path.read_text(encoding="utf-8") for name, path in paths.items() if path.is_file()}
+    return {name: read_text(path) for name, path in paths.items() if path.is_file()}
 
 
 def _special_tokens_in(config: Mapping[str, Any]) -> dict[str, str]:

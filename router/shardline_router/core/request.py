@@ -7,6 +7,8 @@ from enum import StrEnum
 from typing import Any
 
 from shardline_router.core.errors import RequestError
+from shardline_router.core.events import Event, Reader, Reply
+from shardline_router.core.prompt import Parts
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +65,8 @@ class Sampling:
 class Request:
     """One prompt, and the `n` answers wanted for it."""
 
-    prompt: str | Sequence[int]
-    """Text, with image markup for a vision model, or token ids that are used as given."""
+    prompt: str | Sequence[int] | Parts
+    """Text in which special tokens count, token ids that are used as given, or parts."""
     add_special_tokens: bool = True
     truncate: int | None = None
     """Keep the last so many tokens of the prompt, added special tokens included."""
@@ -101,6 +103,8 @@ class Request:
     """End the text before a stop string, holding back what may begin one, rather than after the token that ends it."""
     skip_special_tokens: bool = True
     """Leave special tokens out. The EOS that ends an answer is left out if special, or with `cut_stop`."""
+    reader: Callable[[Sequence[str]], Reader] | None = None
+    """Given the stop strings, makes what finds `Token.events` in one answer. Stop strings are then left to it."""
 
     top_n_tokens: int = 0
     raw_logprobs: bool = False
@@ -166,6 +170,8 @@ class Token:
     special: bool
     speculated: bool
     alternatives: Sequence[Alternative] = ()
+    events: Sequence[Event] = ()
+    """What the token adds to a chat turn's reply."""
 
 
 class FinishReason(StrEnum):
@@ -197,6 +203,8 @@ class Finish:
     seed: int | None
     """The seed that was used; None when greedy."""
     timings: Timings
+    stop: str | None = None
+    """The stop string that ended the answer."""
 
 
 @dataclass(slots=True)
@@ -222,6 +230,10 @@ class Answer:
     tokens: Sequence[Token]
     prefill: Sequence[PromptToken]
     finish: Finish
+
+    def reply(self) -> Reply:
+        """Of a chat turn."""
+        return Reply.of(event for token in self.tokens for event in token.events)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""The ways in which TGI, LoRAX and LightLLM ask for constrained output."""
+"""The ways in which OpenAI, TGI, LoRAX and LightLLM ask for constrained output."""
 
 from typing import Any, Literal
 
@@ -12,6 +12,8 @@ from shardline_router.http.call import Call
 
 # The converter is written in Python, and its time grows faster than its input.
 LONGEST_GBNF = 16_384
+_NAMED_SCHEMA = {"name", "description", "strict", "schema"}
+_WANTED = {"regex": "a string in `value`", "lark": "a string in `value`", "choice": "a list of strings in `value`"}
 
 
 class GrammarBody(Body):
@@ -21,27 +23,28 @@ class GrammarBody(Body):
     schema_: str | dict[str, Any] | None = Field(None, alias="schema")
     """LoRAX's name for `value`."""
     json_schema: dict[str, Any] | None = None
-    """OpenAI's name for `value`."""
+    """OpenAI's name for `value`: an object with a `name` and the `schema`."""
 
     def to_grammar(self, name: str) -> Grammar | None:
-        values = [value for value in (self.value, self.schema_, self.json_schema) if value is not None]
+        values = [value for value in (self.json_schema, self.value, self.schema_) if value is not None]
         match self.type, values:
-            case "text", []:
+            case "text", _:
                 return None
-            case "regex", [str(pattern)]:
+            case "regex", [str(pattern), *_]:
                 return Regex(pattern)
-            case "lark", [str(text)]:
+            case "lark", [str(text), *_]:
                 return Lark(text)
-            case "choice", [list(options)] if all(isinstance(option, str) for option in options):
+            case "choice", [list(options), *_] if all(isinstance(option, str) for option in options):
                 return Choices(options)
             case "json" | "json_object", []:
                 return ANY_JSON_OBJECT
-            case "json_schema", [{"schema": str() | bool() | dict() as schema}]:
+            case "json_schema", [{"schema": str() | bool() | dict() as schema}, *_]:
                 return JsonSchema(schema)
-            case "json" | "json_object" | "json_schema", [str() | bool() | dict() as schema]:
+            case "json_schema", [dict(named), *_] if named is self.json_schema and named.keys() <= _NAMED_SCHEMA:
+                return ANY_JSON_OBJECT
+            case "json" | "json_object" | "json_schema", [str() | bool() | dict() as schema, *_]:
                 return JsonSchema(schema)
-        wanted = {"text": "no `value`", "regex": "a string", "lark": "a string", "choice": "a list of strings"}
-        expected = wanted.get(self.type, "a JSON schema")
+        expected = _WANTED.get(self.type, "a JSON schema in `json_schema` or `value`")
         raise InvalidRequest(f"grammar is not valid: `{name}` of type `{self.type}` takes {expected}", name)
 
 

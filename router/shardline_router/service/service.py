@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Self
 
 from shardline_common.settings import RouterSettings
@@ -12,6 +13,8 @@ from shardline_router.backend.adapters import Adapters
 from shardline_router.backend.answer import AnswerWriter, CallContext
 from shardline_router.backend.dispatcher import Dispatcher
 from shardline_router.backend.shards import Shards
+from shardline_router.chat.model import ChatModel
+from shardline_router.chat.template import ChatTemplate
 from shardline_router.core.errors import InvalidRequest, Overloaded, Phrase, RequestError, Unavailable
 from shardline_router.core.limits import derive_capacity, derive_limits
 from shardline_router.core.request import Caller, Request, Result
@@ -69,6 +72,12 @@ class Service:
         self._workers.close()
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)
+
+    @cached_property
+    def chat(self) -> ChatModel:
+        """Makes requests of conversations. It blocks, as does its first use. Without a template: TemplateError."""
+        template = ChatTemplate.load(self.settings.model_path, self.settings.tokenizer_config_path)
+        return ChatModel(template, self.tokenizer, accepts_images=self.info.accepts_images)
 
     @property
     def failure(self) -> str | None:

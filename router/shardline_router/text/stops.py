@@ -15,14 +15,17 @@ class StopStrings:
         self._cut = cut
         self._tail = ""  # the longest end of the text that begins a stop string
         self._held = ""  # with `cut`, the tail as it is to be shown
-        self.found = False
+        self.match: str | None = None
+
+    @property
+    def found(self) -> bool:
+        return self.match is not None
 
     def add(self, text: str, *, shown: bool) -> str:
         """Return what can now be shown: with `cut`, nothing that is or may become part of a stop string."""
         window = self._tail + text
-        starts = [start for stop in self._stops if (start := window.find(stop)) >= 0]
-        self.found = bool(starts)
-        settled = min(starts) if starts else self._tail_start(window)
+        matches = [(start, stop) for stop in self._stops if (start := window.find(stop)) >= 0]
+        settled, self.match = min(matches) if matches else (self._tail_start(window), None)
         self._tail = window[settled:]
         if not self._cut:
             return text if shown else ""
@@ -32,7 +35,7 @@ class StopStrings:
 
     def flush(self) -> str:
         """What was held back for a stop string that never came."""
-        held, self._held = self._held, ""
+        held, self._held, self._tail = self._held, "", ""
         return held.replace(_HIDDEN, "")
 
     def _tail_start(self, window: str) -> int:

@@ -10,11 +10,12 @@ from llguidance import LLMatcher
 
 from shardline_common.settings import RouterSettings
 from shardline_common.vocabulary import grammar_tokenizer
-from shardline_router.chat.grammar import Calls
-from shardline_router.chat.model import ChatModel, Conversation
-from shardline_router.chat.parser import Kind, ReplyParser
+from shardline_router.chat.conversation import Conversation, Tool
+from shardline_router.chat.model import ChatModel
+from shardline_router.chat.parser import ReplyParser
 from shardline_router.chat.template import ChatTemplate
 from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.events import Reply
 from shardline_router.core.request import ANY_JSON_OBJECT, JsonSchema, Regex
 from shardline_router.text.tokenizer import Tokenizer
 from tests.router.chat.chat_families import FAMILIES
@@ -34,7 +35,7 @@ PARAMETERS = {
     },
     "wait": None,
 }
-TOOLS = [{"type": "function", "function": {"name": name, "description": f"About {name}."}} for name in PARAMETERS]
+TOOLS = [Tool(name, f"About {name}.", parameters) for name, parameters in PARAMETERS.items()]
 QUESTION = {"role": "user", "content": "Light?"}
 ON, NOTE = '{"on": true}', r'{"note": "\"}\\<tool_call>"}'
 TWO_CALLS = [("set_lamp", ON), ("lamp", NOTE)]
@@ -68,9 +69,9 @@ class Model:
         template = ChatTemplate.load(str(directory))
         self.chat = ChatModel(template, self.tokenizer, accepts_images="<image>" in template.source)
 
-    def turn(self, messages=(QUESTION,), choice=None, parallel=True, **fields):
-        calls = choice and Calls(parameters=PARAMETERS, required=choice == "required", parallel=parallel)
-        return self.chat.turn(Conversation(messages=messages, tools=TOOLS, calls=calls, **fields))
+    def turn(self, messages=(QUESTION,), choice=None, parallel=True, answer=None, tools=TOOLS, **fields):
+        fields |= {"tools": tools, "tool_choice": choice or "none", "parallel_calls": parallel}
+        return self.chat.turn(Conversation(messages=messages, **fields), answer)
 
     def matcher(self, turn):
         matcher = LLMatcher(self.vocabulary, LLMatcher.grammar_from_lark(turn.grammar.text), log_level=0)
@@ -97,16 +98,9 @@ def parse(turn, text):
     outcomes = []
     for size in (len(text), 1, 2, 3, 7):
         parser = ReplyParser(turn.shape)
-        pieces = [piece for at in range(0, len(text), size) for piece in parser.feed(text[at : at + size])]
-        texts, calls = {Kind.REASONING: "", Kind.CONTENT: ""}, []
-        for kind, piece in pieces + parser.finish():
-            if kind is Kind.CALL:
-                calls.append((piece, ""))
-            elif kind is Kind.ARGUMENTS:
-                calls[-1] = (calls[-1][0], calls[-1][1] + piece)
-            else:
-                texts[kind] += piece
-        outcomes.append((*texts.values(), calls))
+        events = [event for at in range(0, len(text), size) for event in parser.feed(text[at : at + size])]
+        reply = Reply.of(events + parser.finish())
+        outcomes.append((reply.reasoning, reply.text, [(call.name, call.arguments) for call in reply.calls]))
     assert outcomes == outcomes[:1] * len(outcomes)
     return outcomes[0]
 

@@ -233,7 +233,7 @@ async def test_parallel_calls_whole_and_streamed(serve, family, reply):
         ({"tool_choice": "set_lamp"}, '{"on": true}', "stop"),
         ({"tool_choice": TOOLS[0]}, '{"on": true}', "stop"),
         ({"max_tokens": 51}, '{"on"', "length"),
-        ({"stop": "true"}, '{"on": ', "stop"),
+        ({"stop": "true"}, '{"on": true}', "tool_calls"),
         ({"tool_choice": "none"}, None, "stop"),
     ],
 )

@@ -3,7 +3,8 @@
 from aiohttp import web
 
 from shardline_router.dialects.openai import replies
-from shardline_router.dialects.openai.bodies import ChatRequest, CompletionRequest
+from shardline_router.dialects.openai.bodies import CompletionRequest
+from shardline_router.dialects.openai.chat_bodies import ChatRequest
 from shardline_router.dialects.openai.chat_completions import (
     ChatTokens,
     chat,

@@ -1,7 +1,7 @@
 """From the fields that chat and completions share to the internal request."""
 
 from shardline_router.core.errors import InvalidRequest
-from shardline_router.core.request import ANY_JSON_OBJECT, Grammar, JsonSchema, Regex, Request, Sampling
+from shardline_router.core.request import Request, Sampling
 from shardline_router.dialects.openai.bodies import GenerationBody
 from shardline_router.http.call import Call
 
@@ -19,7 +19,7 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
         prompt="",
         adapter_id=body.model if is_adapter else None,
         sampling=_sampling(body),
-        grammar=answer_grammar(body),
+        grammar=body.response_format.to_grammar("response_format") if body.response_format else None,
         n=body.n,
         best_of=body.best_of,
         max_new_tokens=_max_new_tokens(body, least=0 if may_only_score else 1),
@@ -58,21 +58,3 @@ def _sampling(body: GenerationBody) -> Sampling:
         counts_skip_prompt=True,
         logit_bias=body.logit_bias if isinstance(body.logit_bias, dict) else {},
     )
-
-
-def answer_grammar(body: GenerationBody) -> Grammar | None:
-    wanted = body.response_format
-    if wanted is None or wanted.type == "text":
-        return None
-    if wanted.type == "regex":
-        if not isinstance(wanted.value, str):
-            raise InvalidRequest("a `response_format` of type `regex` needs the pattern in `value`", "response_format")
-        return Regex(wanted.value)
-    value = wanted.value
-    if wanted.type == "json_schema":
-        if wanted.json_schema is None and value is None and wanted.schema_ is None:
-            raise InvalidRequest("a `response_format` of type `json_schema` needs `json_schema`", "response_format")
-        if isinstance(value, dict):
-            value = value.get("schema", value)
-    places = (wanted.json_schema.schema_ if wanted.json_schema else None, value, wanted.schema_)
-    return next((JsonSchema(schema) for schema in places if schema is not None), ANY_JSON_OBJECT)

@@ -1,0 +1,79 @@
+"""What a client asks of the assistant's next turn, in no dialect's words."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from shardline_router.chat.template import Message
+from shardline_router.core.errors import InvalidRequest
+
+LONGEST_NAME = 256
+"""Of a function or a special token. A prompt may repeat it for every message."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None
+    """A JSON schema. None is a function without arguments."""
+    strict: bool | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        fields = {name: getattr(self, name) for name in ("name", "description", "parameters", "strict")}
+        return {"type": "function", "function": {name: value for name, value in fields.items() if value is not None}}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Conversation:
+    """Raises InvalidRequest if its fields contradict each other."""
+
+    messages: Sequence[Message]
+    """As transformers' templates take them, without null fields.
+
+    `content` is a text, or a list of `{"type": "text", "text": ...}` and `{"type": "image", "url": ...}`. An
+    assistant's message may have `reasoning_content` and `tool_calls`, and a tool's has a `tool_call_id`.
+    """
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "required", "none"] = "auto"
+    """With `none` the model is not shown the tools."""
+    allowed_tools: Collection[str] | None = None
+    """The model is shown all the tools, but may call only these."""
+    parallel_calls: bool = True
+    tool_prompt: str | None = None
+    """Appended to the last message when tools may be called."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the template."""
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise InvalidRequest("`messages` cannot be empty", "messages")
+        self._check_tools()
+        self._check_variables()
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        if self.tool_choice == "none":
+            return []
+        allowed = None if self.allowed_tools is None else set(self.allowed_tools)
+        return [tool for tool in self.tools if allowed is None or tool.name in allowed]
+
+    def _check_tools(self) -> None:
+        names = {tool.name for tool in self.tools}
+        if len(names) < len(self.tools):
+            raise InvalidRequest("each function in `tools` must have a name of its own", "tools")
+        for name in self.allowed_tools or ():
+            if name not in names:
+                shown = name[:LONGEST_NAME]
+                raise InvalidRequest(f"`tool_choice` names {shown!r}, which is not in `tools`", "tool_choice")
+        if self.tool_choice == "required" and not self.callable_tools:
+            raise InvalidRequest("`tool_choice` requires a call, but there are no `tools`", "tool_choice")
+
+    def _check_variables(self) -> None:
+        field = "chat_template_kwargs"
+        for name, value in self.variables.items():
+            if name in ("messages", "tools"):
+                raise InvalidRequest(f"`{name}` belongs in the body, not in `{field}`", field)
+            # A template may write a special token once for each message, which would multiply a long one.
+            if name.endswith("_token") and len(str(value)) > LONGEST_NAME:
+                raise InvalidRequest(f"a token in `{field}` may have {LONGEST_NAME} characters at most", field)
