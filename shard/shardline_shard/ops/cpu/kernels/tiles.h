@@ -5,33 +5,9 @@
 #pragma once
 
 #include "bf12.h"
+#include "products.h"
 
 constexpr int TILE = REGISTERS == 32 ? 12 : 6;  // rows
-
-// Addresses to prefetch while a tile runs, at a steady pace so that memory is never idle and never swamped.
-struct Lookahead {
-    const char* next;
-    Index pace;  // bytes to advance for every 256 stored bytes that the tile goes through
-
-    // One prefetch for every APART lines of the BYTES.
-    template <int BYTES, int APART>
-    INLINE void advance() {
-        UNROLLED for (int line = 0; line * 64 < BYTES; line += APART) prefetch(next + (pace * line >> 2));
-        next += (pace * BYTES + 255) >> 8;
-    }
-};
-
-struct Tile {
-    const Matrix& matrix;
-    Index panel;
-    const char* x;
-    Lookahead lookahead;
-    char* decoded;  // room for the panel's operands, if tiles share them
-    float* sums;    // [rows, PANEL]
-};
-
-// Where decoding costs more than a load, the first tile to use a panel leaves its operands for the others.
-enum class Role { ALONE, FIRST, LATER };
 
 // Goes through a panel unit by unit, as the tile's role requires.
 template <class Stored, class Shared, Role ROLE>

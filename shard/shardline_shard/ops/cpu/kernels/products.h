@@ -1,0 +1,68 @@
+// A matrix product as tasks, for the kernels that are made of products.
+#pragma once
+
+#include "matrix.h"
+
+// Addresses to prefetch while a tile runs, at a steady pace so that memory is never idle and never swamped.
+struct Lookahead {
+    const char* next;
+    Index pace;  // bytes to advance for every 256 stored bytes that the tile goes through
+
+    // One prefetch for every APART lines of the BYTES.
+    template <int BYTES, int APART>
+    INLINE void advance() {
+        UNROLLED for (int line = 0; line * 64 < BYTES; line += APART) prefetch(next + (pace * line >> 2));
+        next += (pace * BYTES + 255) >> 8;
+    }
+};
+
+// A few rows times one panel.
+struct Tile {
+    const Matrix& matrix;
+    Index panel;
+    const char* x;
+    Lookahead lookahead;
+    char* decoded;  // room for the panel's operands, if tiles share them
+    float* sums;    // [rows, PANEL]
+};
+
+// Where decoding costs more than a load, the first tile to use a panel leaves its operands for the others.
+enum class Role { ALONE, FIRST, LATER };
+
+// How the matrices of one format are multiplied.
+struct Multiplier {
+    Index tile_rows;
+    Index (*row_bytes)(Index padded_inputs);
+    // Write `x` as one of a tile's rows, in the form that `run` reads.
+    void (*prepare)(char* tile, Index rows, Index row, const float* x, Index inputs);
+    // The bits are the same in every role.
+    void (*run)(const Tile& tile, Index rows, Role role);
+};
+
+// Items dealt evenly into consecutive parts: rows into tiles, and tiles into bands.
+struct Split {
+    Index items, parts;
+    Index start(Index part) const { return part * items / parts; }
+    Index part_of(Index item) const { return ((item + 1) * parts - 1) / items; }
+};
+
+// One `Linear` of at least one row. Prepare every row and then run every task, each on any thread. A task is one
+// panel for one band of rows, which go through it a tile at a time. `call.x` is not read.
+class Multiplication {
+public:
+    explicit Multiplication(const Linear& call);
+
+    Index prepared_bytes() const { return call_.rows * row_bytes_; }
+    void prepare(char* prepared, Index row, const float* x) const;
+
+    Index tasks() const { return bands_.parts * columns_; }
+    void run(const char* prepared, Index task) const;
+
+private:
+    void finish(const Tile& tile, Index first_row, Index rows, Index column, bool up) const;
+
+    Linear call_;
+    Multiplier multiplier_;
+    Index row_bytes_, panels_, columns_;
+    Split tiles_, bands_;
+};
