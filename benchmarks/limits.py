@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.cpu.memory import reserve
-from shardline_shard.ops.cpu.native import Kernel, Type, encode
+from shardline_shard.ops.cpu.native import Type
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,13 @@ def fastest(run: Callable[[], object], repeats: int = 5) -> float:
 
 
 def measure_limits(ops: CpuOps) -> Limits:
-    def rate(amount: int, kernel: Kernel, first: int) -> float:
-        return amount / fastest(lambda: ops.kernels.run(encode(kernel, first, amount)))
+    def seconds(kernel: str, **fields: object) -> float:
+        return fastest(lambda: ops.kernels.call(kernel, **fields))
 
-    memory = reserve(1 << 30)
-    memory[:] = 1
+    memory = torch.from_numpy(reserve(1 << 30)).fill_(1)
+    count = ops.threads * (3 << 30)
     types = {"float32": Type.F32, "bfloat16": Type.BF16, "int8": Type.INT8}
     return Limits(
-        rate(len(memory), Kernel.READ_MEMORY, memory.ctypes.data),
-        {name: rate(ops.threads * (3 << 30), Kernel.MULTIPLY_ADD, kind) for name, kind in types.items()},
+        len(memory) / seconds("ReadMemory", data=memory, bytes=len(memory)),
+        {name: count / seconds("MultiplyAdd", type=kind, count=count) for name, kind in types.items()},
     )

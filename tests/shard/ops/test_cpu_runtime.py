@@ -9,6 +9,7 @@ import torch
 
 from shardline_common.process.cores import usable_cores
 from shardline_shard.ops.cpu import CpuOps, KernelsMissing, build, instruction_sets, native
+from shardline_shard.ops.cpu.fields import Record
 from shardline_shard.ops.interface import Heads
 from tests.shard.ops import cases
 
@@ -41,6 +42,30 @@ def test_wrong_tensors_are_refused_before_a_kernel_reads_them():
         ops.linear(torch.zeros(2, 8, dtype=torch.bfloat16), packed)
     with pytest.raises(TypeError, match="int64"):
         ops.embed(torch.zeros(2, dtype=torch.int64), packed)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"columns": 8}, r"has no \['columns'\]"),
+        ({"width": 8.0}, "Activate.width"),
+        ({"x": torch.zeros(8, 2).T}, "Activate.x: expected dense rows"),
+        ({"out": torch.zeros(2, 8, dtype=torch.int32)}, "Activate.out: expected torch.float32"),
+        ({"activation": Record("Norm", bytes(16))}, "expected a record of Activation"),
+    ],
+)
+def test_arguments_are_matched_to_the_compiled_struct_by_name_and_type(wrong, message):
+    kernels, x, out = CpuOps(torch.float32).kernels, torch.randn(2, 8), torch.zeros(2, 8)
+    relu = kernels.record("Activation", gated=False, function="relu")
+    fields = {"activation": relu, "x": x, "width": 8, "out": out, "rows": 2}  # not in the struct's order
+    kernels.call("Activate", **fields)
+    assert torch.equal(out, x.relu())
+    with pytest.raises(TypeError, match=message):
+        kernels.call("Activate", **fields | wrong)
+    with pytest.raises(TypeError, match=r"needs \['gated'\]"):
+        kernels.record("Activation", function="relu")
+    with pytest.raises(TypeError, match=r"expected one of .*'silu'"):
+        kernels.record("Activation", function="swish", gated=False)
 
 
 @pytest.mark.parametrize(

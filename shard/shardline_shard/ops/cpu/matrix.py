@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardline_shard.ops.cpu.fields import Record
 from shardline_shard.ops.cpu.memory import Arena
-from shardline_shard.ops.cpu.native import TYPES, Kernel, Kernels, Type, Words, address, encode, rows
+from shardline_shard.ops.cpu.native import TYPES, Kernels, Type
 from shardline_shard.ops.interface import Weight
 
 PADDING = 64
@@ -23,9 +24,9 @@ class Matrix:
     inputs: int
     """The columns of `x` that it reads, which an `order` may repeat."""
     reordered: bool
-    words: Words
+    record: Record
     memory: tuple[Tensor | None, ...]
-    """What `words` points to."""
+    """What `record` points to."""
 
     @property
     def nbytes(self) -> int:
@@ -52,26 +53,33 @@ class Packer:
 
         width = self._kernels.panel_width
         size = (outputs + -outputs % width) * (inputs + -inputs % PADDING) * BITS[kind] // 8
-        memory = (
-            torch.from_numpy(self._arena.take(size)),
-            None if scales is None else self._by_panel(scales.float()),
-            None if zeros is None or not zeros.any() else self._by_panel(zeros.float()),
-            None if weight.bias is None else weight.bias.to(torch.float32, copy=True).contiguous(),
-            None if weight.order is None else weight.order.to(torch.int32, copy=True).contiguous(),
-            stray_starts,
-            strays,
+        memory = {
+            "panels": torch.from_numpy(self._arena.take(size)),
+            "scales": None if scales is None else self._by_panel(scales.float()),
+            "zeros": None if zeros is None or not zeros.any() else self._by_panel(zeros.float()),
+            "bias": None if weight.bias is None else weight.bias.to(torch.float32, copy=True).contiguous(),
+            "order": None if weight.order is None else weight.order.to(torch.int32, copy=True).contiguous(),
+            "stray_starts": stray_starts,
+            "strays": strays,
+        }
+        record = self._kernels.record(
+            "Matrix",
+            type=kind,
+            outputs=outputs,
+            inputs=inputs,
+            groups=0 if scales is None else scales.shape[1],
+            exact=self._dtype is torch.float32,
+            **memory,
         )
-        groups, exact = 0 if scales is None else scales.shape[1], self._dtype is torch.float32
-        words = (kind, outputs, inputs, groups, exact, *(0 if part is None else part.data_ptr() for part in memory))
-        self._kernels.run(encode(Kernel.PACK, *words, values.data_ptr(), values.shape[1] * values.itemsize))
+        self._kernels.call("Pack", matrix=record, values=values)
         columns = inputs if weight.order is None else int(weight.order.max()) + 1
-        return Matrix(kind, outputs, columns, weight.order is not None, words, memory)
+        return Matrix(kind, outputs, columns, weight.order is not None, record, tuple(memory.values()))
 
     def _survey(self, values: Tensor) -> tuple[Tensor, Tensor] | None:
         """Return the scales and where each panel's strays start, if these values are worth packing in 12 bits."""
-        scales, counts = torch.empty(len(values), 1), torch.empty(len(values), 1, dtype=torch.int32)
-        results = address(scales), address(counts, torch.int32)
-        self._kernels.run(encode(Kernel.SURVEY, *rows(values, torch.bfloat16), *values.shape, *results))
+        outputs, inputs = values.shape
+        scales, counts = torch.empty(outputs, 1), torch.empty(outputs, 1, dtype=torch.int32)
+        self._kernels.call("Survey", values=values, outputs=outputs, inputs=inputs, scales=scales, strays=counts)
         if counts.sum() > MOST_STRAYS * values.numel() or not scales.isfinite().all():
             return None
         return scales, functional.pad(self._by_panel(counts).sum(dim=(1, 2)).cumsum(0), (1, 0)).int()

@@ -1,31 +1,36 @@
-"""Loading the kernels, and calling them. A call is a row of 64-bit words, laid out as in `kernels/calls.h`."""
+"""Loading the kernels, and calling them with their arguments by name."""
 
 import ctypes
 import struct
 import weakref
-from collections.abc import Sequence
-from enum import IntEnum
+from collections.abc import Iterator
+from enum import StrEnum, auto
 from functools import cache
 
 import torch
-from torch import Tensor
 
 from shardline_shard.ops.cpu.build import HERE, INSTRUCTION_SETS, library_name
+from shardline_shard.ops.cpu.fields import Declaration, Record, Structs
 
-Words = Sequence[int]
+CALL_HEADER = struct.Struct("Qq")
+"""A kernel's entry, and the size of the arguments that follow."""
 
 
 class KernelsMissing(Exception):
     """The kernels were not compiled at install."""
 
 
-class Kernel(IntEnum):
-    SURVEY, PACK, LINEAR, EMBED, ACTIVATE, ADD_LORA, NORMALIZE, ROTATE_AND_STORE, ATTEND, SAMPLE, SCORE = range(11)
-    READ_MEMORY, MULTIPLY_ADD = range(11, 13)
+class Type(StrEnum):
+    """The members of `Type` in `kernels/calls.h`, which are matched by name."""
 
-
-class Type(IntEnum):
-    F32, BF16, F16, E4M3, E5M2, INT8, INT4, BF12 = range(8)
+    F32 = auto()
+    BF16 = auto()
+    F16 = auto()
+    E4M3 = auto()
+    E5M2 = auto()
+    INT8 = auto()
+    INT4 = auto()
+    BF12 = auto()
 
 
 TYPES = {
@@ -39,32 +44,25 @@ TYPES = {
 }
 
 
-def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
-    """The word for a dense array."""
-    if tensor is None:
-        return 0
-    if tensor.dtype is not dtype or not tensor.is_contiguous():
-        raise TypeError(f"expected a dense {dtype} tensor, got {tensor.dtype} with strides {tensor.stride()}")
-    return tensor.data_ptr()
+class _Link(ctypes.Structure):
+    """`Declaration` in `kernels/declarations.h`."""
+
+    _fields_ = (
+        ("kind", ctypes.c_char_p),
+        ("name", ctypes.c_char_p),
+        ("text", ctypes.c_char_p),
+        ("bytes", ctypes.c_int64),
+        ("entry", ctypes.c_void_p),
+        ("next", ctypes.c_void_p),
+    )
 
 
-def rows(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> Words:
-    """The words for a matrix whose rows are dense."""
-    if tensor is None:
-        return 0, 0
-    stride, step = tensor.stride()
-    if tensor.dtype is not dtype or (step != 1 and tensor.shape[1] > 1 and len(tensor)):
-        raise TypeError(f"expected dense {dtype} rows, got {tensor.dtype} with strides {tensor.stride()}")
-    return tensor.data_ptr(), stride
-
-
-def real(value: float) -> int:
-    """The word for a double."""
-    return int.from_bytes(struct.pack("<d", value), "little", signed=True)
-
-
-def encode(kernel: Kernel, *words: int) -> bytes:
-    return struct.pack(f"{len(words) + 2}q", kernel, 8 * len(words), *words)
+def _declarations(library: ctypes.CDLL) -> Iterator[Declaration]:
+    address = library.declarations()
+    while address:
+        link = _Link.from_address(address)
+        yield Declaration(link.kind.decode(), link.name.decode(), link.text.decode(), link.bytes, link.entry)
+        address = link.next
 
 
 @cache
@@ -73,10 +71,14 @@ def _library(instruction_set: str) -> ctypes.CDLL:
         library = ctypes.CDLL(str(HERE / library_name(instruction_set)))
     except OSError as error:
         raise KernelsMissing(f"the CPU kernels cannot be loaded ({error})") from error
+    if not hasattr(library, "declarations"):
+        raise KernelsMissing("the CPU kernels were built from other sources; install shardline again")
+    library.declarations.restype = ctypes.c_void_p
     library.instruction_sets.restype = ctypes.c_char_p
     library.start_pool.restype = ctypes.c_void_p
     library.stop_pool.argtypes = [ctypes.c_void_p]
     library.run_program.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64]
+    library.run_program.restype = ctypes.c_bool
     return library
 
 
@@ -98,13 +100,24 @@ class Kernels:
         if threads < 1:
             raise ValueError(f"the kernels need at least 1 thread, not {threads}")
         self._library = _library(self.instruction_set)
+        self._structs = Structs(_declarations(self._library))
         self.panel_width: int = self._library.panel_width()
         self._pool = self._library.start_pool(threads)
         weakref.finalize(self, self._library.stop_pool, self._pool).atexit = False
 
+    def record(self, name: str, /, **fields: object) -> Record:
+        """Fill in a `RECORD`, to be a field of calls. The caller keeps its tensors alive."""
+        return Record(name, self._structs.pack(name, fields))
+
+    def encode(self, kernel: str, /, **fields: object) -> bytes:
+        """Fill in a `KERNEL`'s arguments. Calls can be joined into one program."""
+        arguments = self._structs.pack(kernel, fields)
+        return CALL_HEADER.pack(self._structs.declarations[kernel].entry, len(arguments)) + arguments
+
     def run(self, program: bytes) -> None:
         """Run encoded calls in order, without the GIL."""
-        if status := self._library.run_program(self._pool, program, len(program)):
-            if status == 1:
-                raise MemoryError("the CPU kernels ran out of memory")
-            raise RuntimeError("the CPU kernels were built from other sources; install shardline again")
+        if not self._library.run_program(self._pool, program, len(program)):
+            raise MemoryError("the CPU kernels ran out of memory")
+
+    def call(self, kernel: str, /, **fields: object) -> None:
+        self.run(self.encode(kernel, **fields))

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, int32
 
 from shardline_common.process.cores import usable_cores
+from shardline_shard.ops.cpu.fields import Record
 from shardline_shard.ops.cpu.matrix import Matrix, Packer
 from shardline_shard.ops.cpu.memory import Buffers, reserve
-from shardline_shard.ops.cpu.native import TYPES, Kernel, Kernels, Words, address, encode, real, rows
+from shardline_shard.ops.cpu.native import TYPES, Kernels
 from shardline_shard.ops.interface import (
     Activation,
     Heads,
@@ -24,7 +25,6 @@ from shardline_shard.ops.interface import (
     Weight,
 )
 
-FUNCTIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
 LARGEST_REUSED = 4 << 20
 """Elements. A bigger result is rare, and its memory is better returned."""
 
@@ -34,7 +34,7 @@ class Pages:
     """One layer's keys and values, laid out as `kernels/cache.h` describes."""
 
     memory: Tensor
-    words: Words
+    record: Record
 
 
 @dataclass(slots=True)
@@ -50,17 +50,6 @@ class _Caller(threading.local):
     def __init__(self) -> None:
         self.buffers = Buffers()
         self.recording: _Recording | None = None
-
-
-def _activation(activation: Activation | None) -> Words:
-    return (0, 0) if activation is None else (FUNCTIONS[activation.function], activation.gated)
-
-
-def _norm(norm: Norm | None, width: int) -> Words:
-    if norm is None:
-        return 0, 0, 0, 0
-    _expect(norm.weight, width)
-    return address(norm.weight), address(norm.bias), real(norm.eps), norm.centered
 
 
 def _expect(tensor: Tensor, *shape: int) -> None:
@@ -96,12 +85,13 @@ class CpuOps:
             if width % self.kernels.panel_width:
                 return self.activate(self.linear(x, weight), activation)
         out = self._result(count, width)
-        self._call(Kernel.LINEAR, count, *rows(out), *rows(x), *weight.words, *_activation(activation))
+        self._call("Linear", rows=count, out=out, x=x, matrix=weight.record, activation=self._activation(activation))
         return out
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        out = self._result(x.shape[0], x.shape[1] // (2 if activation.gated else 1))
-        self._call(Kernel.ACTIVATE, *out.shape, *rows(out), *rows(x), *_activation(activation))
+        count, width = x.shape[0], x.shape[1] // (2 if activation.gated else 1)
+        out = self._result(count, width)
+        self._call("Activate", rows=count, width=width, out=out, x=x, activation=self._activation(activation))
         return out
 
     def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
@@ -119,10 +109,22 @@ class CpuOps:
         if any(half.dtype is not self.dtype or half.stride(2) != 1 for half in (bank.down, bank.up)):
             raise TypeError(f"adapters must have dense {self.dtype} rows")
         self._call(
-            Kernel.ADD_LORA,
-            *(count, outputs, inputs, *rows(out), *rows(x), TYPES[self.dtype]),
-            *(bank.down.data_ptr(), *bank.down.stride()[:2], bank.up.data_ptr(), *bank.up.stride()[:2]),
-            *(address(bank.ranks, int32), address(bank.scales), address(slots, int32)),
+            "AddLora",
+            rows=count,
+            outputs=outputs,
+            inputs=inputs,
+            out=out,
+            x=x,
+            type=TYPES[self.dtype],
+            down=bank.down,
+            down_slot_stride=bank.down.stride(0),
+            down_stride=bank.down.stride(1),
+            up=bank.up,
+            up_slot_stride=bank.up.stride(0),
+            up_stride=bank.up.stride(1),
+            ranks=bank.ranks,
+            scales=bank.scales,
+            slots=slots,
         )
 
     def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
@@ -131,7 +133,7 @@ class CpuOps:
         out = self._result(ids.shape[0], weight.inputs)
         if add is not None:
             _expect(add, *out.shape)
-        self._call(Kernel.EMBED, ids.shape[0], *rows(out), address(ids, int32), *weight.words, real(scale), *rows(add))
+        self._call("Embed", rows=ids.shape[0], out=out, ids=ids, matrix=weight.record, scale=scale, add=add)
         return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -146,14 +148,22 @@ class CpuOps:
         count, width = x.shape
         out = self._result(count, width)
         self._call(
-            Kernel.NORMALIZE, count, width, *rows(out), *rows(x), *_norm(norm, width), *rows(residual), *rows(total)
+            "Normalize",
+            rows=count,
+            width=width,
+            out=out,
+            x=x,
+            norm=self._norm(norm, width),
+            residual=residual,
+            total=total,
         )
         return out
 
     def allocate_cache(self, blocks: int, heads: Heads, dtype: torch.dtype) -> Pages:
         padded_width = heads.width + -heads.width % 16
         memory = torch.from_numpy(reserve(blocks * heads.kv * 2 * self.block_size * padded_width * dtype.itemsize))
-        return Pages(memory, (TYPES[dtype], memory.data_ptr(), heads.kv, heads.width))
+        record = self.kernels.record("Cache", type=TYPES[dtype], data=memory, kv_heads=heads.kv, width=heads.width)
+        return Pages(memory, record)
 
     def rotate_and_store(
         self, qkv: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: Pages
@@ -161,10 +171,17 @@ class CpuOps:
         count = slots.shape[0]
         _expect(qkv, count, (heads.query + 2 * heads.kv) * heads.width)
         self._call(
-            Kernel.ROTATE_AND_STORE,
-            *(count, heads.query, *rows(qkv), address(positions, int32), address(slots, int32)),
-            *(*rows(rotation.table), 0 if rotation.table is None else rotation.table.shape[1] // 2),
-            *(*_norm(rotation.query_norm, heads.width), *_norm(rotation.key_norm, heads.width), *cache.words),
+            "RotateAndStore",
+            rows=count,
+            query_heads=heads.query,
+            qkv=qkv,
+            positions=positions,
+            slots=slots,
+            table=rotation.table,
+            turning=0 if rotation.table is None else rotation.table.shape[1] // 2,
+            query_norm=self._norm(rotation.query_norm, heads.width),
+            key_norm=self._norm(rotation.key_norm, heads.width),
+            cache=cache.record,
         )
         return qkv[:, : heads.query * heads.width]
 
@@ -172,12 +189,24 @@ class CpuOps:
         out = self._result(queries.shape[0], heads.query * heads.width)
         _expect(queries, *out.shape)
         self._call(
-            Kernel.ATTEND,
-            *(out.shape[0], heads.query, *rows(out), *rows(queries), *cache.words),
-            *(real(scores.scale), real(scores.soft_cap or 0), scores.causal, scores.window or 0, address(scores.alibi)),
-            *(*rows(scores.distance_bias), 0 if scores.distance_bias is None else scores.distance_bias.shape[1] // 2),
-            *(layout.lengths.shape[0], address(layout.row_starts, int32), address(layout.lengths, int32)),
-            *(address(layout.block_starts, int32), address(layout.blocks, int32)),
+            "Attend",
+            rows=out.shape[0],
+            query_heads=heads.query,
+            out=out,
+            queries=queries,
+            cache=cache.record,
+            scale=scores.scale,
+            soft_cap=scores.soft_cap or 0,
+            causal=scores.causal,
+            window=scores.window or 0,
+            alibi=scores.alibi,
+            distance_bias=scores.distance_bias,
+            reach=0 if scores.distance_bias is None else scores.distance_bias.shape[1] // 2,
+            sequences=layout.lengths.shape[0],
+            row_starts=layout.row_starts,
+            lengths=layout.lengths,
+            block_starts=layout.block_starts,
+            blocks=layout.blocks,
         )
         return out
 
@@ -186,14 +215,17 @@ class CpuOps:
         if choice.allowed is not None and 32 * choice.allowed.shape[1] < logits.shape[1]:
             raise ValueError(f"a mask of {choice.allowed.shape[1]} words does not cover {logits.shape[1]} tokens")
         self._call(
-            Kernel.SAMPLE,
-            *(*logits.shape, out.data_ptr(), *rows(logits), address(choice.temperature), address(choice.top_k, int32)),
-            *(
-                address(choice.top_p),
-                address(choice.typical_p),
-                *rows(choice.keys, int32),
-                *rows(choice.allowed, int32),
-            ),
+            "Sample",
+            rows=logits.shape[0],
+            vocabulary=logits.shape[1],
+            out=out,
+            logits=logits,
+            temperature=choice.temperature,
+            top_k=choice.top_k,
+            top_p=choice.top_p,
+            typical_p=choice.typical_p,
+            keys=choice.keys,
+            allowed=choice.allowed,
             keep=(out,),
         )
         return out
@@ -201,14 +233,21 @@ class CpuOps:
     def score(self, logits: Tensor, ids: Tensor, top_n: int) -> tuple[Tensor, Tensor, Tensor]:
         count, vocabulary = logits.shape
         _expect(ids, count)
-        results = torch.empty(count), torch.empty(count, top_n, dtype=int32), torch.empty(count, top_n)
+        logprobs = torch.empty(count)
+        top_ids, top_logprobs = torch.empty(count, top_n, dtype=int32), torch.empty(count, top_n)
         self._call(
-            Kernel.SCORE,
-            *(count, vocabulary, top_n, *rows(logits), address(ids, int32)),
-            *(results[0].data_ptr(), results[1].data_ptr(), top_n, results[2].data_ptr(), top_n),
-            keep=results,
+            "Score",
+            rows=count,
+            vocabulary=vocabulary,
+            top_n=top_n,
+            logits=logits,
+            ids=ids,
+            logprobs=logprobs,
+            top_ids=top_ids,
+            top_logprobs=top_logprobs,
+            keep=(logprobs, top_ids, top_logprobs),
         )
-        return results
+        return logprobs, top_ids, top_logprobs
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Nothing is computed while recording. A buffer is free again as soon as `run` drops it, as it would be if
@@ -233,9 +272,22 @@ class CpuOps:
             return self._recorded_buffers.take(count, width)
         return caller.buffers.take(count, width) if count * width <= LARGEST_REUSED else torch.empty(count, width)
 
-    def _call(self, kernel: Kernel, *words: int, keep: tuple[Tensor, ...] = ()) -> None:
+    def _activation(self, activation: Activation | None) -> Record | None:
+        if activation is None:
+            return None
+        return self.kernels.record("Activation", function=activation.function, gated=activation.gated)
+
+    def _norm(self, norm: Norm | None, width: int) -> Record | None:
+        if norm is None:
+            return None
+        _expect(norm.weight, width)
+        return self.kernels.record("Norm", weight=norm.weight, bias=norm.bias, eps=norm.eps, centered=norm.centered)
+
+    def _call(self, kernel: str, /, keep: tuple[Tensor, ...] = (), **fields: object) -> None:
+        """Run a kernel now, or record it. `keep` names the results that did not come from `_result`."""
+        call = self.kernels.encode(kernel, **fields)
         if (recording := self._caller.recording) is None:
-            self.kernels.run(encode(kernel, *words))
+            self.kernels.run(call)
         else:
-            recording.calls.append(encode(kernel, *words))
+            recording.calls.append(call)
             recording.written.extend(keep)

@@ -1,17 +1,10 @@
-// The arguments of each kernel. `ops.py` writes them as 64-bit words in this order, so every field is 64 bits wide.
-// `ops/interface.py` says what the ops compute.
+// The types and arguments that several kernels share. `ops/interface.py` says what the ops compute.
 #pragma once
 
-#include "pool.h"
+#include "declarations.h"
 
-template <class T>
-struct Rows {
-    T* data;
-    Index stride;
-    T* operator[](Index row) const { return data + row * stride; }
-};
-
-enum class Type : Index { F32, BF16, F16, E4M3, E5M2, INT8, INT4, BF12 };
+// clang-format off
+ENUMERATION(Type, F32, BF16, F16, E4M3, E5M2, INT8, INT4, BF12);
 
 // Call `visit` with a value of the floating-point type that `type` names.
 template <class Visit>
@@ -31,7 +24,7 @@ struct Stray {
     float value;
 };
 
-struct Matrix {
+RECORD(Matrix,
     Type type;
     Index outputs, inputs;
     Index groups;  // of inputs that share a scale; 0 without scales
@@ -43,50 +36,52 @@ struct Matrix {
     const int32_t* order;
     const int32_t* stray_starts;  // [panels + 1]
     Stray* strays;
-};
+);
 
-struct Survey {
+KERNEL(Survey,
     Rows<const uint16_t> values;
     Index outputs, inputs;
     float* scales;
     int32_t* strays;
-};
+);
 
-struct Pack {
+KERNEL(Pack,
     Matrix matrix;
     Rows<const char> values;
-};
+);
 
-struct Activation {
-    enum class Function : Index { NONE, SILU, GELU, GELU_TANH, RELU } function;
+ENUMERATION(Function, NONE, SILU, GELU, GELU_TANH, RELU);
+
+RECORD(Activation,
+    Function function;
     Index gated;
-};
+);
 
-struct Linear {
+KERNEL(Linear,
     Index rows;
     Rows<float> out;
     Rows<const float> x;
     Matrix matrix;
     Activation activation;  // if gated, each half must be whole panels
-};
+);
 
-struct Embed {
+KERNEL(Embed,
     Index rows;
     Rows<float> out;
     const int32_t* ids;
     Matrix matrix;
     double scale;
     Rows<const float> add;
-};
+);
 
-struct Activate {
+KERNEL(Activate,
     Index rows, width;
     Rows<float> out;
     Rows<const float> x;
     Activation activation;
-};
+);
 
-struct AddLora {
+KERNEL(AddLora,
     Index rows, outputs, inputs;
     Rows<float> out;
     Rows<const float> x;
@@ -98,31 +93,31 @@ struct AddLora {
     const int32_t* ranks;
     const float* scales;
     const int32_t* slots;
-};
+);
 
-struct Norm {
+RECORD(Norm,
     const float* weight;  // null for no norm
     const float* bias;
     double eps;
     Index centered;
-};
+);
 
-struct Normalize {
+KERNEL(Normalize,
     Index rows, width;
     Rows<float> out;
     Rows<const float> x;
     Norm norm;
     Rows<const float> residual;  // may be null
     Rows<float> total;
-};
+);
 
-struct Cache {
+RECORD(Cache,
     Type type;
     char* data;
     Index kv_heads, width;
-};
+);
 
-struct RotateAndStore {
+KERNEL(RotateAndStore,
     Index rows, query_heads;
     Rows<float> qkv;  // queries and keys are rotated in place
     const int32_t* positions;
@@ -131,9 +126,9 @@ struct RotateAndStore {
     Index turning;  // pairs of columns
     Norm query_norm, key_norm;
     Cache cache;
-};
+);
 
-struct Attend {
+KERNEL(Attend,
     Index rows, query_heads;
     Rows<float> out;
     Rows<const float> queries;
@@ -148,45 +143,5 @@ struct Attend {
     const int32_t* lengths;
     const int32_t* block_starts;
     const int32_t* blocks;
-};
-
-struct Sample {
-    Index rows, vocabulary;
-    int32_t* out;
-    Rows<float> logits;
-    const float* temperature;
-    const int32_t* top_k;
-    const float* top_p;
-    const float* typical_p;
-    Rows<const uint32_t> keys;
-    Rows<const uint32_t> allowed;
-};
-
-struct Score {
-    Index rows, vocabulary, top_n;
-    Rows<const float> logits;
-    const int32_t* ids;
-    float* logprobs;
-    Rows<int32_t> top_ids;
-    Rows<float> top_logprobs;
-};
-
-// Loops that do nothing but read memory, or multiply and add: the limits that the other kernels are measured against.
-struct ReadMemory {
-    const char* data;
-    Index bytes;
-};
-
-struct MultiplyAdd {
-    Type type;
-    Index count;
-};
-
-// In the order of `native.KERNELS`.
-template <class... Calls>
-struct CallList {};
-using AllCalls = CallList<Survey, Pack, Linear, Embed, Activate, AddLora, Normalize, RotateAndStore, Attend, Sample,
-                          Score, ReadMemory, MultiplyAdd>;
-
-template <class Call>
-void execute(Pool& pool, const Call& call);
+);
+// clang-format on

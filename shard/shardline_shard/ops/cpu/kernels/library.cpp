@@ -1,26 +1,7 @@
-// What the library exports: a pool of threads, and a loop that runs a list of calls on it.
+// What the library exports: its declarations, a pool of threads, and a loop that runs a list of calls on it.
 #include "matrix.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
-
-namespace {
-
-enum Status { OK, OUT_OF_MEMORY, UNKNOWN_CALL };
-
-template <class Call>
-bool execute_words(Pool& pool, const char* words, Index bytes) {
-    if (bytes != sizeof(Call)) return false;
-    execute(pool, read<Call>(words));
-    return true;
-}
-
-template <class... Calls>
-bool dispatch(CallList<Calls...>, Index kernel, Pool& pool, const char* words, Index bytes) {
-    static constexpr bool (*kernels[])(Pool&, const char*, Index) = {execute_words<Calls>...};
-    return kernel < Index(sizeof...(Calls)) && kernels[kernel](pool, words, bytes);
-}
-
-}  // namespace
 
 // The instruction sets that this processor runs, best first.
 EXPORT const char* instruction_sets() {
@@ -40,15 +21,17 @@ EXPORT const char* instruction_sets() {
 EXPORT int panel_width() { return PANEL; }
 EXPORT Pool* start_pool(int threads) { return new Pool(threads); }
 EXPORT void stop_pool(Pool* pool) { delete pool; }
+EXPORT const Declaration* declarations() { return Declaration::first; }
 
-// A program is calls end to end: the kernel's number, the size of its arguments, and the arguments.
-EXPORT int run_program(Pool* pool, const char* program, Index bytes) {
+// A program is calls end to end: the kernel's entry, the size of its arguments, and the arguments.
+// Returns false if memory ran out.
+EXPORT bool run_program(Pool* pool, const char* program, Index bytes) {
     std::lock_guard lock(pool->caller);
     try {
         for (const char* call = program; call < program + bytes; call += 16 + read<Index>(call + 8))
-            if (!dispatch(AllCalls{}, read<Index>(call), *pool, call + 16, read<Index>(call + 8))) return UNKNOWN_CALL;
+            read<Entry>(call)(*pool, call + 16);
     } catch (const std::bad_alloc&) {
-        return OUT_OF_MEMORY;
+        return false;
     }
-    return OK;
+    return true;
 }

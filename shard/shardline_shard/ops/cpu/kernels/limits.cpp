@@ -1,6 +1,19 @@
 // The machine's limits, for benchmarks.
 #include "calls.h"
 
+// clang-format off
+// Loops that do nothing but read memory, or multiply and add: the limits that the other kernels are measured against.
+KERNEL(ReadMemory,
+    const char* data;
+    Index bytes;
+);
+
+KERNEL(MultiplyAdd,
+    Type type;
+    Index count;
+);
+// clang-format on
+
 namespace {
 
 volatile float sink;  // keeps the loops from being optimised away

@@ -23,12 +23,12 @@ INLINE Floats normal_cdf(Floats x) {
     return x < 0.0f ? tail : 1.0f - tail;
 }
 
-INLINE Floats activate(Activation::Function function, Floats x) {
+INLINE Floats activate(Function function, Floats x) {
     switch (function) {
-        case Activation::Function::SILU: return x * sigmoid(x);
-        case Activation::Function::GELU: return x * normal_cdf(x);
-        case Activation::Function::GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
-        case Activation::Function::RELU: return max(Floats{}, x);
+        case Function::SILU: return x * sigmoid(x);
+        case Function::GELU: return x * normal_cdf(x);
+        case Function::GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+        case Function::RELU: return max(Floats{}, x);
         default: return x;
     }
 }

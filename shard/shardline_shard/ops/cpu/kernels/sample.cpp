@@ -1,7 +1,30 @@
 // Choosing and scoring tokens, without sorting the vocabulary. A task is one row.
 #include <cfloat>
 
-#include "calls.h"
+#include "declarations.h"
+
+// clang-format off
+KERNEL(Sample,
+    Index rows, vocabulary;
+    int32_t* out;
+    Rows<float> logits;
+    const float* temperature;
+    const int32_t* top_k;
+    const float* top_p;
+    const float* typical_p;
+    Rows<const uint32_t> keys;
+    Rows<const uint32_t> allowed;
+);
+
+KERNEL(Score,
+    Index rows, vocabulary, top_n;
+    Rows<const float> logits;
+    const int32_t* ids;
+    float* logprobs;
+    Rows<int32_t> top_ids;
+    Rows<float> top_logprobs;
+);
+// clang-format on
 
 namespace {
 
