@@ -14,6 +14,8 @@ from tokenizers import Tokenizer
 
 from shardline_common.settings import RouterSettings
 from shardline_router.admission.images import Images
+from shardline_router.dialects.markup import split_markup
+from shardline_router.text.tokenizer import Tokenizer as RouterTokenizer
 from tests.checkpoints import BOS, DECODER, EOS, PAD, randomize, write_tokenizer
 
 CHAT_TEMPLATE = (
@@ -73,18 +75,15 @@ def markup(file):
     return f"![](data:image/png;base64,{base64.b64encode(file).decode()})"
 
 
-class PlainEncoder:
-    def __init__(self, path):
-        self._tokenizer = Tokenizer.from_file(path)
-
-    def encode(self, text, add_special_tokens=True):
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+class MarkupImages(Images):
+    async def prepare(self, text, *arguments):
+        prompt = split_markup(text)
+        return None if prompt is text else await super().prepare(prompt, *arguments)
 
 
 def router_images(model_path, **settings):
-    tokenizer = str(model_path / "tokenizer.json")
-    own = RouterSettings(model_path=str(model_path), tokenizer_path=tokenizer, **settings)
-    return Images(own, PlainEncoder(tokenizer), asyncio.to_thread)
+    own = RouterSettings(model_path=str(model_path), tokenizer_path=str(model_path / "tokenizer.json"), **settings)
+    return MarkupImages(own, RouterTokenizer(own), asyncio.to_thread)
 
 
 def image_prompt(model_path, text):

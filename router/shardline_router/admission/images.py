@@ -1,4 +1,4 @@
-"""Prompts with `![](link)` markup: each link becomes a checked image file, and placeholders in the text."""
+"""Prompts with images: each link becomes a checked image file, and placeholders among the tokens."""
 
 import asyncio
 import hashlib
@@ -7,25 +7,21 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from shardline_common.settings import RouterSettings
-from shardline_common.vision.images import BadImage, Size, Tiling, decode
+from shardline_common.vision.families import load_processor
+from shardline_common.vision.images import BadImage, Size, decode
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.links import Fetcher, is_remote, read_data_link
-from shardline_router.core.errors import InvalidRequest, Overloaded
+from shardline_router.core.errors import InvalidRequest, Overloaded, Phrase, PromptTooLong
+from shardline_router.core.prompt import MAX_IMAGES, TOO_MANY_IMAGES, ImageLink, Parts
+from shardline_router.text.tokenizer import Tokenizer
 
-MAX_IMAGES = 64
-"""In one prompt."""
 MAX_HELD_BYTES = 512_000_000
 """The image files of all queued and running requests together."""
 FETCH_SECONDS = 10.0
 """For all the links of one prompt, which are fetched at the same time."""
 
-OPENING = "![]("
-PLACEHOLDER = "<image>"
-BOUNDARY = "<fake_token_around_image>"
-
-
-class Encoder(Protocol):
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+Offload = Callable[..., Awaitable[Any]]
+"""`offload(function, *arguments)` runs a function off the event loop."""
 
 
 @dataclass(slots=True)
@@ -56,8 +52,8 @@ class Reservation:
 
 @dataclass(frozen=True, slots=True)
 class ImagePrompt:
-    text: str
-    """With placeholders in place of the markup."""
+    expanded: Parts
+    """With placeholders in place of the images."""
     token_ids: list[int]
     images: list[pb.Image]
     digests: list[bytes]
@@ -70,35 +66,91 @@ class ImagePrompt:
 class Checked:
     data: bytes
     digest: bytes
-    grid: Size
+    size: Size
+
+
+Expansion = tuple[Parts, list[int], list[pb.Image]]
+"""The first three fields of an `ImagePrompt`."""
+
+
+class Expander(Protocol):
+    async def expand(
+        self, prompt: Parts, images: list[Checked], add_special_tokens: bool, max_tokens: int | None
+    ) -> Expansion:
+        """`images` has one entry for each link. A prompt may be refused early if it is sure to pass `max_tokens`."""
+
+
+class FamilyExpander:
+    """Writes the placeholders that the family's processor gives for each image's size."""
+
+    def __init__(self, model_path: str, tokenizer: Tokenizer, offload: Offload) -> None:
+        self._processor = load_processor(model_path)
+        self._tokenizer, self._offload = tokenizer, offload
+
+    async def expand(
+        self, prompt: Parts, images: list[Checked], add_special_tokens: bool, max_tokens: int | None
+    ) -> Expansion:
+        expansion: Expansion = await self._offload(self._expand, prompt, images, add_special_tokens, max_tokens)
+        return expansion
+
+    def _expand(self, prompt: Parts, images: list[Checked], add_special_tokens: bool, most: int | None) -> Expansion:
+        image_token_id = self._processor.image_token_id
+        try:
+            placeholders = [self._processor.placeholders(image.size) for image in images]
+        except BadImage as error:
+            raise InvalidRequest(str(error)) from error
+        counts = [pieces.count(image_token_id) for pieces in placeholders]
+        if most is not None and sum(counts) > most:
+            rule = "{prompt} must have less than {} tokens. Given: {} for its images alone"
+            raise PromptTooLong(Phrase(rule, most, sum(counts)), "prompt")
+
+        # As text, since a line break beside an image may join the prompt's own in one token.
+        texts = ("".join(map(self._spell, pieces)) for pieces in placeholders)
+        expanded = Parts([next(texts) if isinstance(part, ImageLink) else part for part in prompt.parts])
+        token_ids = self._tokenizer.encode_parts(expanded, add_special_tokens)
+        places = [place for place, token in enumerate(token_ids) if token == image_token_id]
+        if len(places) != sum(counts):
+            raise InvalidRequest(
+                "invalid image content: a prompt with images cannot also hold the token "
+                f"{self._spell(image_token_id)}; the image itself takes its place"
+            )
+        spans, done = [], 0
+        for image, count in zip(images, counts, strict=True):
+            first, last = places[done], places[done + count - 1]
+            spans.append(pb.Image(data=image.data, start=first, length=last + 1 - first))
+            done += count
+        return expanded, token_ids, spans
+
+    def _spell(self, piece: str | int) -> str:
+        return piece if isinstance(piece, str) else self._tokenizer.token_text(piece)
 
 
 class Images:
-    """`offload(function, *arguments)` runs a function off the event loop."""
-
-    def __init__(self, settings: RouterSettings, tokenizer: Encoder, offload: Callable[..., Awaitable[Any]]) -> None:
-        self._tiling = Tiling.from_checkpoint(settings.model_path)
+    def __init__(
+        self, settings: RouterSettings, tokenizer: Tokenizer, offload: Offload, expander: Expander | None = None
+    ) -> None:
+        self._expander = expander or FamilyExpander(settings.model_path, tokenizer, offload)
         self._fetcher = Fetcher(settings.allowed_image_hosts, settings.max_image_fetch_size)
         self._max_pixels = settings.max_image_pixels
         self._budget = Budget(max(MAX_HELD_BYTES, settings.max_image_fetch_size, settings.payload_limit))
-        self._tokenizer = tokenizer
         self._offload = offload
 
-    async def prepare(self, text: str, add_special_tokens: bool = True) -> ImagePrompt | None:
-        """Tokenize a prompt that has images, or return None for one that has none."""
-        texts, links = split_markup(text)
-        if not links:
-            return None
+    async def prepare(
+        self, prompt: Parts, add_special_tokens: bool = True, max_tokens: int | None = None
+    ) -> ImagePrompt:
+        """Tokenize a prompt that has images."""
+        if len(prompt.links) > MAX_IMAGES:
+            raise InvalidRequest(TOO_MANY_IMAGES)
         reservation = Reservation(self._budget)
         try:
-            files = await self._files(links, reservation)
+            files = await self._files(prompt.links, reservation)
             # One at a time, so that other requests get their turn in between.
             images = [await self._offload(self._check, data) for data in files]
-            expanded, token_ids, spans = await self._offload(self._tokenize, texts, images, add_special_tokens)
+            expansion = await self._expander.expand(prompt, images, add_special_tokens, max_tokens)
         except BaseException:
             reservation.release()
             raise
-        return ImagePrompt(expanded, token_ids, spans, [image.digest for image in images], reservation.release)
+        return ImagePrompt(*expansion, [image.digest for image in images], reservation.release)
 
     async def _files(self, links: list[str], reservation: Reservation) -> list[bytes]:
         files: dict[str, bytes] = {}
@@ -128,51 +180,4 @@ class Images:
             size = decode(data, self._max_pixels).size
         except BadImage as error:
             raise InvalidRequest(str(error)) from error
-        return Checked(data, hashlib.sha256(data).digest(), self._tiling.grid(size))
-
-    def _tokenize(
-        self, texts: list[str], images: list[Checked], add_special_tokens: bool
-    ) -> tuple[str, list[int], list[pb.Image]]:
-        per_tile = self._tiling.tokens_per_tile
-        stand_ins = [placeholders(image.grid, per_tile) for image in images]
-        expanded = "".join(text + stand_in for text, stand_in in zip(texts, [*stand_ins, ""], strict=True))
-        token_ids = self._tokenizer.encode(expanded, add_special_tokens)
-        places = [place for place, token in enumerate(token_ids) if token == self._tiling.image_token_id]
-        counts = [(image.grid[0] * image.grid[1] + 1) * per_tile for image in images]
-        if len(places) != sum(counts):
-            raise InvalidRequest(
-                f"invalid image content: a prompt with images cannot also hold the token {PLACEHOLDER}; "
-                "the ![](link) markup takes its place"
-            )
-        spans, done = [], 0
-        for image, count in zip(images, counts, strict=True):
-            first, last = places[done], places[done + count - 1]
-            spans.append(pb.Image(data=image.data, start=first, length=last + 1 - first))
-            done += count
-        return expanded, token_ids, spans
-
-
-def split_markup(text: str) -> tuple[list[str], list[str]]:
-    """Return the n links in `text`, after the n + 1 pieces around them."""
-    texts: list[str] = []
-    links: list[str] = []
-    done = 0
-    # A regular expression would search the rest of the text again at every opening that is never closed.
-    while (start := text.find(OPENING, done)) >= 0 and (stop := text.find(")", start)) >= 0:
-        if len(links) == MAX_IMAGES:
-            raise InvalidRequest(f"invalid image content: a prompt may have {MAX_IMAGES} images at most")
-        texts.append(text[done:start])
-        links.append(text[start + len(OPENING) : stop])
-        done = stop + 1
-    return [*texts, text[done:]], links
-
-
-def placeholders(grid: Size, tokens_per_tile: int) -> str:
-    """Write the text that Idefics3 was trained to read in place of an image."""
-    columns, rows = grid
-    tile = PLACEHOLDER * tokens_per_tile
-    lines = [
-        "".join(f"{BOUNDARY}<row_{row}_col_{column}>{tile}" for column in range(1, columns + 1)) + "\n"
-        for row in range(1, rows + 1)
-    ]
-    return "".join(lines) + ("\n" if lines else "") + f"{BOUNDARY}<global-img>{tile}{BOUNDARY}"
+        return Checked(data, hashlib.sha256(data).digest(), size)

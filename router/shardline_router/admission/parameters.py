@@ -8,6 +8,7 @@ from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.errors import InvalidRequest, Phrase
 from shardline_router.core.limits import Limits
+from shardline_router.core.prompt import Parts
 from shardline_router.core.request import Request, Sampling
 
 # The protocol has 32-bit floats, in which zero means "off". Beyond these bounds a larger or smaller value changes no
@@ -69,7 +70,7 @@ def _check_sampling(sampling: Sampling) -> None:
 def check_token_ids(request: Request, vocab_size: int) -> None:
     """The lists may be long, so this belongs off the event loop."""
     lists: list[tuple[str, Iterable[int]]] = [
-        ("prompt", () if isinstance(request.prompt, str) else request.prompt),
+        ("prompt", Parts.of(request.prompt).token_ids),
         ("continuation", request.continuation),
         ("logit_bias", request.sampling.logit_bias),
         ("allowed_token_ids", request.allowed_token_ids),

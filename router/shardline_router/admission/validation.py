@@ -12,6 +12,7 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.parameters import check_parameters, check_token_ids, to_sampling
 from shardline_router.core.errors import InvalidRequest, Phrase, PromptTooLong
 from shardline_router.core.limits import Limits
+from shardline_router.core.prompt import Parts
 from shardline_router.core.request import Prompt, Request
 from shardline_router.core.workers import Workers
 from shardline_router.grammar.checker import GrammarChecker, to_llguidance
@@ -62,9 +63,12 @@ class Validator:
         """Raise InvalidRequest, or return all but the adapter. What must be given back afterwards goes on `held`."""
         check_parameters(request, self.settings, self.limits)
         prepared = None
-        if self.images and isinstance(request.prompt, str):
-            prepared = await self.images.prepare(request.prompt, request.add_special_tokens)
-        if prepared:
+        if isinstance(request.prompt, Parts) and request.prompt.links:
+            if self.images is None:
+                raise InvalidRequest(Phrase("this model takes no images, but {prompt} has one"), "prompt")
+            prepared = await self.images.prepare(
+                request.prompt, request.add_special_tokens, self.limits.max_input_tokens
+            )
             held.callback(prepared.release)
             cut = self._cut_before_images(request, prepared.token_ids, prepared.images)
             request = replace(request, prompt=prepared.token_ids[cut:], truncate=None)
@@ -136,11 +140,10 @@ class Validator:
         )
 
     def _tokenize(self, request: Request) -> Sequence[int]:
-        if not isinstance(request.prompt, str):
-            return request.prompt[-request.truncate :] if request.truncate else request.prompt
+        prompt = Parts.of(request.prompt)
         if request.truncate is None:
-            self._refuse_huge(request.prompt)
-        token_ids = self.tokenizer.encode(request.prompt, request.add_special_tokens, request.truncate)
+            self._refuse_huge(prompt.text)
+        token_ids = self.tokenizer.encode_parts(prompt, request.add_special_tokens, request.truncate)
         if not token_ids:
             raise InvalidRequest(Phrase("{prompt} cannot be empty"), "prompt")
         if (largest := max(token_ids)) >= self.info.vocab_size:

@@ -1,5 +1,6 @@
 """From a conversation to the prompt, the grammar and the shape of the assistant's next turn."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +14,7 @@ from shardline_router.chat.parser import END_THINK, THINK, ReplyShape, Thinking
 from shardline_router.chat.reader import ReplyReader
 from shardline_router.chat.template import ChatTemplate, Message
 from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.prompt import ImageLink, Parts
 from shardline_router.core.request import Grammar, JsonSchema, Request
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -38,7 +40,7 @@ class ChatModel:
         turn = self.turn(conversation, base.grammar)
         return replace(
             base,
-            prompt=turn.prompt,
+            prompt=_with_image_parts(turn.prompt) if _image_urls(conversation.messages) else turn.prompt,
             add_special_tokens=False,  # the template has written them
             grammar=turn.grammar,
             reader=partial(ReplyReader, turn.shape, turn.marker_ids),
@@ -115,6 +117,11 @@ class ChatModel:
 def _image_urls(messages: Sequence[Message]) -> list[str]:
     parts = (part for message in messages if not isinstance(message["content"], str) for part in message["content"])
     return [part["url"] for part in parts if part["type"] == "image"]
+
+
+def _with_image_parts(prompt: str) -> Parts:
+    pieces = re.split(r"!\[\]\(([^)]*)\)", prompt)
+    return Parts([ImageLink(piece) if index % 2 else piece for index, piece in enumerate(pieces)])
 
 
 def _with_markup(prompt: str, image_token: str, urls: Sequence[str]) -> str:

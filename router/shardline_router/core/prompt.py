@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+MAX_IMAGES = 64
+TOO_MANY_IMAGES = f"invalid image content: a prompt may have {MAX_IMAGES} images at most"
+
 
 @dataclass(frozen=True, slots=True)
 class PlainText:
@@ -48,6 +51,11 @@ class Parts:
         """All the text, without the images and the ids."""
         texts = (part.text if isinstance(part, PlainText) else part for part in self.parts)
         return "".join(text for text in texts if isinstance(text, str))
+
+    @property
+    def token_ids(self) -> list[int]:
+        """Those that are given as ids."""
+        return [token_id for part in self.parts if isinstance(part, TokenIds) for token_id in part.ids]
 
     def __len__(self) -> int:
         """Characters and ids, with those of the links."""

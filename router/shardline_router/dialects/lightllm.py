@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.request import Answer, Request, Sampling, Token
 from shardline_router.dialects import status
+from shardline_router.dialects.markup import read_markup
 from shardline_router.dialects.model_defaults import with_model_defaults
 from shardline_router.dialects.tgi.bodies import CommonParameters, new_token_limit
 from shardline_router.dialects.tgi.replies import CoarseReason, Json, answer_text, coarse_reason
@@ -77,7 +78,7 @@ class LightRequest(Body):
         if parameters.min_new_tokens < 1:
             raise InvalidRequest(f"`min_new_tokens` must be at least 1. Given: {parameters.min_new_tokens}")
         return Request(
-            prompt=self.inputs,
+            prompt=read_markup(call, self.inputs),
             sampling=parameters.to_sampling(),
             grammar=await parameters.to_grammar(call),
             n=parameters.answer_count(),

@@ -6,6 +6,8 @@ import orjson
 from aiohttp import web
 from pydantic import BaseModel, Field, model_validator
 
+from shardline_router.core.prompt import Parts
+from shardline_router.dialects.markup import read_markup
 from shardline_router.http.body import Body
 from shardline_router.http.call import Call
 from shardline_router.http.routes import Route
@@ -39,15 +41,16 @@ class TokenIds(BaseModel):
     count: int
 
 
-async def tokenize_response(call: Call, text: str, add_special_tokens: bool = True) -> orjson.Fragment:
+async def tokenize_response(call: Call, text: str | Parts, add_special_tokens: bool = True) -> orjson.Fragment:
     """Return the JSON of a list of `TokenSpan`. For a vision model, images stand as their placeholders."""
-    service = call.service
-    if service.images and (prepared := await service.images.prepare(text, add_special_tokens)):
-        text = prepared.text
+    service, prompt = call.service, Parts.of(text)
+    if service.images and prompt.links:
+        prepared = await service.images.prepare(prompt, add_special_tokens)
+        prompt = prepared.expanded
         prepared.release()
 
     def describe() -> orjson.Fragment:
-        data, spans = text.encode(), service.tokenizer.spans(text, add_special_tokens)
+        spans, data = service.tokenizer.spans(prompt, add_special_tokens), prompt.text.encode()
         # Token by token, since one call for the whole of a long text would hold the GIL throughout.
         listing = bytearray()
         for id_, start, stop in spans:
@@ -60,7 +63,7 @@ async def tokenize_response(call: Call, text: str, add_special_tokens: bool = Tr
 
 async def tokenize(call: Call, body: TokenizeRequest) -> web.Response:
     if body.inputs is not None:
-        return call.json(await tokenize_response(call, body.inputs, body.add_special_tokens))
+        return call.json(await tokenize_response(call, read_markup(call, body.inputs), body.add_special_tokens))
     ids = await call.offload(call.service.tokenizer.encode, body.prompt or "", body.add_special_tokens)
     return call.json({"tokens": ids, "count": len(ids)})
 

@@ -15,6 +15,7 @@ import orjson
 from aiohttp import web
 
 from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.prompt import Parts
 from shardline_router.core.request import Caller, Prompt, Request, Result
 from shardline_router.http.errors import ErrorFormat
 from shardline_router.http.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS, STREAM_HEADERS, event
@@ -139,7 +140,7 @@ class Call:
         return response
 
     def _describe(self, requests: Sequence[Request], prompts: Sequence[Prompt]) -> None:
-        characters = sum(len(request.prompt) for request in requests if isinstance(request.prompt, str))
+        characters = sum(len(request.prompt) for request in requests if isinstance(request.prompt, str | Parts))
         self.headers["x-compute-type"] = self.settings.compute_type or _compute_type(self.service)
         self.headers["x-compute-characters"] = str(characters)
         if clamped := [prompt.max_new_tokens for prompt in prompts if prompt.clamped]:

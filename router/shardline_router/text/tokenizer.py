@@ -1,7 +1,7 @@
 """Text to token ids and back, without transformers, which would bring torch with it."""
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate, groupby, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ from shardline_common.process.errors import LaunchError
 from shardline_common.settings import RouterSettings
 from shardline_common.vocabulary import Vocabulary
 from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.prompt import Parts, PlainText, TokenIds
+from shardline_router.text.controls import Controls, Span
 from shardline_router.text.detokenizer import Detokenizer, Spellings
 
 
@@ -37,6 +39,7 @@ class Tokenizer:
         named_ids = (self.token_id(token) for token in named if token)
         self.special_ids = vocabulary.special_ids | {token_id for token_id in named_ids if token_id is not None}
         self._spellings = Spellings(vocabulary, self.special_ids)
+        self._controls = Controls(self._backend, self.special_ids)
 
     def encode(self, text: str, add_special_tokens: bool = True, truncate: int | None = None) -> list[int]:
         """`truncate` keeps that many ids: the special tokens that were added, and the end of the text."""
@@ -49,14 +52,34 @@ class Tokenizer:
         leading = sum(takewhile(bool, encoding.special_tokens_mask))
         return ids[:leading] + ids[leading - truncate :] if leading < truncate else ids[-truncate:]
 
-    def spans(self, text: str, add_special_tokens: bool = True) -> list[tuple[int, int, int]]:
+    def encode_parts(self, prompt: Parts, add_special_tokens: bool = True, truncate: int | None = None) -> list[int]:
+        """Images must have become placeholders. Special tokens are added only to a text that begins the prompt."""
+        token_ids: list[int] = []
+        for index, (given, parts) in enumerate(groupby(prompt.parts, lambda part: isinstance(part, TokenIds))):
+            run, adds = Parts(list(parts)), add_special_tokens and index == 0
+            if given:
+                token_ids += run.token_ids
+            elif any(isinstance(part, PlainText) for part in run.parts):
+                token_ids += [token_id for token_id, _, _ in self._spans(run, adds)]
+            else:
+                token_ids += self.encode(run.text, adds, truncate)
+        return token_ids[-truncate:] if truncate else token_ids
+
+    def spans(self, prompt: str | Parts, add_special_tokens: bool = True) -> list[Span]:
         """Each token's id, and the start and stop of the characters it came from, in UTF-8 bytes."""
+        prompt = Parts.of(prompt)
+        spans, text = self._spans(prompt, add_special_tokens), prompt.text
+        offsets = range(len(text) + 1) if text.isascii() else [0, *accumulate(len(c.encode()) for c in text)]
+        return [(token_id, offsets[start], offsets[stop]) for token_id, start, stop in spans]
+
+    def _spans(self, prompt: Parts, add_special_tokens: bool) -> Iterable[Span]:
+        text = prompt.text
         _check_unicode(text)
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        offsets = range(len(text) + 1) if text.isascii() else [0, *accumulate(len(c.encode()) for c in text)]
+        if typed := self._controls.typed(prompt, encoding):
+            return self._controls.spans(text, typed, add_special_tokens)
         # One call for each token, since `encoding.offsets` would hold the GIL for the whole of a long text.
-        ranges = (encoding.token_to_chars(index) or (0, 0) for index in range(len(encoding)))
-        return [(id_, offsets[start], offsets[stop]) for id_, (start, stop) in zip(encoding.ids, ranges, strict=True)]
+        return ((id_, *(encoding.token_to_chars(index) or (0, 0))) for index, id_ in enumerate(encoding.ids))
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         return "".join(self.pieces([id_ for id_ in ids if not (skip_special_tokens and id_ in self.special_ids)]))

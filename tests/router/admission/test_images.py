@@ -12,7 +12,8 @@ import pytest
 from aiohttp import test_utils, web
 from PIL import Image
 
-from shardline_common.vision.images import Tiling, decode
+from shardline_common.vision.families import load_processor
+from shardline_common.vision.images import decode
 from shardline_router.admission import images as images_module
 from shardline_router.core.errors import InvalidRequest, Overloaded
 from tests.vision import encoded, markup, picture, router_images, stock_inputs, stock_processor, tiny_vision_checkpoint
@@ -29,7 +30,7 @@ def model(tmp_path_factory):
 async def assert_same_as_transformers(model, processor, file):
     expected = stock_inputs(processor, "A<image>\nB", [file])
     prompt = await router_images(model).prepare(f"A{markup(file)}\nB")
-    tiles = np.stack(Tiling.from_checkpoint(model).tiles(decode(file)))
+    tiles = np.stack(load_processor(model).tiles(decode(file)))
 
     assert prompt.token_ids == expected["input_ids"][0].tolist()
     assert np.array_equal(tiles.transpose(0, 3, 1, 2), expected["pixel_values"][0].numpy())
@@ -91,7 +92,7 @@ async def test_each_image_has_its_own_span_and_digest(model):
     assert [image.data for image in prompt.images] == [PNG, other, PNG]
     assert prompt.digests[0] == prompt.digests[2] != prompt.digests[1]
     spans = [prompt.token_ids[image.start : image.start + image.length] for image in prompt.images]
-    placeholder = Tiling.from_checkpoint(model).image_token_id
+    placeholder = load_processor(model).image_token_id
     assert [span.count(placeholder) for span in spans] == [20, 20, 20]
 
 

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.request import Finish, PromptToken, Request, Result, Token, Update
+from shardline_router.dialects.markup import read_markup
 from shardline_router.dialects.openai.bodies import CompletionRequest
 from shardline_router.dialects.openai.envelope import Choice, Envelope, finish_reason
 from shardline_router.dialects.openai.errors import BatchSizeExceeded, SuffixNotSupported
@@ -26,7 +27,7 @@ async def completions(call: Call, body: CompletionRequest) -> web.StreamResponse
     def writer(request: int, choice: int) -> _ChoiceWriter:
         index = request * body.n + choice
         if index not in writers:
-            writers[index] = _ChoiceWriter(index, body, requests[request].prompt, call.service.tokenizer)
+            writers[index] = _ChoiceWriter(index, body, _prompts(body)[request], call.service.tokenizer)
         return writers[index]
 
     def streamed(update: Update) -> list[Choice]:
@@ -48,13 +49,17 @@ async def completions(call: Call, body: CompletionRequest) -> web.StreamResponse
     return envelope.reply(results, await call.service.offload(whole, results) if is_large else whole(results))
 
 
+def _prompts(body: CompletionRequest) -> Sequence[str | Sequence[int]]:
+    is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
+    return cast("Sequence[str | Sequence[int]]", [body.prompt] if is_one else body.prompt)
+
+
 async def _requests(call: Call, body: CompletionRequest) -> list[Request]:
     if body.suffix:
         raise SuffixNotSupported("`suffix` is not supported; write the model's infilling tokens in `prompt`", "suffix")
     if not body.prompt:
         raise InvalidRequest("`prompt` cannot be empty", "prompt")
-    is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
-    prompts = cast("Sequence[str | Sequence[int]]", [body.prompt] if is_one else body.prompt)
+    prompts = _prompts(body)
     if len(prompts) > (limit := call.settings.max_client_batch_size):
         raise BatchSizeExceeded(
             f"`prompt` holds {len(prompts)} prompts, and the limit is {limit} (--max-client-batch-size)", "prompt"
@@ -67,7 +72,7 @@ async def _requests(call: Call, body: CompletionRequest) -> list[Request]:
     return [
         replace(
             shared,
-            prompt=prompt,
+            prompt=read_markup(call, prompt) if isinstance(prompt, str) else prompt,
             top_n_tokens=top_n,
             prompt_logprobs=scores_prompt,
             prompt_top_n_tokens=top_n if scores_prompt else 0,

@@ -7,6 +7,7 @@ from pydantic import Field
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.request import Request, Sampling
 from shardline_router.dialects.constraints import Constraints
+from shardline_router.dialects.markup import read_markup
 from shardline_router.http.body import Body, Integer, Integers, LogitBias, Number, Strings, refuse_unsupported
 from shardline_router.http.call import Call
 
@@ -137,7 +138,7 @@ class GenerateRequest(Body):
             if not 0 <= (count := getattr(parameters, name)) <= most:
                 raise InvalidRequest(f"`{name}` must be >= 0 and <= {most}. Given: {count}", name)
         return Request(
-            prompt=self.inputs,
+            prompt=read_markup(call, self.inputs),
             truncate=parameters.truncate,
             adapter_id=parameters.adapter_id or None,
             sampling=parameters.to_sampling(),
