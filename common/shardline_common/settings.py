@@ -49,6 +49,12 @@ class ModelFlags:
         "A Hub id or a local directory. Medusa heads bring their base model with them.",
         overriding_variables=("HF_MODEL_ID",),
     )
+    served_model_name: list[str] = flag(
+        [],
+        comma_list,
+        "The model's names in the API; replies have the first. With it, a request for another model gets 404.",
+        repeatable=True,
+    )
     revision: str | None = flag(
         None, str, "A branch, tag or commit on the Hub.", overriding_variables=("HF_MODEL_REVISION",)
     )
@@ -166,6 +172,9 @@ class LimitFlags:
     max_stop_sequences: int = flag(16, natural, "Stop strings.")
     max_top_n_tokens: int = flag(20, natural, "Alternatives for each token.")
     max_client_batch_size: int = flag(32, positive, "Prompts in one request.")
+    max_reply_tokens: int = flag(
+        4_000_000, positive, "Tokens in all the answers to one request, with their alternatives and scored prompts."
+    )
     allowed_max_new_tokens: int | None = flag(
         None, positive, "A cap on max_new_tokens for the transformers-bloom-inference routes."
     )
@@ -314,3 +323,8 @@ class ShardSettings(Settings):
 class RouterSettings(Settings):
     shard_address: str = ""
     """The gRPC target of rank 0, which names the others."""
+
+    @property
+    def model_names(self) -> list[str]:
+        """What clients call the model. Replies have the first."""
+        return self.served_model_name or [self.model_id]

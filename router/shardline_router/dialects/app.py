@@ -1,13 +1,13 @@
 """All dialects as one application."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from shardline_common.settings import RouterSettings
-from shardline_router.dialects import bloom, lightllm, openai, platforms, remote_tokenizer, status, tokens
+from shardline_router.dialects import bloom, lightllm, openai, platforms, remote_tokenizer, status
 from shardline_router.dialects.tgi import handlers as tgi
 from shardline_router.http.call import Call
 from shardline_router.http.cors import Cors
@@ -23,14 +23,16 @@ def build_app(service: Service) -> web.Application:
     sections = {
         "Generation": tgi.ROUTES,
         "OpenAI": openai.ROUTES,
-        "Tokens": [*tokens.ROUTES, *remote_tokenizer.ROUTES],
+        "Tokens": remote_tokenizer.ROUTES,
         "Status": status.ROUTES,
         "SageMaker and Vertex AI": platforms.ROUTES,
         "transformers-bloom-inference": bloom.routes(),
         "LightLLM": lightllm.ROUTES,
     }
     documented = [route for section in sections.values() for route in section]
-    routes = {(route.method, route.path): route for route in [*documented, *_aliases(settings)]}
+    routes = {
+        (route.method, route.path): route for route in [*_unversioned(documented), *documented, *_aliases(settings)]
+    }
     logged_names: set[str] = set()
 
     @web.middleware
@@ -45,6 +47,11 @@ def build_app(service: Service) -> web.Application:
     app.add_routes(web.route(*key, Endpoint(route, service, logged_names).handle) for key, route in routes.items())
     app.add_routes(page_routes(sections, needs_key=bool(settings.api_key)))
     return app
+
+
+def _unversioned(routes: Iterable[Route]) -> Iterator[Route]:
+    """For a client whose base address lacks the `/v1`. Any other route of such a name replaces these."""
+    return (replace(route, path=route.path.removeprefix("/v1")) for route in routes if route.path.startswith("/v1/"))
 
 
 def _aliases(settings: RouterSettings) -> Iterator[Route]:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.request import Request, Sampling
 from shardline_router.dialects.model_defaults import with_model_defaults
-from shardline_router.http.body import Body, Integer, Integers, Number, Strings, refuse_unsupported
+from shardline_router.http.body import Body, Integer, Integers, Number, Strings, Tenancy, refuse_unsupported
 from shardline_router.http.call import Call
 from shardline_router.http.errors import NATIVE_NAMES, ApiError, ErrorFormat
 from shardline_router.http.routes import Route
@@ -32,7 +32,7 @@ class BloomTexts(Body):
     text: Strings
 
 
-class BloomGenerateRequest(BloomTexts):
+class BloomGenerateRequest(BloomTexts, Tenancy):
     max_new_tokens: Integer | None = None
     """By default 100, or the operator's cap."""
     min_length: Integer = 0
@@ -81,7 +81,7 @@ class BloomGenerateRequest(BloomTexts):
         )
 
 
-class BloomForwardRequest(Body):
+class BloomForwardRequest(Tenancy):
     conditioning_text: Strings
     response: Strings
 
@@ -132,6 +132,8 @@ async def generate(call: Call, body: BloomGenerateRequest) -> dict[str, Any]:
     requests = [
         Request(
             prompt=text,
+            cache_salt=body.cache_salt,
+            priority=body.priority,
             sampling=body.to_sampling(),
             max_new_tokens=limit,
             min_new_tokens=min(shortfall, limit),
@@ -168,7 +170,7 @@ async def forward(call: Call, body: BloomForwardRequest) -> dict[str, Any]:
         raise InvalidRequest("an entry of `response` is empty, so there is nothing to score", "response")
     results = await call.generate(
         [
-            Request(prompt=text, continuation=ids, max_new_tokens=0)
+            Request(prompt=text, continuation=ids, max_new_tokens=0, cache_salt=body.cache_salt, priority=body.priority)
             for text, ids in zip(body.conditioning_text, responses, strict=True)
         ]
     )

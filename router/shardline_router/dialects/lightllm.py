@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+import orjson
 from aiohttp import web
 from pydantic import BaseModel, Field
 
@@ -15,8 +16,9 @@ from shardline_router.dialects.markup import read_markup
 from shardline_router.dialects.model_defaults import with_model_defaults
 from shardline_router.dialects.tgi.bodies import CommonParameters, new_token_limit
 from shardline_router.dialects.tgi.replies import CoarseReason, Json, answer_text, coarse_reason
-from shardline_router.http.body import Body, Integer, Number
+from shardline_router.http.body import Body, Integer, Number, Tenancy
 from shardline_router.http.call import Call
+from shardline_router.http.encoding import encoded
 from shardline_router.http.errors import ApiError, ErrorFormat, with_statuses
 from shardline_router.http.routes import Route
 from shardline_router.http.sse import event
@@ -65,7 +67,7 @@ class LightParameters(CommonParameters):
         return counts.pop() if counts else 1
 
 
-class LightRequest(Body):
+class LightRequest(Tenancy):
     inputs: str = Field(examples=["The ferry leaves at"])
     parameters: LightParameters = Field(default_factory=LightParameters, examples=[{"max_new_tokens": 20}])
     multimodal_params: dict[str, Any] = Field(default_factory=dict)
@@ -86,7 +88,7 @@ class LightRequest(Body):
             # LightLLM counts EOS, so its default of 1 holds nothing back.
             min_new_tokens=0 if parameters.min_new_tokens == 1 else parameters.min_new_tokens,
             ignore_eos=parameters.ignore_eos,
-            **parameters.shared_fields(),
+            **parameters.shared_fields(self),
         )
 
 
@@ -141,7 +143,7 @@ async def generate(call: Call, body: LightRequest) -> web.StreamResponse:
         "finish_reason": [coarse_reason(answer.finish) for answer in answers],
     }
     if body.parameters.return_details:
-        columns["tokens"] = [_detailed_tokens(answer, prompt_tokens) for answer in answers]
+        columns["tokens"] = await call.write(lambda: [_detailed_tokens(answer, prompt_tokens) for answer in answers])
     texts = [answer_text(answer.finish, answer.tokens[-1], body.parameters.print_eos_token) for answer in answers]
     fields = {name: column[0] if len(answers) == 1 else column for name, column in columns.items()}
     return call.json({"generated_text": texts, **fields, "prompt_tokens": prompt_tokens})
@@ -163,7 +165,7 @@ async def count_tokens(call: Call, body: LightText) -> web.Response:
 
 
 async def model_name(call: Call) -> web.Response:
-    return call.json({"model_name": call.settings.model_id})
+    return call.json({"model_name": call.settings.model_names[0]})
 
 
 async def health(call: Call) -> web.Response:
@@ -208,12 +210,12 @@ def _token(token: Token, count: int, prompt_tokens: int) -> Json:
     }
 
 
-def _detailed_tokens(answer: Answer, prompt_tokens: int) -> list[Json]:
+def _detailed_tokens(answer: Answer, prompt_tokens: int) -> list[orjson.Fragment]:
     totals = accumulate(token.logprob for token in answer.tokens)
-    return [
+    return encoded(
         {**_token(token, count, prompt_tokens), "cumlogprob": total}
         for count, (token, total) in enumerate(zip(answer.tokens, totals, strict=True), start=1)
-    ]
+    )
 
 
 def _error_body(error: ApiError) -> Json:

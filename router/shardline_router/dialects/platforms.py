@@ -5,42 +5,32 @@ from dataclasses import replace
 from typing import Annotated
 
 from aiohttp import web
-from pydantic import BaseModel, Discriminator, Field, Tag
+from pydantic import BaseModel, Field, Tag
 
 from shardline_router.dialects import openai
 from shardline_router.dialects.tgi import handlers as native
 from shardline_router.dialects.tgi.bodies import GenerateRequest, RootRequest
 from shardline_router.dialects.tgi.replies import GenerateResponse, StreamResponse
-from shardline_router.http.body import Body
+from shardline_router.http.body import Tenancy, by_field
 from shardline_router.http.call import Call
 from shardline_router.http.errors import NATIVE_ERRORS, with_statuses
 from shardline_router.http.routes import Route
-
-
-def _by_field(*names: str) -> Discriminator:
-    """Choose a body by the field that only it has, so that an error speaks of that body alone."""
-
-    def choose(value: object) -> str | None:
-        present = (f"with {name}" for name in names if isinstance(value, dict) and value.get(name) is not None)
-        return next(present, None)
-
-    message = "give " + " or ".join(f"`{name}`" for name in names)
-    return Discriminator(choose, custom_error_type="unknown_body", custom_error_message=message)
-
 
 Invocation = Annotated[
     Annotated[RootRequest, Tag("with inputs")]
     | Annotated[openai.ChatRequest, Tag("with messages")]
     | Annotated[openai.CompletionRequest, Tag("with prompt")],
-    _by_field("inputs", "messages", "prompt"),
+    by_field("inputs", "messages", "prompt"),
 ]
 Instance = Annotated[
     Annotated[GenerateRequest, Tag("with inputs")] | Annotated[openai.ChatRequest, Tag("with messages")],
-    _by_field("inputs", "messages"),
+    by_field("inputs", "messages"),
 ]
 
 
-class VertexRequest(Body):
+class VertexRequest(Tenancy):
+    """A `cache_salt` or `priority` here holds for every instance."""
+
     instances: list[Instance] = Field(fail_fast=True)
 
 
@@ -60,7 +50,10 @@ async def invocations(call: Call, body: Invocation) -> web.StreamResponse:
 async def vertex(call: Call, body: VertexRequest) -> web.Response:
     call.check_batch_size("instances", len(body.instances))
 
+    shared = body.model_dump(include=Tenancy.model_fields.keys() & body.model_fields_set)
+
     async def predict(instance: Instance) -> str:
+        instance = instance.model_copy(update=shared)
         if isinstance(instance, GenerateRequest):
             return str((await native.answer(call, instance))["generated_text"])
         return await openai.chat_text(call, instance)

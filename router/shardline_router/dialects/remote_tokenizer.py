@@ -1,18 +1,67 @@
-"""The routes that, with `/tokenize`, let lm-eval use the server's tokenizer in place of one from the Hub."""
+"""The server's tokenizer, as TGI's and vLLM's clients use it, and lm-eval in place of one from the Hub."""
+
+from typing import Annotated, Any, Self
 
 from aiohttp import web
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, Tag, model_validator
 
 from shardline_router.core.errors import InvalidRequest
-from shardline_router.dialects.openai import template_source
-from shardline_router.http.body import Body, Integers
+from shardline_router.core.prompt import Parts
+from shardline_router.dialects.markup import read_markup
+from shardline_router.dialects.openai import ChatRequest, chat_request, template_source
+from shardline_router.dialects.tokens import TokenSpan, tokenize_response, with_placeholders
+from shardline_router.http.body import Body, Integers, by_field
 from shardline_router.http.call import Call
 from shardline_router.http.routes import Route
+
+
+class TokenizeText(Body):
+    inputs: str | None = Field(None, examples=["The ferry leaves at"])
+    """Answered with a list of tokens and their places."""
+    prompt: str | None = None
+    """In place of `inputs`, as lm-eval and vLLM's clients send it. Answered with ids."""
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+    model: str | None = None
+    """Accepted. Adapters share the model's tokenizer."""
+    parameters: dict[str, Any] | None = None
+    """Accepted, so that the body of `/generate` can be sent as it is. Nothing in it applies."""
+
+    @model_validator(mode="after")
+    def _one_text(self) -> Self:
+        if (self.inputs is None) == (self.prompt is None):
+            raise ValueError("give either `inputs` or `prompt`")
+        return self
+
+
+class TokenizeChat(ChatRequest):
+    """Answered with the ids of the prompt that the conversation becomes."""
+
+    add_special_tokens: bool = False
+    """The template writes its own."""
+    return_token_strs: bool = False
+
+
+TokenizeRequest = Annotated[
+    Annotated[TokenizeText, Tag("with inputs")]
+    | Annotated[TokenizeText, Tag("with prompt")]
+    | Annotated[TokenizeChat, Tag("with messages")],
+    by_field("inputs", "prompt", "messages"),
+]
+
+
+class TokenIds(BaseModel):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+    token_strs: list[str] = Field([], description="With `return_token_strs`: what each token adds to the text.")
 
 
 class DetokenizeRequest(Body):
     tokens: Integers
     skip_special_tokens: bool = False
+    model: str | None = None
+    """Accepted. Adapters share the model's tokenizer."""
 
 
 class Detokenized(BaseModel):
@@ -24,6 +73,21 @@ class TokenizerInfo(BaseModel):
     bos_token: str | None
     pad_token: str | None
     chat_template: str | None
+
+
+async def tokenize(call: Call, body: TokenizeRequest) -> web.Response:
+    tokenizer, special = call.service.tokenizer, body.add_special_tokens
+    if isinstance(body, TokenizeChat):
+        prompt = await with_placeholders(call, Parts.of((await chat_request(call, body)).prompt), special)
+    elif body.inputs is not None:
+        return call.json(await tokenize_response(call, read_markup(call, body.inputs), special))
+    else:
+        prompt = Parts.of(body.prompt or "")
+    ids = await call.offload(tokenizer.encode_parts, prompt, special)
+    reply: dict[str, Any] = {"tokens": ids, "count": len(ids), "max_model_len": call.service.limits.max_total_tokens}
+    if body.return_token_strs:
+        reply["token_strs"] = await call.offload(tokenizer.pieces, ids)
+    return call.json(reply)
 
 
 async def detokenize(call: Call, body: DetokenizeRequest) -> web.Response:
@@ -52,6 +116,15 @@ async def tokenizer_info(call: Call) -> web.Response:
 
 
 ROUTES = [
+    Route(
+        "POST",
+        "/tokenize",
+        tokenize,
+        "Split a text or a conversation into tokens",
+        body=TokenizeRequest,
+        reply=list[TokenSpan] | TokenIds,
+        generates=False,
+    ),
     Route(
         "POST",
         "/detokenize",

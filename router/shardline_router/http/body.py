@@ -3,7 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from shardline_router.core.errors import InvalidRequest
@@ -47,6 +56,29 @@ class Body(BaseModel):
     @classmethod
     def _drop_nulls(cls, data: object) -> object:
         return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class Tenancy(Body):
+    """What every body that reaches the model takes."""
+
+    cache_salt: str | None = None
+    """Requests share cached prefixes only if they have the same salt."""
+    priority: Integer = 0
+    """Lower is admitted first and preempted last."""
+
+
+def by_field(*names: str) -> Discriminator:
+    """Choose a body by the field that only it has, so that an error speaks of that body alone.
+
+    Each member of the union is tagged `with NAME`.
+    """
+
+    def choose(value: object) -> str | None:
+        present = (f"with {name}" for name in names if isinstance(value, dict) and value.get(name) is not None)
+        return next(present, None)
+
+    message = "give " + " or ".join(f"`{name}`" for name in names)
+    return Discriminator(choose, custom_error_type="unknown_body", custom_error_message=message)
 
 
 def check(value: Any, schema: TypeAdapter[Any]) -> Any:

@@ -5,10 +5,11 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import AsyncIterable, Iterable, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from typing import TypeVar
 from urllib.parse import quote
 
 import orjson
@@ -16,8 +17,8 @@ from aiohttp import web
 
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.prompt import Parts
-from shardline_router.core.request import Caller, Prompt, Request, Result
-from shardline_router.http.errors import ErrorFormat
+from shardline_router.core.request import Answer, Caller, Prompt, Request, Result, Update
+from shardline_router.http.errors import ApiError, ErrorFormat
 from shardline_router.http.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS, STREAM_HEADERS, event
 from shardline_router.service.service import Service
 from shardline_router.service.stream import Stream
@@ -30,6 +31,10 @@ RETRY_AFTER_SECONDS = "1"
 MOST_NAMES_IN_HEADER = 32
 MOST_NAMES_LOGGED = 1024
 LONGEST_NAME = 64
+MOST_INLINE_ENTRIES = 4096
+"""Tokens and alternatives that take a few milliseconds to write."""
+
+Written = TypeVar("Written")
 
 
 class Call:
@@ -84,6 +89,24 @@ class Call:
         self._results += results
         self._add_timings(self._results)
         return results
+
+    async def write(self, build: Callable[[], Written], parts: Iterable[Answer | Update] | None = None) -> Written:
+        """Call `build`, which spells out `parts` (by default all that was generated), on a thread if they are many."""
+        if parts is None:
+            parts = (answer for result in self._results for answer in (*result.answers, *result.discarded))
+        widest = max(1 + max(request.top_n_tokens, request.prompt_top_n_tokens) for request in self._requests)
+        entries = widest * sum(len(part.tokens) + len(part.prefill) for part in parts)
+        return build() if entries <= MOST_INLINE_ENTRIES else await self.service.offload(build)
+
+    async def adapter_of(self, model: str | None) -> str | None:
+        """The adapter that a body's `model` names, or None for the base model."""
+        if not model or model in self.settings.model_names:
+            return None
+        if await self.service.adapters.knows(model):
+            return model
+        if self.settings.served_model_name:
+            raise unknown_model(model)
+        return None
 
     def check_batch_size(self, name: str, size: int) -> None:
         """Refuse a list of prompts that is empty or too long."""
@@ -170,6 +193,10 @@ class Call:
             "x-total-tokens": str(prompt_tokens + generated_tokens),
             "x-skipped-tokens": str(sum(finish.speculated_tokens for finish in finishes)),
         }
+
+
+def unknown_model(name: str) -> ApiError:
+    return ApiError(404, "not_found", f"There is no model {name[:200]!r} here; /v1/models lists them", "model")
 
 
 def header_text(text: str) -> str:

@@ -64,6 +64,6 @@ class Endpoint:
 def _holds_key(http: web.Request, key: str | None) -> bool:
     if not key:
         return True
-    scheme, _, offered = http.headers.get("Authorization", "").partition(" ")
-    matches = hmac.compare_digest(offered.strip().encode(errors="surrogateescape"), key.encode())
-    return matches and scheme.lower() == "bearer"
+    scheme, _, bearer = http.headers.get("Authorization", "").partition(" ")
+    offers = (bearer if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", ""))
+    return any(hmac.compare_digest(offer.strip().encode(errors="surrogateescape"), key.encode()) for offer in offers)

@@ -8,6 +8,7 @@ from shardline_router.dialects.openai.chat_bodies import ChatRequest
 from shardline_router.dialects.openai.chat_completions import (
     ChatTokens,
     chat,
+    chat_request,
     chat_text,
     chat_tokenize,
     template_source,
@@ -30,6 +31,7 @@ __all__ = [
     "CompletionChunk",
     "CompletionRequest",
     "chat",
+    "chat_request",
     "chat_text",
     "completions",
     "template_source",

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field, StrictInt
 
-from shardline_router.dialects.constraints import GrammarBody
-from shardline_router.http.body import Body, Integer, LogitBias, Number, Strings
+from shardline_router.dialects.constraints import Guidance
+from shardline_router.http.body import Body, Integer, Integers, LogitBias, Number, Strings, Tenancy
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 
@@ -17,16 +17,18 @@ class StreamOptions(Body):
     """Put the usage so far in every chunk."""
 
 
-class GenerationBody(Body):
+class GenerationBody(Guidance, Tenancy):
     """What chat and completions share."""
 
     model: str | None = None
-    """An adapter's name. Anything else is served by the base model."""
+    """An adapter's name. Anything else is served by the base model, unless the server has --served-model-name."""
     max_completion_tokens: Integer | None = None
-    """Wins over `max_tokens`. With neither, the answer may fill the context."""
+    """Wins over `max_tokens`. With neither, or with -1, the answer may fill the context."""
     max_tokens: Integer | None = None
     min_tokens: Annotated[Integer, Field(ge=0)] = 0
     stop: Strings = Field(default_factory=list)
+    stop_token_ids: Integers = Field(default_factory=list)
+    """Each ends the answer as EOS does, also with `ignore_eos`."""
     ignore_eos: bool = Field(False, validation_alias=AliasChoices("ignore_eos", "ignore_eos_token"))
     n: Integer = 1
     best_of: Integer | None = None
@@ -44,7 +46,11 @@ class GenerationBody(Body):
     repetition_penalty: Number = 1.0
     logit_bias: LogitBias | list[Any] | None = None
     """Token ids and what to add to their logits, from -100 to 100. A list, as TGI takes, is ignored."""
-    response_format: GrammarBody | None = None
+
+    prompt_logprobs: Annotated[Integer, Field(ge=0)] | None = None
+    """Report each prompt token's logprob, with this many alternatives, as vLLM does. Not in a stream."""
+    return_token_ids: bool = False
+    """Report the ids of the prompt and of each answer, as vLLM does."""
 
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
@@ -67,5 +73,7 @@ class CompletionRequest(GenerationBody):
     """Put the prompt before the text, and in `logprobs`."""
     logprobs: Annotated[Integer, Field(ge=0)] | None = None
     """Report each token's logprob, with this many alternatives."""
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
     suffix: str | None = None
     """Not supported."""

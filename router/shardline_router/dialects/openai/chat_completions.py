@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 from aiohttp import web
 from pydantic import BaseModel
 
 from shardline_router.chat.template import ChatTemplate, TemplateError
+from shardline_router.core.prompt import Parts
 from shardline_router.core.request import Request
 from shardline_router.dialects.openai.chat_bodies import ChatRequest
 from shardline_router.dialects.openai.envelope import Envelope
@@ -24,38 +24,32 @@ class ChatTokens(BaseModel):
 
 
 async def chat(call: Call, body: ChatRequest) -> web.StreamResponse:
-    request = await _request(call, body)
+    request = await chat_request(call, body)
 
     def writer(index: int) -> MessageWriter:
         return MessageWriter(index, body, call.service.tokenizer)
 
     if body.stream:
-        envelope = Envelope(call, [request], id_prefix="chatcmpl", kind="chat.completion.chunk")
+        envelope = Envelope(call, body, [request], id_prefix="chatcmpl", kind="chat.completion.chunk")
         # Made as updates come, since `n` has not been checked yet.
         writers = lru_cache(maxsize=None)(writer)
-        return await envelope.stream(body.stream_options, lambda update: writers(update.choice).deltas(update))
-    envelope = Envelope(call, [request], id_prefix="chatcmpl", kind="chat.completion")
-    (result,) = await call.generate([request])
-
-    def whole() -> list[dict[str, Any]]:
-        return [writer(index).whole(answer) for index, answer in enumerate(result.answers)]
-
-    return envelope.reply([result], await call.service.offload(whole) if body.wants_logprobs else whole())
+        return await envelope.stream(lambda update: writers(update.choice).deltas(update))
+    envelope = Envelope(call, body, [request], id_prefix="chatcmpl", kind="chat.completion")
+    return await envelope.reply(lambda _, index, answer: writer(index).whole(answer))
 
 
 async def chat_text(call: Call, body: ChatRequest) -> str:
     """Return the first answer as the model wrote it, for a dialect whose replies are plain strings."""
-    request = await _request(call, body)
+    request = await chat_request(call, body)
     (result,) = await call.generate([request])
     finish = result.answers[0].finish
     return finish.text.rsplit(finish.stop, 1)[0] if finish.stop else finish.text
 
 
 async def chat_tokenize(call: Call, body: ChatRequest) -> web.Response:
-    prompt = (await _request(call, body)).prompt
-    assert isinstance(prompt, str)
+    prompt = Parts.of((await chat_request(call, body)).prompt)
     tokens = await tokenize_response(call, prompt, add_special_tokens=False)
-    return call.json({"tokenize_response": tokens, "templated_text": prompt})
+    return call.json({"tokenize_response": tokens, "templated_text": prompt.text})
 
 
 def template_source(service: Service) -> str | None:
@@ -65,7 +59,7 @@ def template_source(service: Service) -> str | None:
         return None
 
 
-async def _request(call: Call, body: ChatRequest) -> Request:
+async def chat_request(call: Call, body: ChatRequest) -> Request:
     top_n_tokens = alternatives(call, "top_logprobs", body.top_logprobs)
     base = replace(await shared_request(call, body), top_n_tokens=top_n_tokens)
     return await call.offload(lambda: call.service.chat.request(body.to_conversation(), base))

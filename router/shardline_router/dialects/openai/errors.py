@@ -37,9 +37,16 @@ def _body(error: ApiError) -> dict[str, Any]:
         kind = "server_error"
     elif error.status == 429:
         kind = "rate_limit_error"
-    code = "context_length_exceeded" if isinstance(error.cause, PromptTooLong) else _CODES.get(error.status)
-    details = {"message": error.message, "type": kind, "param": error.param, "code": code}
+    details = {"message": error.message, "type": kind, "param": error.param, "code": _code(error)}
     return {"error": details, "error_type": error.error_type}
+
+
+def _code(error: ApiError) -> str | None:
+    if isinstance(error.cause, PromptTooLong):
+        return "context_length_exceeded"
+    if (error.status, error.param) == (404, "model"):
+        return "model_not_found"
+    return _CODES.get(error.status)
 
 
 ERRORS = ErrorFormat(OpenAIErrorReply, _body, _KINDS, _NAMES)

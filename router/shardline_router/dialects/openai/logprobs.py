@@ -1,9 +1,14 @@
-"""The two shapes in which OpenAI reports logprobs."""
+"""The shapes in which OpenAI and vLLM report logprobs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+import orjson
+
 from shardline_router.core.request import Alternative, PromptToken, Token
+from shardline_router.http.encoding import encoded
 from shardline_router.text.tokenizer import Tokenizer
 
 LOWEST_LOGPROB = -9999.0
@@ -14,25 +19,56 @@ def chat_logprobs(tokens: Sequence[Token], tokenizer: Tokenizer) -> dict[str, An
         logprob = max(token.logprob, LOWEST_LOGPROB)
         return {"token": token.text, "logprob": logprob, "bytes": list(tokenizer.token_bytes(token.id))}
 
-    return {"content": [entry(token) | {"top_logprobs": list(map(entry, token.alternatives))} for token in tokens]}
+    entries = (entry(token) | {"top_logprobs": list(map(entry, token.alternatives))} for token in tokens)
+    return {"content": encoded(entries)}
 
 
-def completion_logprobs(tokens: Sequence[Token | PromptToken], offsets: Sequence[int]) -> dict[str, Any]:
+@dataclass(frozen=True, slots=True)
+class Placed:
+    """A token of a completion, with what it adds to the text and where."""
+
+    token: Token | PromptToken
+    text: str
+    offset: int
+
+
+def completion_logprobs(tokens: Sequence[Placed], alternatives: int, tokenizer: Tokenizer) -> dict[str, list[Any]]:
+    """Four columns. Those of a prompt and of its answer can be joined."""
     return {
-        "tokens": [token.text for token in tokens],
-        "token_logprobs": [token.logprob for token in tokens],
-        "top_logprobs": list(map(_top_logprobs, tokens)),
-        "text_offset": offsets,
+        "tokens": [placed.text for placed in tokens],
+        "token_logprobs": [placed.token.logprob for placed in tokens],
+        "top_logprobs": encoded(_top_logprobs(placed, alternatives, tokenizer) for placed in tokens),
+        "text_offset": [placed.offset for placed in tokens],
     }
 
 
-def _top_logprobs(token: Token | PromptToken) -> dict[str, float] | None:
+def _top_logprobs(placed: Placed, count: int, tokenizer: Tokenizer) -> dict[str, float] | None:
+    """By text, best first. An alternative that has no text of its own goes by its bytes, as at OpenAI."""
+    token = placed.token
     if token.logprob is None:
         return None
-    # Evaluation harnesses call a token greedy when its logprob is the largest here, so where
-    # several ids share a text the best of them must stand. Alternatives come best first.
     top: dict[str, float] = {}
-    for alternative in token.alternatives:
-        top.setdefault(token.text if alternative.id == token.id else alternative.text, alternative.logprob)
-    top.setdefault(token.text, token.logprob)
+    for alternative in islice(token.alternatives, count):
+        key = placed.text
+        if alternative.id != token.id:
+            data = tokenizer.token_bytes(alternative.id)
+            key = data.decode(errors="replace")
+            if key.encode() != data or key == placed.text or key in top:
+                key = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        top.setdefault(key, alternative.logprob)
+    top.setdefault(placed.text, token.logprob)
     return top
+
+
+def prompt_logprobs(prefill: Iterable[PromptToken], alternatives: int) -> list[orjson.Fragment]:
+    """vLLM's list: for each token but the first, itself and its alternatives by id."""
+
+    def entry(token: PromptToken) -> dict[str, Any] | None:
+        if token.logprob is None:
+            return None
+        by_id = {str(token.id): {"logprob": token.logprob, "rank": None, "decoded_token": token.text}}
+        for rank, other in enumerate(islice(token.alternatives, alternatives), start=1):
+            by_id[str(other.id)] = {"logprob": other.logprob, "rank": rank, "decoded_token": other.text}
+        return by_id
+
+    return encoded(map(entry, prefill))

@@ -14,20 +14,27 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
         )
     if isinstance(body.logit_bias, list) and body.logit_bias:
         call.ignore(["logit_bias"])
-    is_adapter = body.model and body.model != call.settings.model_id and await call.service.adapters.knows(body.model)
+    if body.stream and body.prompt_logprobs:
+        raise InvalidRequest("`prompt_logprobs` cannot be streamed", "prompt_logprobs")
     return Request(
         prompt="",
-        adapter_id=body.model if is_adapter else None,
+        adapter_id=await call.adapter_of(body.model),
+        cache_salt=body.cache_salt,
+        priority=body.priority,
         sampling=_sampling(body),
-        grammar=body.response_format.to_grammar("response_format") if body.response_format else None,
+        grammar=await body.to_grammar(call),
+        allowed_token_ids=body.allowed_token_ids,
         n=body.n,
         best_of=body.best_of,
         max_new_tokens=_max_new_tokens(body, least=0 if may_only_score else 1),
         min_new_tokens=body.min_tokens,
         ignore_eos=body.ignore_eos,
+        extra_eos_token_ids=body.stop_token_ids,
         stop=body.stop,
         cut_stop=True,
         raw_logprobs=True,
+        prompt_logprobs=body.prompt_logprobs is not None and not body.stream,
+        prompt_top_n_tokens=alternatives(call, "prompt_logprobs", body.prompt_logprobs or 0),
     )
 
 
@@ -40,6 +47,8 @@ def alternatives(call: Call, name: str, count: int) -> int:
 def _max_new_tokens(body: GenerationBody, least: int) -> int | None:
     name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     limit: int | None = getattr(body, name)
+    if limit == -1:
+        return None
     if limit is not None and limit < least:
         raise InvalidRequest(f"`{name}` must be at least 1, or 0 for a completion with `echo`. Given: {limit}", name)
     return limit

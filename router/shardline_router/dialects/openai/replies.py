@@ -27,6 +27,26 @@ class Generated(Reply):
     system_fingerprint: str
 
 
+class RankedLogprob(Reply):
+    logprob: float
+    rank: int | None
+    """Null for a token that is not among the alternatives."""
+    decoded_token: str
+
+
+class AboutPrompt(Reply):
+    prompt_token_ids: list[int] | None = None
+    """With `return_token_ids`; in a stream, in a choice's first chunk."""
+    prompt_logprobs: list[dict[str, RankedLogprob] | None] | None = None
+    """With `prompt_logprobs`: for each token but the first, itself and its alternatives by id."""
+
+
+class AnyChoice(Reply):
+    index: int
+    token_ids: list[int] | None = None
+    """With `return_token_ids`."""
+
+
 class CompletionLogprobs(Reply):
     tokens: list[str]
     token_logprobs: list[float | None]
@@ -34,8 +54,7 @@ class CompletionLogprobs(Reply):
     text_offset: list[int]
 
 
-class CompletionChoice(Reply):
-    index: int
+class CompletionChoice(AnyChoice, AboutPrompt):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: Literal["stop", "length"] | None
@@ -86,14 +105,13 @@ class AssistantMessage(Reply):
     tool_calls: list[MessageToolCall] | None = None
 
 
-class ChatChoice(Reply):
-    index: int
+class ChatChoice(AnyChoice):
     message: AssistantMessage
     logprobs: ChatLogprobs | None
     finish_reason: Literal["stop", "length", "tool_calls"]
 
 
-class ChatCompletion(Generated):
+class ChatCompletion(Generated, AboutPrompt):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
     usage: Usage
@@ -118,14 +136,13 @@ class Delta(Reply):
     tool_calls: list[ToolCallDelta] | None = None
 
 
-class ChatChunkChoice(Reply):
-    index: int
+class ChatChunkChoice(AnyChoice):
     delta: Delta
     logprobs: ChatLogprobs | None
     finish_reason: Literal["stop", "length", "tool_calls"] | None
 
 
-class ChatCompletionChunk(Generated):
+class ChatCompletionChunk(Generated, AboutPrompt):
     object: Literal["chat.completion.chunk"]
     choices: list[ChatChunkChoice]
     usage: Usage | None

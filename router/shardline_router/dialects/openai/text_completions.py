@@ -1,19 +1,20 @@
 """`/v1/completions`."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import cast
+from typing import Any, cast
 
 from aiohttp import web
 
 from shardline_router.core.errors import InvalidRequest
-from shardline_router.core.request import Finish, PromptToken, Request, Result, Token, Update
+from shardline_router.core.request import Answer, Finish, PromptToken, Request, Token, Update
 from shardline_router.dialects.markup import read_markup
 from shardline_router.dialects.openai.bodies import CompletionRequest
 from shardline_router.dialects.openai.envelope import Choice, Envelope, finish_reason
 from shardline_router.dialects.openai.errors import BatchSizeExceeded, SuffixNotSupported
-from shardline_router.dialects.openai.logprobs import completion_logprobs
+from shardline_router.dialects.openai.logprobs import Placed, completion_logprobs
 from shardline_router.dialects.openai.mapping import alternatives, shared_request
 from shardline_router.http.call import Call
 from shardline_router.text.tokenizer import Tokenizer
@@ -21,32 +22,25 @@ from shardline_router.text.tokenizer import Tokenizer
 
 async def completions(call: Call, body: CompletionRequest) -> web.StreamResponse:
     requests = await _requests(call, body)
-    envelope = Envelope(call, requests, id_prefix="cmpl", kind="text_completion")
+    envelope = Envelope(call, body, requests, id_prefix="cmpl", kind="text_completion")
+    tokenizer = call.service.tokenizer
+    echoes: dict[int, _Echo] = {}
     writers: dict[int, _ChoiceWriter] = {}
 
-    def writer(request: int, choice: int) -> _ChoiceWriter:
+    def write(request: int, choice: int, part: Answer | Update) -> Choice:
+        if request not in echoes:
+            echoes[request] = _echo(body, _prompts(body)[request], part.prefill, tokenizer) if body.echo else _Echo()
         index = request * body.n + choice
         if index not in writers:
-            writers[index] = _ChoiceWriter(index, body, _prompts(body)[request], call.service.tokenizer)
-        return writers[index]
+            writers[index] = _ChoiceWriter(index, body, echoes[request], tokenizer)
+        return writers[index].write(part.tokens, part.finish)
 
     def streamed(update: Update) -> list[Choice]:
-        choice = writer(update.request, update.choice).write(update.prefill, update.tokens, update.finish)
+        choice = write(update.request, update.choice, update)
         has_news = choice["text"] or choice["logprobs"] or update.finish or body.stream_options.continuous_usage_stats
         return [choice] if has_news else []
 
-    def whole(results: Sequence[Result]) -> list[Choice]:
-        return [
-            writer(request, choice).write(answer.prefill, answer.tokens, answer.finish)
-            for request, result in enumerate(results)
-            for choice, answer in enumerate(result.answers)
-        ]
-
-    if body.stream:
-        return await envelope.stream(body.stream_options, streamed)
-    results = await call.generate(requests)
-    is_large = body.echo or body.logprobs is not None
-    return envelope.reply(results, await call.service.offload(whole, results) if is_large else whole(results))
+    return await (envelope.stream(streamed) if body.stream else envelope.reply(write))
 
 
 def _prompts(body: CompletionRequest) -> Sequence[str | Sequence[int]]:
@@ -73,42 +67,73 @@ async def _requests(call: Call, body: CompletionRequest) -> list[Request]:
         replace(
             shared,
             prompt=read_markup(call, prompt) if isinstance(prompt, str) else prompt,
+            add_special_tokens=body.add_special_tokens,
+            skip_special_tokens=body.skip_special_tokens,
             top_n_tokens=top_n,
-            prompt_logprobs=scores_prompt,
-            prompt_top_n_tokens=top_n if scores_prompt else 0,
+            prompt_logprobs=scores_prompt or shared.prompt_logprobs,
+            prompt_top_n_tokens=max(top_n if scores_prompt else 0, shared.prompt_top_n_tokens),
         )
         for prompt in prompts
     ]
 
 
+@dataclass(frozen=True, slots=True)
+class _Echo:
+    """What all the choices of one prompt begin with."""
+
+    text: str = ""
+    logprobs: Mapping[str, list[Any]] = field(default_factory=dict)
+
+
+def _echo(
+    body: CompletionRequest, prompt: str | Sequence[int], prefill: Sequence[PromptToken], tokenizer: Tokenizer
+) -> _Echo:
+    text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt, skip_special_tokens=False)
+    if body.logprobs is None:
+        return _Echo(text)
+    pieces = tokenizer.pieces([token.id for token in prefill])
+    # A BOS that the tokenizer added is among the tokens, but not in the text.
+    starts = accumulate(map(len, pieces), initial=len(text) - sum(map(len, pieces)))
+    placed = [Placed(token, piece, max(start, 0)) for token, piece, start in zip(prefill, pieces, starts, strict=False)]
+    return _Echo(text, completion_logprobs(placed, body.logprobs, tokenizer))
+
+
 class _ChoiceWriter:
     """Writes one choice, whole or in parts. Offsets count characters of the choice's own text."""
 
-    def __init__(self, index: int, body: CompletionRequest, prompt: str | Sequence[int], tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, body: CompletionRequest, echo: _Echo, tokenizer: Tokenizer) -> None:
         self._index = index
-        self._with_logprobs = body.logprobs is not None
-        self._prompt_to_echo = prompt if body.echo else None
+        self._body = body
+        self._unsent_echo = echo
         self._tokenizer = tokenizer
-        self._offset = 0
+        self._written = self._decoded = len(echo.text)  # They differ by what may be the start of a stop string.
+        self._unsent: deque[Placed] = deque()
 
-    def write(self, prefill: Sequence[PromptToken], tokens: Sequence[Token], finish: Finish | None) -> Choice:
-        echo, logprobs = self._take_echo(), None
-        if self._with_logprobs:
-            pieces = self._tokenizer.pieces([token.id for token in prefill]) if prefill else []
-            prefill = [replace(token, text=piece) for token, piece in zip(prefill, pieces, strict=True)]
-            # A BOS that the tokenizer added is among the tokens, but not in the text.
-            *starts, _ = accumulate(map(len, pieces), initial=len(echo) - sum(map(len, pieces)))
-            *offsets, self._offset = accumulate((len(token.text) for token in tokens), initial=self._offset + len(echo))
-            logprobs = completion_logprobs([*prefill, *tokens], [*(max(0, start) for start in starts), *offsets])
+    def write(self, tokens: Sequence[Token], finish: Finish | None) -> Choice:
+        echo, self._unsent_echo = self._unsent_echo, _Echo()
+        text = "".join([token.content for token in tokens])
+        self._written += len(text)
+        logprobs = None
+        if self._body.logprobs is not None:
+            placed = self._place(tokens, is_last=finish is not None)
+            columns = completion_logprobs(placed, self._body.logprobs, self._tokenizer)
+            logprobs = {name: [*echo.logprobs.get(name, ()), *column] for name, column in columns.items()}
         return {
             "index": self._index,
-            "text": echo + "".join([token.content for token in tokens]),
+            "text": echo.text + text,
             "logprobs": logprobs,
             "finish_reason": finish_reason(finish) if finish else None,
         }
 
-    def _take_echo(self) -> str:
-        prompt, self._prompt_to_echo = self._prompt_to_echo, None
-        if prompt is None:
-            return ""
-        return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt, skip_special_tokens=False)
+    def _place(self, tokens: Sequence[Token], is_last: bool) -> list[Placed]:
+        """The tokens whose offsets are certain by now. Those that a stop string cuts off stand at the text's end."""
+        for token in tokens:
+            self._unsent.append(Placed(token, token.text, self._decoded))
+            if not (token.special and self._body.skip_special_tokens):
+                self._decoded += len(token.text)
+        placed = []
+        while self._unsent and self._unsent[0].offset <= self._written:
+            placed.append(self._unsent.popleft())
+        if is_last:
+            placed += [replace(each, offset=self._written) for each in self._unsent]
+        return placed

@@ -8,13 +8,13 @@ from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.request import Request, Sampling
 from shardline_router.dialects.constraints import Constraints
 from shardline_router.dialects.markup import read_markup
-from shardline_router.http.body import Body, Integer, Integers, LogitBias, Number, Strings, refuse_unsupported
+from shardline_router.http.body import Integer, Integers, LogitBias, Number, Strings, Tenancy, refuse_unsupported
 from shardline_router.http.call import Call
 
 StopSequences = str | Annotated[list[str | Integers], Field(fail_fast=True)]
 
 
-class CommonParameters(Constraints):
+class CommonParameters(Constraints, Tenancy):
     """What the native routes and LightLLM's own read in the same way."""
 
     seed: Integer | None = None
@@ -23,6 +23,8 @@ class CommonParameters(Constraints):
     """The answer ends with the token that completes one of these."""
     stop_sequences: StopSequences = Field(default_factory=list)
     """As `stop`; an entry may also be a list of token ids."""
+    stop_token_ids: Integers = Field(default_factory=list)
+    """Each ends the answer as EOS does, also with `ignore_eos`."""
     ignore_eos: bool = False
     logit_bias: LogitBias = Field(default_factory=dict)
     """Added to the logits of the token ids that are its keys."""
@@ -36,12 +38,18 @@ class CommonParameters(Constraints):
     exponential_decay_length_penalty: tuple[Number, Number] | None = None
     """Not supported, unless its factor is 1."""
 
-    def shared_fields(self) -> dict[str, Any]:
-        """Return the fields of a `Request` that these parameters decide."""
+    def shared_fields(self, body: Tenancy) -> dict[str, Any]:
+        """Return the fields of a `Request` that these parameters decide.
+
+        What stands at the top of the `body` wins, since that is where a gateway writes on every route.
+        """
         if self.exponential_decay_length_penalty and self.exponential_decay_length_penalty[1] != 1:
             refuse_unsupported(self, {"exponential_decay_length_penalty": None})
         sequences = [self.stop_sequences] if isinstance(self.stop_sequences, str) else self.stop_sequences
         return {
+            "cache_salt": self.cache_salt if body.cache_salt is None else body.cache_salt,
+            "priority": body.priority if "priority" in body.model_fields_set else self.priority,
+            "extra_eos_token_ids": self.stop_token_ids,
             "add_special_tokens": self.add_special_tokens,
             "skip_special_tokens": self.skip_special_tokens,
             "allowed_token_ids": self.allowed_token_ids,
@@ -122,7 +130,7 @@ class Parameters(CommonParameters):
             raise InvalidRequest("`decoder_input_details` == true is not supported when streaming tokens")
 
 
-class GenerateRequest(Body):
+class GenerateRequest(Tenancy):
     inputs: str = Field(examples=["The ferry leaves at"])
     # TGI samples when there are no parameters at all, and is greedy when they are empty.
     parameters: Parameters = Field(
@@ -149,7 +157,7 @@ class GenerateRequest(Body):
             ignore_eos=parameters.ignore_eos or parameters.ignore_eos_token,
             top_n_tokens=max(parameters.top_n_tokens, parameters.return_k_alternatives),
             prompt_logprobs=parameters.decoder_input_details,
-            **parameters.shared_fields(),
+            **parameters.shared_fields(self),
         )
 
 

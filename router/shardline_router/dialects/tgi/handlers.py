@@ -29,12 +29,13 @@ async def root(call: Call, body: RootRequest) -> web.StreamResponse:
 async def answer(call: Call, body: GenerateRequest, full_text: bool = False) -> Json:
     """Return a `GenerateResponse`. `full_text` is the default of `return_full_text`."""
     [result] = await call.generate([await body.to_request(call)])
-    return _prepare_replies(call, body, full_text).whole(result)
+    replies = _prepare_replies(call, body, full_text)
+    return await call.write(lambda: replies.whole(result))
 
 
 def _prepare_replies(call: Call, body: GenerateRequest, full_text: bool) -> Replies:
     parameters = body.parameters
-    call.headers["x-model-id"] = header_text(call.settings.model_id)
+    call.headers["x-model-id"] = header_text(call.settings.model_names[0])
     if parameters.adapter_id:
         call.headers["x-adapter-id"] = header_text(parameters.adapter_id)
         if parameters.adapter_source:

@@ -2,12 +2,14 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from shardline_router.core.request import Alternative, Answer, Finish, FinishReason, Result, Token
 from shardline_router.dialects.tgi.bodies import Parameters
+from shardline_router.http.encoding import encoded
 from shardline_router.http.sse import event
 from shardline_router.service.stream import Stream
 
@@ -106,7 +108,7 @@ class Replies:
                     for other in result.discarded
                 ]
         if self.parameters.return_details:
-            reply["tokens"] = [self._token(token) for token in answer.tokens]
+            reply["tokens"] = encoded(map(self._token, answer.tokens))
         return reply | {
             "prompt_tokens": prompt_tokens,
             "count_output_tokens": answer.finish.generated_tokens,
@@ -150,12 +152,12 @@ class Replies:
 
     def _details(self, answer: Answer, prompt_tokens: int) -> Json:
         details = _summary(answer.finish, prompt_tokens)
-        details["prefill"] = [
+        details["prefill"] = encoded(
             {"id": token.id, "text": token.text, "logprob": token.logprob} for token in answer.prefill
-        ]
-        details["tokens"] = [self._token(token) for token in answer.tokens]
+        )
+        details["tokens"] = encoded(map(self._token, answer.tokens))
         if top_n := self.parameters.top_n_tokens:
-            details["top_tokens"] = [_top_tokens(token, top_n) for token in answer.tokens]
+            details["top_tokens"] = encoded(_top_tokens(token, top_n) for token in answer.tokens)
         return details
 
     def _token(self, token: Token) -> Json:
@@ -173,7 +175,7 @@ class Replies:
 
 def _top_tokens(token: Token, count: int) -> list[Alternative]:
     # An `Alternative` has the fields of a `TopToken`, and orjson writes dataclasses by itself.
-    return list(token.alternatives[:count])
+    return list(islice(token.alternatives, count))
 
 
 def _summary(finish: Finish, prompt_tokens: int) -> Json:
