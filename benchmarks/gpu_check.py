@@ -27,7 +27,8 @@ from shardline_shard.engine.overlap import run_overlapped
 from shardline_shard.models.registry import load_model
 from shardline_shard.ops.select import device_name, select_device, select_dtype
 from shardline_shard.parallel import Group
-from shardline_shard.server.assembly import Assembly, start_engine
+from shardline_shard.server.assembly import Assembly
+from shardline_shard.server.memory import start_engine
 
 BANDWIDTH_TARGET, TRANSFORMERS_TARGET = 0.8, 3.0
 SIZES = (
@@ -106,7 +107,7 @@ def decode_seconds(engine: Engine, workload: Workload) -> float:
     """Read the prompts, then time the engine's steps as a shard runs them, with staging, sampling and the reply."""
     ids = range(workload.batch)
     blocks = -(-(workload.prompt + workload.tokens) // engine.runner.ops.block_size)
-    if blocks * workload.batch > engine.runner.capacity.blocks:
+    if blocks * workload.batch > engine.runner.cache.sizes[0]:
         sys.exit("The KV cache is too small for this workload; lower --batch, --prompt or --tokens.")
     for index, prompt in enumerate(workload.prompts(engine.runner.model.spec.vocab_size).tolist()):
         limits = pb.Limits(max_new_tokens=1 + workload.tokens)

@@ -132,19 +132,21 @@ def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
     from shardline_common.settings import ShardSettings
     from shardline_shard.execution import transfer
     from shardline_shard.layers.batch import Batch
-    from shardline_shard.models.interface import LayerCaches, Model, ModelSpec
+    from shardline_shard.layers.cache import LayerCaches
+    from shardline_shard.models.interface import Model, ModelSpec
     from shardline_shard.ops.cpu import CpuOps
+    from shardline_shard.ops.traits import GPU
     from shardline_shard.parallel import Group
-    from shardline_shard.server.assembly import FREE_ROWS, STEP_ROWS, Assembly
+    from shardline_shard.server.assembly import Assembly
     from shardline_shard.server.service import GenerateService, RouterLost, describe, make_server
     from shardline_shard.speculation.costs import Costs
 
     class SleepingModel(Model):
         """`forward` returns at once, like a launch of kernels; the wait comes when the samples are read."""
 
-        spec = ModelSpec(model_type="sleeping", vocab_size=VOCABULARY, width=1, max_positions=POSITIONS, cache_heads=())
+        spec = ModelSpec(model_type="sleeping", vocab_size=VOCABULARY, width=1, max_positions=POSITIONS, caches=())
         busy_until = 0.0
-        noise = torch.randn(4 * STEP_ROWS["cuda"], VOCABULARY, generator=torch.Generator().manual_seed(0))
+        noise = torch.randn(4 * GPU.step_rows, VOCABULARY, generator=torch.Generator().manual_seed(0))
         offset = 0
 
         def forward(self, batch: Batch, cache: LayerCaches) -> torch.Tensor:
@@ -152,7 +154,7 @@ def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
             return torch.empty(len(batch.token_ids if batch.outputs is None else batch.outputs.rows), 1)
 
         def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-            self.offset = (self.offset + 1009) % (3 * STEP_ROWS["cuda"] + 1)
+            self.offset = (self.offset + 1009) % (3 * GPU.step_rows + 1)
             return self.noise[self.offset : self.offset + len(hidden)].clone()
 
     class RepeatingOps(CpuOps):
@@ -177,10 +179,10 @@ def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
         model_path=str(directory),
         tokenizer_path=str(directory / "tokenizer.json"),
         max_batch_size=batch_size,
-        max_batch_prefill_tokens=STEP_ROWS["cuda"],
+        max_batch_prefill_tokens=GPU.step_rows,
     )
     assembly = Assembly(settings, model, RepeatingOps(torch.float32, threads=1), Group())
-    engine = assembly.engine(blocks=1 << 18, costs=Costs(FREE_ROWS["cuda"]))
+    engine = assembly.engine(blocks=1 << 18, costs=Costs(GPU.free_rows))
     info = describe(engine)
     info.device = "cuda"  # so that both sides overlap their work with the device's
     info.addresses.append(f"unix:{directory}/shard")

@@ -111,8 +111,9 @@ class Answer:
 class Shards:
     """`make_ops` is called for each rank. Other keywords are `ShardSettings`; speculation is off unless asked for."""
 
-    def __init__(self, model_path, ranks=1, make_ops=cpu_ops, blocks=256, **settings):
+    def __init__(self, model_path, ranks=1, make_ops=cpu_ops, blocks=256, states=32, **settings):
         defaults = {"tokenizer_path": str(Path(model_path) / "tokenizer.json"), "speculate": 0, "dtype": "float32"}
+        defaults["window_groups"] = True
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         store = distributed.HashStore()
         self._threads = ThreadPoolExecutor(ranks)
@@ -129,7 +130,7 @@ class Shards:
                 from shardline_shard.execution.lora import Adapters
 
                 self.adapters[rank] = Adapters(model, ops, own)
-            return Assembly(own, model, ops, groups[rank]).engine(blocks, FreeRows())
+            return Assembly(own, model, ops, groups[rank]).engine(blocks, FreeRows(), states)
 
         groups = [Group()] if ranks == 1 else list(self._threads.map(join, range(ranks)))
         self.engines = self.on_every_rank(start, range(ranks))
@@ -152,7 +153,9 @@ class Shards:
 
     def generate(self, requests, chunk=None):
         """Run the requests together to their ends, with at most `chunk` rows for each in a step."""
-        info, free = self.info, iter(reversed(range(self.info.num_blocks)))
+        info = self.info
+        pools = [iter(reversed(range(size))) for size in (info.num_blocks, *info.other_pool_blocks)]
+        free = pools[0]
         rows = min(chunk or info.max_step_rows, info.max_step_rows // len(requests))
         admits, answers = [pb.Admit() for _ in requests], [Answer() for _ in requests]
         for index, (admit, given) in enumerate(zip(admits, requests, strict=True)):
@@ -164,9 +167,15 @@ class Shards:
         while running := [index for index, answer in enumerate(answers) if not answer.finish]:
             for index in running:
                 count = min(rows, max(len(admits[index].token_ids) - computed[index], 1) + info.max_drafts)
-                new = [next(free) for _ in range(capacity[index], computed[index] + count, info.block_size)]
+                new = range(capacity[index], computed[index] + count, info.block_size)
+                grant = message.grants.add(request_id=index, max_rows=count, new_blocks=[next(free) for _ in new])
+                for number, group in list(enumerate(info.cache_groups))[1:]:
+                    needed = {pb.CACHE_KIND_SOURCE: 0, pb.CACHE_KIND_STATE: not capacity[index]}.get(
+                        group.kind, len(new)
+                    )
+                    if needed:
+                        grant.other_new_blocks.add(group=number, ids=[next(pools[group.pool]) for _ in range(needed)])
                 capacity[index] += len(new) * info.block_size
-                message.grants.add(request_id=index, max_rows=count, new_blocks=new)
             for generation in self.step(message).generations:
                 answers[generation.request_id].generations.append(generation)
                 computed[generation.request_id] = generation.computed

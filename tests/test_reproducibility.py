@@ -21,7 +21,7 @@ from tests.checkpoints import EOS, PAD, tiny_checkpoint
 from tests.harness import Answer, Shards, cpu_ops, request
 from tests.speculators import constant_medusa, nearby_model
 
-CACHE_TOKENS = 192
+SMALL_CACHE = {"blocks": 12, "states": 10}
 
 
 def random_request(rng, prefixes, encoder_decoder, adapters):
@@ -80,7 +80,9 @@ def serve_together(shards, requests, rng, seen, ahead):
     scheduler = Scheduler(
         Capacity(
             block_size=info.block_size,
-            num_blocks=CACHE_TOKENS // info.block_size,
+            num_blocks=info.num_blocks,
+            other_pools=info.other_pool_blocks,
+            groups=info.cache_groups,
             step_rows=rng.choice([23, 70, 200]),
             step_grants=8,
             prefill_rows_beside_decodes=rng.choice([5, 37]),
@@ -112,6 +114,7 @@ CASES = {
     "bfloat16": {"dtype": torch.bfloat16},
     "float16": {"dtype": torch.float16},
     "sliding window": {"family": "gemma2", "dtype": torch.bfloat16},
+    "sliding window and draft model": {"family": "gemma3_text", "speculator": "draft", "ranks": 2},
     "alibi": {"family": "bloom"},
     "two ranks": {"ranks": 2, "dtype": torch.bfloat16},
     "three ranks": {"ranks": 3},
@@ -145,7 +148,7 @@ def check_case(
     seen = Counter()
     needed = ["preemptions", "accepted drafts"] + ["prefix hits"] * (family != "t5") + ["steps ahead"] * ahead
 
-    with Shards(checkpoint, **settings) as plain, Shards(checkpoint, **settings, **speculation) as busy:
+    with Shards(checkpoint, **settings) as plain, Shards(checkpoint, **settings, **speculation, **SMALL_CACHE) as busy:
         if ahead:
             busy.engines[0].drafter.stall = 0.5  # of a step, so that drafts pay in some steps and not in others
         for slot in range(1, adapters + 1):

@@ -9,6 +9,7 @@ it was told. It also records what each slot of its cache holds, and fails when a
 
 import asyncio
 import json
+import math
 import random
 import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -24,6 +25,7 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.backend.shards import ShardFailure
 from shardline_router.service.service import Service
 from shardline_router.text.tokenizer import Tokenizer
+from tests.router.fake_cache import FakeCache, splits_a_span
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 BOS, EOS = 1, 2
@@ -86,8 +88,10 @@ def logprob_of(token_id: int, seed: int = 0) -> float:
 class _Admitted:
     admit: pb.Admit
     token_ids: list[int]
-    blocks: list[int]
     computed: int
+    tables: dict[int, list[int | None]] = field(default_factory=dict)
+    snapshots: list[pb.Snapshot] = field(default_factory=list)
+    encoder_steps: int = 0
     # What a correct cache holds at each position: a digest of all that the keys there depend on.
     states: list[int] = field(default_factory=list)
     encoded: bool = False
@@ -108,18 +112,22 @@ class FakeEngine:
         self.rows_computed = 0
         self.random: random.Random | None = None
         """If set, the engine checks the cache, and its drafts and its pace are erratic."""
-        self._slots: dict[int, int] = {}
+        self.cache = FakeCache(info)
 
     def step(self, request: pb.StepRequest) -> pb.StepResponse:
         for request_id in request.release:
             del self.sequences[request_id]
         for admit in request.admit:
             assert admit.request_id not in self.sequences
-            assert admit.cached_length == len(admit.cached_blocks) * self.info.block_size < len(admit.token_ids)
+            assert admit.cached_length < len(admit.token_ids) and not splits_a_span(admit, admit.cached_length)
             assert not admit.scoring.HasField("prefill_from") or admit.scoring.prefill_from > admit.cached_length
             self.admits.append(admit)
-            blocks = list(admit.cached_blocks)
-            self.sequences[admit.request_id] = _Admitted(admit, list(admit.token_ids), blocks, admit.cached_length)
+            sequence = self.sequences[admit.request_id] = _Admitted(admit, list(admit.token_ids), admit.cached_length)
+            self.cache.open(sequence)
+            if self.random and (
+                admit.source_ids or any(i.start + i.length > admit.cached_length for i in admit.images)
+            ):
+                sequence.encoder_steps = self.random.choice([0, 0, 3])
         assert len({grant.request_id for grant in request.grants}) == len(request.grants) <= self.info.max_step_grants
         assert sum(grant.max_rows for grant in request.grants) <= self.info.max_step_rows
 
@@ -128,10 +136,12 @@ class FakeEngine:
             sequence = self.sequences[grant.request_id]
             if sequence.finished:
                 continue
-            sequence.blocks += grant.new_blocks
-            assert all(block < self.info.num_blocks for block in grant.new_blocks)
-            assert 0 < grant.max_rows <= len(sequence.blocks) * self.info.block_size - sequence.computed
-            generation = reply.generations.add(request_id=grant.request_id)
+            self.cache.extend(sequence, grant, checking=bool(self.random))
+            generation = reply.generations.add(request_id=grant.request_id, computed=sequence.computed)
+            if sequence.encoder_steps:
+                sequence.encoder_steps -= 1
+                generation.encoding = True
+                continue
             try:
                 self._advance(sequence, grant.max_rows, generation)
             except ValueError as error:
@@ -144,7 +154,12 @@ class FakeEngine:
         if self.random and self.random.random() < 0.05:
             rows = self.random.randrange(rows)
         start, admit = sequence.computed, sequence.admit
-        known = min(rows, len(sequence.token_ids) - start)
+        granted = rows
+        snapshot = sequence.snapshots[0].length if sequence.snapshots else math.inf
+        known = min(rows, len(sequence.token_ids) - start, snapshot - start)
+        while splits_a_span(admit, start + known):
+            known -= 1
+        rows = max(known, min(rows, snapshot - 1 - start))
         sequence.computed += known
         self.rows_computed += known
         if admit.scoring.HasField("prefill_from"):
@@ -155,7 +170,9 @@ class FakeEngine:
         if known and sequence.computed == len(sequence.token_ids):
             self._sample(sequence, min(rows - known, self.info.max_drafts), generation)
         if self.random:
-            self._check_cache(sequence, start, start + rows)
+            self.cache.check(sequence, start, start + granted)
+        if sequence.computed == snapshot:
+            self.cache.take_snapshot(sequence)
 
     def _sample(self, sequence: _Admitted, drafts: int, generation: pb.Generation) -> None:
         admit, limits = sequence.admit, sequence.admit.limits
@@ -184,28 +201,6 @@ class FakeEngine:
         top_tokens.add(
             ids=[(token_id + r) % self.info.vocab_size for r in ranks], logprobs=[logprob - r for r in ranks]
         )
-
-    def _check_cache(self, sequence: _Admitted, start: int, stop: int) -> None:
-        """Write the rows from `start` to `stop`, with rubbish for rejected drafts, and read all that are accepted."""
-        admit, states, size = sequence.admit, sequence.states, self.info.block_size
-        source = tuple(admit.source_ids)
-        images = {image.start: image.data for image in admit.images}
-        for position in range(len(states), sequence.computed):
-            before = states[-1] if states else hash((admit.adapter_slot, source))
-            states.append(hash((before, sequence.token_ids[position], images.get(position))))
-
-        def slot(blocks: Sequence[int], position: int) -> int:
-            return blocks[position // size] * size + position % size
-
-        source_states = {slot(admit.source_blocks, index): hash((source, index)) for index in range(len(source))}
-        if not sequence.encoded:
-            self._slots |= source_states
-            sequence.encoded = True
-        for position in range(start, stop):
-            self._slots[slot(sequence.blocks, position)] = states[position] if position < len(states) else -1
-        assert all(self._slots[each] == state for each, state in source_states.items()), "a source was overwritten"
-        held = [self._slots.get(slot(sequence.blocks, position)) for position in range(sequence.computed)]
-        assert held == states, "a sequence read a slot that holds something else"
 
 
 class FakeShards:

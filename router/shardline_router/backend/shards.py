@@ -71,6 +71,8 @@ class GrpcShards:
                 channels.append(grpc.aio.insecure_channel(peer, CHANNEL_OPTIONS))
                 peer_info = await _describe(channels[-1], peer, timeout=PEER_CONNECT_SECONDS)
                 info.num_blocks = min(info.num_blocks, peer_info.num_blocks)
+                for pool, size in enumerate(peer_info.other_pool_blocks):
+                    info.other_pool_blocks[pool] = min(info.other_pool_blocks[pool], size)
         except BaseException:
             await asyncio.gather(*(channel.close() for channel in channels))
             raise

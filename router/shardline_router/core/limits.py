@@ -1,5 +1,7 @@
 """The limits that follow from the flags and from what the shards report."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardline_common.process.errors import LaunchError
@@ -9,6 +11,8 @@ from shardline_proto.v1 import generate_pb2 as pb
 # On a CPU a step takes time in proportion to its rows. This many keep the kernels busy, and cut a prompt of 2,048
 # tokens finely enough that even its last chunk, with the most attention, takes well under a fifth of the whole.
 CPU_PREFILL_ROWS_BESIDE_DECODES = 192
+PLAIN_GROUPS = (pb.CacheGroup(kind=pb.CACHE_KIND_FULL), pb.CacheGroup(kind=pb.CACHE_KIND_SOURCE))
+"""Those of a shard that lists none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,12 +34,40 @@ class Capacity:
     max_drafts: int
     steps_in_flight: int
     prefix_caching: bool
+    groups: Sequence[pb.CacheGroup] = PLAIN_GROUPS
+    other_pools: Sequence[int] = ()
+
+    @property
+    def pools(self) -> list[int]:
+        return [self.num_blocks, *self.other_pools]
+
+    def blocks_for(self, rows: int) -> int:
+        return -(-rows // self.block_size)
+
+    def most_blocks(self, group: pb.CacheGroup, length: int) -> int:
+        """What one sequence must be able to hold in a group, on its way to `length` tokens."""
+        if group.kind == pb.CACHE_KIND_WINDOW:
+            # Both the window and the step may begin and end within a block.
+            return min(self.blocks_for(length), self.blocks_for(group.window) + self.blocks_for(self.step_rows) + 2)
+        return self.blocks_for(length) if group.kind == pb.CACHE_KIND_FULL else 0
+
+    def longest_sequence(self, has_source: bool) -> int:
+        """The most tokens, those of its source included, that fit the cache when alone."""
+        pools = self.pools
+        if has_source:
+            pools[0] -= 2  # A source and its answer each end in a block of their own, and the answer has a start token.
+
+        def overflows(length: int) -> bool:
+            needed = [0] * len(pools)
+            for group in self.groups:
+                needed[group.pool] += self.most_blocks(group, length)
+            return any(count > size for count, size in zip(needed, pools, strict=True))
+
+        return bisect_left(range(self.num_blocks * self.block_size + 1), True, key=overflows) - 1
 
 
 def derive_limits(settings: RouterSettings, info: pb.InfoResponse) -> Limits:
-    # A source and its answer each end in a block of their own, and the answer has a start token before it.
-    blocks = info.num_blocks - 2 if info.HasField("decoder_start_token_id") else info.num_blocks
-    cache = blocks * info.block_size
+    cache = derive_capacity(settings, info).longest_sequence(info.HasField("decoder_start_token_id"))
     positions = info.max_positions or cache
     total = settings.max_total_tokens or min(cache, positions)
     if total > cache or total < 2:
@@ -53,6 +85,12 @@ def derive_limits(settings: RouterSettings, info: pb.InfoResponse) -> Limits:
     return Limits(longest_input, total)
 
 
+def cache_tokens(info: pb.InfoResponse) -> int:
+    """The tokens that the cache holds of short sequences. With sliding windows it holds more of long ones."""
+    sharers = sum(group.pool == 0 and group.kind != pb.CACHE_KIND_SOURCE for group in info.cache_groups)
+    return info.num_blocks // max(sharers, 1) * info.block_size
+
+
 def derive_capacity(settings: RouterSettings, info: pb.InfoResponse) -> Capacity:
     on_cpu = info.device == "cpu"
     return Capacity(
@@ -65,4 +103,6 @@ def derive_capacity(settings: RouterSettings, info: pb.InfoResponse) -> Capacity
         # A second step hides the router's work behind a GPU's. On a CPU it would only delay new arrivals.
         steps_in_flight=settings.steps_in_flight or (1 if on_cpu else 2),
         prefix_caching=settings.prefix_caching,
+        groups=list(info.cache_groups) or PLAIN_GROUPS,
+        other_pools=list(info.other_pool_blocks),
     )

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from aiohttp import web
 from pydantic import BaseModel, Field
 
+from shardline_router.core.limits import cache_tokens
 from shardline_router.http.call import Call
 from shardline_router.http.errors import ApiError
 from shardline_router.http.routes import Route
@@ -75,7 +76,7 @@ async def info(call: Call) -> web.Response:
         quantization=shard.quantization or None,
         speculator=shard.speculator or None,
         speculate=shard.max_drafts,
-        cache_tokens=shard.num_blocks * shard.block_size,
+        cache_tokens=cache_tokens(shard),
     )
     return call.json(facts.model_dump())
 

@@ -21,6 +21,9 @@ class BlockPool:
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
 
+    def __contains__(self, name: bytes) -> bool:
+        return name in self._by_hash
+
     @property
     def used(self) -> int:
         return len(self._references)
@@ -64,6 +67,13 @@ class BlockPool:
         if name not in self._by_hash:
             self._by_hash[name] = block
             self._hashes[block] = name
+
+    def withdraw(self, name: bytes) -> None:
+        """Forget a prefix that nobody uses, so that its block is taken before any other is evicted."""
+        block = self._by_hash.get(name)
+        if block is not None and block in self._idle:
+            del self._idle[block], self._by_hash[name], self._hashes[block]
+            self._empty.append(block)
 
     def free(self, blocks: Sequence[int]) -> None:
         # Backwards, so that a prefix is evicted from its end and what is left of it can still be matched.

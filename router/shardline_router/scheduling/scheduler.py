@@ -1,38 +1,46 @@
-"""Who runs in each step, and in which blocks. A state machine without I/O: `plan` a step, `confirm` its reply.
+"""Who runs in each step. A state machine without I/O: `plan` a step, `confirm` its reply.
 
 A step may be planned before earlier ones are answered. A sequence's position is then known only as an upper bound,
 its `horizon`, which assumes that every granted row is used and accepted; blocks always reach that far.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from dataclasses import dataclass, field
+from heapq import merge
 from itertools import count
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.limits import Capacity
-from shardline_router.scheduling.blocks import BlockPool, block_hash
+from shardline_router.scheduling.cache import Cache
+from shardline_router.scheduling.order import Queue, by_rank
 from shardline_router.scheduling.sequence import Sequence
 
 
 @dataclass(slots=True)
 class Plan:
+    """One step, from its planning to its reply."""
+
     message: pb.StepRequest
     rows: dict[Sequence, int] = field(default_factory=dict)
     admitted: list[Sequence] = field(default_factory=list)
-    preemptions: int = 0
+    preempted: list[Sequence] = field(default_factory=list)
     prefills: bool = False
+
+    @property
+    def preemptions(self) -> int:
+        return len(self.preempted)
 
 
 class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self.pool = BlockPool(capacity.num_blocks)
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.cache = Cache(capacity)
+        self.pool = self.cache.pools[0]
+        self.waiting = Queue()
         self.running: dict[int, Sequence] = {}
         """By id, oldest admission first."""
         self.in_flight: deque[Plan] = deque()
         self._releases: list[int] = []
-        self._promised: dict[bytes, Sequence] = {}  # prompt blocks that a running sequence is about to publish
         self._ids = count(1)
         self.confirmed = 0
         """The number of the last step that was answered."""
@@ -41,40 +49,43 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence, which must fit the cache when alone."""
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence, whatever its state. Replies that are still on their way are ignored."""
         if sequence.id in self.running:
             self._release(sequence)
         else:
-            self.waiting.pop(sequence, None)
+            self.waiting.discard(sequence)
 
     def plan(self) -> Plan | None:
         """The next step, or None while there is nothing to tell the shards or enough steps are in flight."""
         capacity = self.capacity
         if len(self.in_flight) >= capacity.steps_in_flight:
             return None
-        step = Plan(pb.StepRequest())
-        prefilling = self._grant_decodes(step)
-        decoding = list(step.rows)
-        budget = capacity.step_rows - len(decoding)
-        self._grant_prefills(
-            step, prefilling, min(budget, capacity.prefill_rows_beside_decodes) if decoding else budget
-        )
-        if capacity.max_drafts and decoding:
-            self._grant_drafts(step, decoding)
-        if not step.rows and not self._releases:
+        plan = Plan(pb.StepRequest())
+        prefilling = self._grant_decodes(plan)
+        decoding = [sequence for sequence in plan.rows if not sequence.encoding]
+        budget = capacity.prefill_rows_beside_decodes if decoding else capacity.step_rows
+        plan.message.encoder_rows = budget
+        self._grant_prefills(plan, prefilling, budget)
+        for sequence in plan.preempted:
+            self.waiting.put_back(sequence)
+        for sequence in plan.admitted:
+            self.waiting.take(sequence)
+        if capacity.max_drafts:
+            self._grant_drafts(plan, [sequence for sequence in decoding if sequence.id])
+        if not plan.rows and not self._releases:
             return None
-        self._write(step)
-        self.in_flight.append(step)
-        return step
+        self._write(plan)
+        self.in_flight.append(plan)
+        return plan
 
     def confirm(self, reply: pb.StepResponse) -> list[tuple[Sequence, pb.Generation]]:
         """Take in the reply to the oldest step, and return the generations that are still wanted."""
-        step = self.in_flight.popleft()
-        if reply.step != step.message.step:
-            raise ValueError(f"expected the reply to step {step.message.step}, not to step {reply.step}")
+        plan = self.in_flight.popleft()
+        if reply.step != plan.message.step:
+            raise ValueError(f"expected the reply to step {plan.message.step}, not to step {reply.step}")
         self.confirmed = reply.step
         block_size = self.capacity.block_size
         wanted = []
@@ -86,187 +97,174 @@ class Scheduler:
             finish = generation.finish
             if finish != pb.FINISH_REASON_ERROR:
                 computed = generation.computed
-                sequence.horizon -= step.rows[sequence] - (computed - sequence.computed)
+                unused_rows = plan.rows[sequence] - (computed - sequence.computed)
+                sequence.horizon -= unused_rows
                 sequence.computed = computed
                 sequence.token_ids.fromlist(generation.tokens.ids[:])  # A slice costs less than iterating.
+                if sequence.encoding:
+                    sequence.encoding = generation.encoding
                 if sequence.unscored < sequence.prompt_length:
                     sequence.unscored += len(generation.prefill_tokens.ids)
                 if computed // block_size > sequence.published:
-                    self._publish(sequence)
+                    self.cache.advance(sequence)
             if finish:
                 self._release(sequence)
         return wanted
 
-    def _grant_decodes(self, step: Plan) -> list[Sequence]:
-        """Give a row to each sequence that is generating, and return those that have more to catch up on."""
-        block_size = self.capacity.block_size
+    def _grant_decodes(self, plan: Plan) -> list[Sequence]:
+        """Give a row to each sequence that is generating or encoding, and return those with more to catch up on."""
         prefilling = []
         for sequence in list(self.running.values()):
             horizon = sequence.horizon
-            if not sequence.id:
-                break  # preempted just now, as were all after it
-            if horizon >= sequence.row_limit:
+            preempted = not sequence.id
+            if preempted or horizon >= sequence.row_limit:
                 continue
-            if horizon + 1 < len(sequence.token_ids):
+            if horizon + 1 < len(sequence.token_ids) and not sequence.encoding:
                 prefilling.append(sequence)
-            elif horizon < len(sequence.blocks) * block_size or self._grow(step, sequence):
-                step.rows[sequence] = 1
+            elif horizon < sequence.room or self._make_room(plan, sequence, horizon + 1):
+                plan.rows[sequence] = 1
         return prefilling
 
-    def _grow(self, step: Plan, sequence: Sequence) -> bool:
-        """Find one more block, at the cost of the newest sequences. False if that includes this one."""
-        while not self.pool.available:
-            newest = next(reversed(self.running.values()))
-            self._release(newest)
-            self.waiting[newest] = None
-            self.waiting.move_to_end(newest, last=False)
-            step.preemptions += 1
-            if newest is sequence:
-                return False
-        sequence.blocks += self.pool.allocate(1)
-        return True
-
-    def _grant_prefills(self, step: Plan, prefilling: list[Sequence], budget: int) -> None:
-        """Spend `budget` on the prompts that have been started, and then on the queue, in order."""
-        for sequence in prefilling:
-            if budget > 0:
-                budget -= self._grant_prefill(step, sequence, budget)
-        if step.preemptions:
+    def _grant_prefills(self, plan: Plan, prefilling: list[Sequence], budget: int) -> None:
+        """Spend `budget` on the prompts that have been started and on the queue, in order."""
+        if not prefilling and not self.waiting:
             return
-        most_running = min(self.capacity.step_grants, self.capacity.step_rows)
-        for sequence in self.waiting:
-            if budget <= 0 or len(self.running) >= most_running:
-                break
-            # A source cannot be split, so one that is over the budget is all the prefill that its step gets.
-            if sequence.source_length >= budget and step.prefills:
-                break
-            cached = self._cached_prefix(sequence)
-            if cached is None:
-                continue
-            if not self._admit(step, sequence, cached):
-                break  # Nobody may overtake it, or a stream of short requests would starve a long one.
-            budget -= self._grant_prefill(step, sequence, budget) + sequence.source_length
-        for sequence in step.admitted:
-            del self.waiting[sequence]
+        spare_rows = self.capacity.step_rows - len(plan.rows)
+        started = set(prefilling)
+        admitting = True
+        for sequence in merge(sorted(prefilling, key=by_rank), self.waiting, key=by_rank):
+            if sequence in started:
+                started.remove(sequence)
+            elif admitting and not plan.preempted:
+                prefix = self.cache.cached_prefix(sequence)
+                if prefix is None:
+                    continue
+                # If it does not fit, nobody may overtake it, or a stream of short requests would starve a long one.
+                admitting = self._admit(plan, sequence, prefix, budget)
+                spare_rows = self.capacity.step_rows - sum(plan.rows.values())
+            elif not started:
+                return
+            if sequence.id:
+                rows = self._grant_prefill(plan, sequence, min(budget, spare_rows), spare_rows)
+                budget -= rows
+                spare_rows -= rows
+            if budget <= 0:
+                return
 
-    def _grant_prefill(self, step: Plan, sequence: Sequence, budget: int) -> int:
-        step.prefills = True
-        step.rows[sequence] = rows = min(len(sequence.token_ids) - sequence.horizon, budget)
-        return rows
+    def _grant_prefill(self, plan: Plan, sequence: Sequence, budget: int, spare_rows: int) -> int:
+        start = sequence.horizon
+        if sequence.spans and sequence.computed < start:
+            return 0  # Only an exact position tells where a span would be cut.
+        least = self._least_rows(sequence, start)
+        if least > spare_rows:
+            return spare_rows  # Keep them from those behind it, or its span might never find a step with room.
+        stop = min(start + (1 if sequence.encoding else budget), len(sequence.token_ids), sequence.next_snapshot)
+        if span := sequence.span_around(stop):
+            stop = span.start
+        stop = max(stop, start + least)
+        if not self.cache.grow(sequence, stop):
+            if not self._make_room(plan, sequence, start + least):
+                return 0
+            stop = min(stop, sequence.room)
+            if span := sequence.span_around(stop):
+                stop = span.start
+        plan.prefills = True
+        plan.rows[sequence] = stop - start
+        return stop - start
 
-    def _grant_drafts(self, step: Plan, decoding: list[Sequence]) -> None:
+    def _grant_drafts(self, plan: Plan, decoding: list[Sequence]) -> None:
         """Share out the rows and blocks that nothing else needs. The shards decide how many to use."""
+        if not decoding:
+            return
         capacity = self.capacity
-        spare_rows = capacity.step_rows - sum(step.rows.values())
+        spare_rows = capacity.step_rows - sum(plan.rows.values())
         share, remainder = divmod(min(spare_rows, capacity.max_drafts * len(decoding)), len(decoding))
         for index, sequence in enumerate(decoding):
             start = sequence.horizon + 1
+            drafts = share + 1 if index < remainder else share
             # Stop short of the limit by a row for each further step in flight, so that it gets a grant in those too.
-            stop = min(start + share + (index < remainder), sequence.row_limit - capacity.steps_in_flight + 1)
-            room = len(sequence.blocks) * capacity.block_size
-            if stop > room:
-                missing = self._blocks_for(stop - room)
-                if self.pool.available - missing >= len(self.running):
-                    sequence.blocks += self.pool.allocate(missing)
-                else:
-                    stop = room
+            stop = min(start + drafts, sequence.row_limit - capacity.steps_in_flight + 1)
+            if stop > sequence.room and not self.cache.grow(sequence, stop, len(self.running)):
+                stop = sequence.room
             if stop > start:
-                step.rows[sequence] += stop - start
+                plan.rows[sequence] += stop - start
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int] | None:
-        """The blocks it can start from, or None if it is better to wait for one that is being computed."""
-        if not self._caches(sequence):
-            return []
-        # A token's logits come from computing the one before it.
-        first_needed = sequence.unscored if sequence.unscored < sequence.prompt_length else len(sequence.token_ids)
-        usable = (first_needed - 1) // self.capacity.block_size
-        self._hash(sequence, len(sequence.token_ids) // self.capacity.block_size)
-        if usable and sequence.hashes[usable - 1] in self._promised:
-            return None
-        cached = self.pool.match(sequence.hashes[:usable])
-        return None if len(cached) < usable and sequence.hashes[len(cached)] in self._promised else cached
-
-    def _admit(self, step: Plan, sequence: Sequence, cached: list[int]) -> bool:
-        """Take blocks for all its known tokens, if that leaves every running sequence one to grow into."""
-        own = self._blocks_for(len(sequence.token_ids)) - len(cached)
-        source = self._blocks_for(sequence.source_length)
-        if own + source + self.pool.count_idle(cached) + len(self.running) > self.pool.available:
+    def _admit(self, plan: Plan, sequence: Sequence, prefix: int, budget: int) -> bool:
+        """Start a sequence after `prefix` cached blocks, if need be in the place of less urgent ones."""
+        capacity = self.capacity
+        most_running = min(capacity.step_grants, capacity.step_rows)
+        least = self._least_rows(sequence, prefix * capacity.block_size)
+        if least > budget and plan.prefills:
             return False
-        self.pool.share(cached)
+        while True:
+            has_place = len(self.running) < most_running and sum(plan.rows.values()) + least <= capacity.step_rows
+            if has_place and self.cache.can_admit(sequence, prefix, len(self.running)):
+                break
+            last = max(self.running.values(), key=by_rank, default=None)
+            if last is None or last.rank.priority <= sequence.priority:
+                return False
+            self._preempt(plan, last)
+        self.cache.admit(sequence, prefix)
         sequence.id = next(self._ids)
-        sequence.blocks = cached + self.pool.allocate(own)
-        sequence.source_blocks = self.pool.allocate(source)
-        sequence.announced = sequence.published = len(cached)
-        sequence.computed = sequence.horizon = len(cached) * self.capacity.block_size
+        sequence.encoding = sequence.needs_encoder()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        for name in sequence.hashes[len(cached) :]:
-            if not self.pool.match([name]):
-                self._promised.setdefault(name, sequence)
         self.running[sequence.id] = sequence
-        step.admitted.append(sequence)
+        plan.admitted.append(sequence)
         return True
 
-    def _publish(self, sequence: Sequence) -> None:
-        full = sequence.computed // self.capacity.block_size
-        if self._caches(sequence):
-            self._hash(sequence, full)
-            for index in range(sequence.published, full):
-                self.pool.publish(sequence.blocks[index], sequence.hashes[index])
-                self._promised.pop(sequence.hashes[index], None)
-        sequence.published = full
+    @staticmethod
+    def _least_rows(sequence: Sequence, start: int) -> int:
+        span = sequence.span_around(start + 1)
+        return span.stop - start if span else 1
+
+    def _make_room(self, plan: Plan, sequence: Sequence, rows: int) -> bool:
+        """Find blocks for its first `rows` rows, at the cost of those last in order. False if it has to sit out."""
+        while not self.cache.grow(sequence, rows):
+            last = max(self.running.values(), key=by_rank)
+            if last is sequence and sequence.horizon > sequence.computed:
+                return False  # The reply that is on its way may free blocks behind its window.
+            self._preempt(plan, last)
+            if last is sequence:
+                return False
+        return True
+
+    def _preempt(self, plan: Plan, sequence: Sequence) -> None:
+        self._release(sequence)
+        sequence.preemptions += 1
+        plan.rows.pop(sequence, None)
+        plan.preempted.append(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         del self.running[sequence.id]
         self._releases.append(sequence.id)
         self.last_release_step = self._next_step
-        self.pool.free(sequence.blocks + sequence.source_blocks)
-        for name in sequence.hashes[sequence.published :]:
-            if self._promised.get(name) is sequence:
-                del self._promised[name]
+        self.cache.release(sequence)
         sequence.id = 0
 
-    def _write(self, step: Plan) -> None:
-        message = step.message
+    def _write(self, plan: Plan) -> None:
+        message = plan.message
         message.step = self._next_step
         message.release.extend(self._releases)
         self._releases.clear()
-        for sequence in step.admitted:
+        for sequence in plan.admitted:
             admit = message.admit.add()
             admit.CopyFrom(sequence.admit)
             admit.request_id = sequence.id
             admit.sampling.seed = sequence.seed
             admit.token_ids.extend(sequence.token_ids[sequence.prompt_length :])
-            admit.cached_length = sequence.computed
-            admit.cached_blocks.extend(sequence.blocks[: sequence.announced])
-            admit.source_blocks.extend(sequence.source_blocks)
+            self.cache.write_admit(sequence, admit)
             if sequence.unscored < sequence.prompt_length:
                 admit.scoring.prefill_from = sequence.unscored
             else:
                 admit.scoring.ClearField("prefill_from")
         add_grant = message.grants.add
-        for sequence, rows in step.rows.items():
+        for sequence, rows in plan.rows.items():
             grant = add_grant(request_id=sequence.id, max_rows=rows)
             sequence.horizon += rows
-            if sequence.announced < len(sequence.blocks):
-                grant.new_blocks.extend(sequence.blocks[sequence.announced :])
-                sequence.announced = len(sequence.blocks)
-
-    def _hash(self, sequence: Sequence, blocks: int) -> None:
-        size = self.capacity.block_size
-        hashes = sequence.hashes
-        for start in range(len(hashes) * size, blocks * size, size):
-            salt = b"".join(salt for position, salt in sequence.salts.items() if start <= position < start + size)
-            parent = hashes[-1] if hashes else bytes(32)
-            hashes.append(block_hash(parent, sequence.token_ids[start : start + size], salt))
+            if sequence.has_new_blocks or sequence.horizon >= sequence.next_snapshot:
+                self.cache.write_grant(sequence, grant)
 
     @property
     def _next_step(self) -> int:
         return self.confirmed + len(self.in_flight) + 1
-
-    def _caches(self, sequence: Sequence) -> bool:
-        # A decoder's keys depend on the source, which hardly any two requests share.
-        return self.capacity.prefix_caching and not sequence.source_length
-
-    def _blocks_for(self, rows: int) -> int:
-        return -(-rows // self.capacity.block_size)

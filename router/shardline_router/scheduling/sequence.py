@@ -1,18 +1,52 @@
 """What the router knows of one answer: its tokens, and its place in the cache."""
 
+import sys
 from array import array
+from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_router.scheduling.blocks import block_hash
+
+NEVER = sys.maxsize
+
+
+class Rank(NamedTuple):
+    """A sequence's place in the order: the lowest is admitted first and preempted last."""
+
+    priority: float
+    arrival: int
+
+
+@dataclass(slots=True)
+class Table:
+    """The blocks that a sequence holds in one cache group."""
+
+    cached: list[int] = field(default_factory=list)
+    """Those that it found in the prefix cache."""
+    blocks: list[int] = field(default_factory=list)
+    first: int = 0
+    """How many blocks before `blocks` it does not hold."""
+    new: list[int] = field(default_factory=list)
+    """Those that the shards have not been told of."""
+    snapshots: deque[pb.Snapshot] = field(default_factory=deque)
+    """Asked for, and not confirmed yet."""
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.blocks)
 
 
 class Sequence:
-    """The tokens of one answer, and its place in the cache."""
-
-    def __init__(self, admit: pb.Admit, salts: Mapping[int, bytes], token_ids: "array[int] | None" = None) -> None:
+    def __init__(
+        self, admit: pb.Admit, salts: Mapping[int, bytes], token_ids: "array[int] | None" = None, priority: int = 0
+    ) -> None:
         """`admit` describes a fresh sequence, and may be shared by several that differ only in `seed`.
 
         `salts` has, by position, what changes the cache besides token ids. `token_ids` spares reading those of `admit`.
+        A lower `priority` goes first.
         """
         self.admit = admit
         self.salts = salts
@@ -20,6 +54,7 @@ class Sequence:
         self.token_ids = array("I", admit.token_ids if token_ids is None else token_ids)
         self.prompt_length = len(self.token_ids)
         self.source_length = len(admit.source_ids)
+        self.spans = [range(span.start, span.start + span.length) for span in admit.spans]
         # The last token of an answer is never computed.
         self.row_limit = self.prompt_length + max(admit.limits.max_new_tokens - 1, 0)
         self.unscored = admit.scoring.prefill_from if admit.scoring.HasField("prefill_from") else self.prompt_length
@@ -28,11 +63,37 @@ class Sequence:
         self.cached_tokens: int | None = None
         """How much of the prompt its first admission found in the cache."""
 
+        self.priority = priority
+        self.rank = Rank(priority, 0)
+        self.overtaken = 0
+        self.preemptions = 0
+
         # The rest describes the present admission. Each has an id of its own, so replies to an earlier one miss.
         self.id = 0
-        self.blocks: list[int] = []
-        self.source_blocks: list[int] = []
-        self.announced = 0  # blocks that the shards have been told of
+        self.tables: list[Table] = []
+        self.room = 0  # rows that every table has blocks for
+        self.has_new_blocks = False
         self.published = 0  # blocks that the prefix cache has been offered
         self.computed = 0
         self.horizon = 0
+        self.encoding = False
+        self.fork = 0  # where its prompt leaves a cached one
+        self.next_snapshot = NEVER
+        self.passing_snapshot = b""  # the name of one that the next will replace
+
+    def span_around(self, length: int) -> range | None:
+        """The span that a cut after `length` tokens would split."""
+        return next((span for span in self.spans if span.start < length < span.stop), None)
+
+    def needs_encoder(self) -> bool:
+        """Whether the tokens that are left depend on encoder inputs."""
+        images = self.admit.images
+        return self.source_length > 0 or any(image.start + image.length > self.computed for image in images)
+
+    def hash_blocks(self, count: int, block_size: int) -> None:
+        """Extend `hashes` to the first `count` blocks."""
+        for start in range(len(self.hashes) * block_size, count * block_size, block_size):
+            stop = start + block_size
+            salt = b"".join(salt for position, salt in self.salts.items() if start <= position < stop)
+            parent = self.hashes[-1] if self.hashes else bytes(32)
+            self.hashes.append(block_hash(parent, self.token_ids[start:stop], salt))

@@ -3,6 +3,7 @@
 import math
 import time
 from array import array
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.engine.broadcast import share_chunks, share_unread_ids
+from shardline_shard.engine.encoding import Encoders
 from shardline_shard.execution.generation import Outcome, Sample, add_generation
 from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import ON_DEVICE, Chunk, Sequence
@@ -66,6 +69,7 @@ class Engine:
         self.runner, self.group, self.drafter = runner, group, drafter
         self._sampler = sampler
         self._sequences: dict[int, Sequence] = {}
+        self._encoders = Encoders(runner)
         self._idle = False
         self._finished_ns = 0
 
@@ -85,23 +89,28 @@ class Engine:
     def launch(self, request: pb.StepRequest, ahead_of: Step | None = None) -> Step:
         step = Step(request.step, time.perf_counter_ns(), {})
         grants = self._apply(request)
-        # Without drafts, the step before has one sampled row for each of its chunks.
-        unread = {chunk.sequence: row for row, chunk in enumerate(ahead_of.chunks)} if ahead_of else {}
+        self._encoders.advance(grants, request.encoder_rows)
+        unread: dict[Sequence, int] = {}
+        sampled_ids = None
+        if ahead_of is not None and ahead_of.draw is not None:
+            # Without drafts, the step before has one sampled row for each of its chunks.
+            unread = {chunk.sequence: row for row, chunk in enumerate(ahead_of.chunks)}
+            sampled_ids = ahead_of.draw.scores.ids
         chunks = []
         if self._sampler is not None:
             step.outcomes = {sequence: Outcome(sequence.request_id) for sequence, _ in grants}
-            patience = IDLE_PATIENCE if self._idle else GRAMMAR_PATIENCE if request.admit else 0
-            chunks = self._fill(grants, unread, self._sampler, patience)
+            awaiting_grammar = self._sampler.waiting(self._patience(request))
+            chunks = self._fill(grants, unread, awaiting_grammar, self._sampler)
         if self.group.size > 1:
-            chunks = self._share(grants, chunks)
-        self._idle = not chunks
+            chunks = share_chunks(self.group, grants, chunks)
+        self._idle = not chunks and not any(sequence.encoding for sequence, _ in grants)
         step.launched_ns = time.perf_counter_ns()
         if chunks:
-            self._run(step, chunks, self._carry(chunks, unread, ahead_of))
+            self._run(step, chunks, share_unread_ids(self.group, self.runner.ops.device, chunks, unread, sampled_ids))
         if ahead_of is not None:
             ahead_of.overtaken = True
         for sequence, outcome in step.outcomes.items():  # now, since the next launch may come before `finish`
-            outcome.computed, outcome.finish = sequence.computed, sequence.finish
+            outcome.computed, outcome.finish, outcome.encoding = sequence.computed, sequence.finish, sequence.encoding
         return step
 
     @torch.no_grad()
@@ -130,90 +139,69 @@ class Engine:
 
     def _apply(self, request: pb.StepRequest) -> list[tuple[Sequence, int]]:
         """Release, admit and extend sequences, and return the grants. Every rank does the same here."""
+        cache = self.runner.cache
         for request_id in request.release:
             sequence = self._sequences.pop(request_id)
+            self._encoders.cancel(sequence)
             if self._sampler is not None:
                 self._sampler.release(sequence)
         for admit in request.admit:
             # A copy, or the sequence would keep the whole request alive, with the images of others.
             sequence = self._sequences[admit.request_id] = Sequence(pb.Admit.FromString(admit.SerializeToString()))
             sequence.check(self.runner.model.spec.vocab_size)
-            if self._sampler is not None and not sequence.finish:
+            cache.open(sequence)
+            if sequence.finish:
+                continue
+            if sequence.encoding:
+                self._encoders.start(sequence)
+            if self._sampler is not None:
                 self._sampler.admit(sequence)
         grants = []
         for grant in request.grants:
             sequence = self._sequences[grant.request_id]
-            if new_blocks := grant.new_blocks:
-                sequence.blocks.extend(new_blocks)
-            if not sequence.encoded:
-                self._encode(sequence)
+            cache.extend(sequence, grant)
             grants.append((sequence, grant.max_rows))
         return grants
 
-    def _encode(self, sequence: Sequence) -> None:
-        sequence.encoded = True
-        try:
-            if not sequence.finish:
-                sequence.embeddings = self.runner.encode(sequence.source)
-        except ValueError as error:  # the input's fault, so every rank raises it
-            sequence.fail(str(error))
+    def _patience(self, request: pb.StepRequest) -> float:
+        if self._idle:
+            return IDLE_PATIENCE
+        return GRAMMAR_PATIENCE if request.admit else 0
 
     def _fill(
-        self, grants: list[tuple[Sequence, int]], unread: dict[Sequence, int], sampler: Sampler, patience: float
+        self,
+        grants: list[tuple[Sequence, int]],
+        unread: dict[Sequence, int],
+        awaiting_grammar: Container[Sequence],
+        sampler: Sampler,
     ) -> list[Chunk]:
         """Fill each grant with tokens that are not computed yet, then with drafts."""
-        waiting = sampler.waiting(patience)
-        chunks, spare = [], []
+        chunks, spare_rows = [], []
         for sequence, max_rows in grants:
-            if sequence.finish:
+            if sequence.finish or sequence.encoding:
                 continue
+            start = sequence.computed
             if sequence in unread:
                 if sequence.room > 1:  # If the unread token is EOS after all, the row is wasted.
-                    chunks.append(Chunk(sequence, sequence.computed, array("i", [ON_DEVICE]), samples=1))
+                    chunks.append(Chunk(sequence, start, array("i", [ON_DEVICE]), samples=1))
                 continue
-            length = len(sequence.tokens)
+            length, limit = len(sequence.tokens), start + max_rows
             # The last row chooses a token, so it is held back until the grammar is there.
-            stop = min(sequence.computed + max_rows, length - (sequence in waiting))
-            if stop > sequence.computed:
-                samples = int(stop == length < sequence.max_length)
-                chunks.append(sequence.chunk(sequence.computed, sequence.tokens[sequence.computed : stop], samples))
-                spare.append(sequence.computed + max_rows - stop if samples else 0)
+            runnable = length - 1 if sequence in awaiting_grammar else length
+            stop = sequence.last_stop(min(limit, runnable))
+            if stop <= start:
+                continue
+            samples = 1 if stop == length and sequence.room > 0 else 0
+            chunks.append(sequence.chunk(start, sequence.tokens[start:stop], samples))
+            if sequence.snapshots:
+                # A state takes in drafts only in the step after theirs, so the row before a snapshot must be no draft.
+                snapshot_length, _ = sequence.snapshots[0]
+                limit = min(limit, snapshot_length - 1)
+            spare_rows.append(max(limit - stop, 0) if samples else 0)
         if self.drafter is not None and not unread:
-            for chunk, drafts in self.drafter.propose(chunks, spare):
+            for chunk, drafts in self.drafter.propose(chunks, spare_rows):
                 chunk.add_drafts(sampler.trim(chunk.sequence, drafts))
         return chunks
-
-    def _carry(self, chunks: list[Chunk], unread: dict[Sequence, int], before: Step | None) -> Tensor | None:
-        """Return, on every rank's device, the ids that the chunks give as `ON_DEVICE`."""
-        sequences = [chunk.sequence for chunk in chunks if chunk.token_ids[0] == ON_DEVICE]
-        if not sequences:
-            return None
-        device = self.runner.ops.device
-        if before is not None and before.draw is not None:
-            ids = before.draw.scores.ids[upload(np.array([unread[sequence] for sequence in sequences]), device)]
-        else:
-            ids = torch.empty(len(sequences), dtype=torch.int32, device=device)
-        self.group.broadcast(ids)
-        return ids
-
-    def _share(self, grants: list[tuple[Sequence, int]], chunks: list[Chunk]) -> list[Chunk]:
-        """Give every rank the chunks of rank 0, in one broadcast on the host: for each grant, three numbers and ids."""
-        message = np.zeros(sum(3 + max_rows for _, max_rows in grants), np.int32)
-        own = {chunk.sequence: chunk for chunk in chunks}
-        parts = np.split(message, np.cumsum([3 + max_rows for _, max_rows in grants]))
-        for (sequence, _), part in zip(grants, parts, strict=False):
-            if chunk := own.get(sequence):
-                count = len(chunk.token_ids)
-                part[: 3 + count] = [chunk.start, count, chunk.samples, *chunk.token_ids]
-        if grants:
-            self.group.broadcast(torch.from_numpy(message))
-        if self.group.rank == 0:
-            return chunks
-        return [
-            sequence.chunk(int(part[0]), array("i", part[3 : 3 + part[1]].tobytes()), int(part[2]))
-            for (sequence, _), part in zip(grants, parts, strict=False)
-            if part[1]
-        ]
 
     def _run(self, step: Step, chunks: list[Chunk], carried: Tensor | None) -> None:
         model, ops = self.runner.model, self.runner.ops
@@ -230,7 +218,9 @@ class Engine:
                     step.outcomes[sequence].prefill = prefill
             end += outputs
             rows += len(chunk.token_ids)
-            sequence.computed = chunk.stop - len(chunk.drafts)
+            sequence.computed = sequence.settled = chunk.certain
+            if sequence.snapshots and sequence.snapshots[0][0] == chunk.stop:
+                self.runner.cache.take_snapshot(sequence)
             if chunk.samples:
                 sequence.embeddings = None  # past its prompt, and the cache's size leaves no room to keep them
                 step.chunks.append(chunk)

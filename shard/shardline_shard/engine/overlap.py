@@ -52,17 +52,25 @@ def run_overlapped(engine: Engine, requests: Iterator[pb.StepRequest]) -> Iterat
         step: Step | None = engine.launch(request)
         while step is not None:
             engine.sample(step)
-            ahead = inbox.take_during(step) if engine.may_run_ahead(step) else None
-            if ahead is None:
+            early_request = inbox.take_during(step) if engine.may_run_ahead(step) else None
+            if early_request is not None:
+                following = _launch(engine, early_request, ahead_of=step)
                 engine.finish(step)
-            request = ahead if ahead is not None else inbox.take(0)
-            following = None if request is None else engine.launch(request, None if ahead is None else step)
-            if following is not None and following.decode_rows and engine.drafter is not None:
-                # Not the whole launch: an unrecorded forward pass keeps the host, and the device too, busy for long.
-                engine.drafter.record_preparation((engine.runner.staged_ns - following.started_ns) / 1e9)
-            if ahead is not None:
+            else:
                 engine.finish(step)
+                following = _launch(engine, inbox.take(0))
             yield step.to_response()
             step = following
     if inbox.end is not None and not isinstance(inbox.end, StopIteration):
         raise inbox.end
+
+
+def _launch(engine: Engine, request: pb.StepRequest | None, ahead_of: Step | None = None) -> Step | None:
+    """Launch a step that follows another at once, and so shows how long the device would have to wait for the host."""
+    if request is None:
+        return None
+    step = engine.launch(request, ahead_of)
+    if step.decode_rows and engine.drafter is not None:
+        # Not the whole launch: an unrecorded forward pass keeps the host, and the device too, busy for long.
+        engine.drafter.record_preparation((engine.runner.staged_ns - step.started_ns) / 1e9)
+    return step

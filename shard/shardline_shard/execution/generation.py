@@ -23,6 +23,7 @@ class Outcome:
 
     request_id: int
     computed: int = 0
+    encoding: bool = False
     samples: list[Sample] = field(default_factory=list)
     prefill: list[Sample] = field(default_factory=list)
     drafts_proposed: int = 0
@@ -40,6 +41,8 @@ def add_generation(response: pb.StepResponse, outcome: Outcome) -> None:
         _write(outcome.prefill, generation.prefill_tokens, generation.prefill_top_tokens)
     if outcome.drafts_proposed:
         generation.drafts_proposed, generation.drafts_accepted = outcome.drafts_proposed, outcome.drafts_accepted
+    if outcome.encoding:
+        generation.encoding = True
     if outcome.finish:
         generation.finish, generation.error = outcome.finish, outcome.error
 

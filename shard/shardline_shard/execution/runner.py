@@ -8,58 +8,45 @@ from functools import partial
 from itertools import accumulate
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from shardline_shard.execution.cache import Cache
 from shardline_shard.execution.sequence import Chunk
 from shardline_shard.execution.staging import Shape, Staging
 from shardline_shard.execution.transfer import upload
 from shardline_shard.layers.batch import Embeddings
-from shardline_shard.models.interface import Model, Source
+from shardline_shard.models.interface import Encoding, Model, Source
 from shardline_shard.ops.interface import Ops
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Capacity:
-    """The most that a step or the cache has to hold."""
+    """The most that a step has to hold."""
 
     rows: int
     sequences: int
     drafts: int
     length: int
     """Tokens in one sequence."""
-    blocks: int
-    cache_dtype: torch.dtype
     buckets: tuple[int, ...] = ()
     """The ascending row counts that are recorded. A step is padded to the next one."""
 
 
 class Runner:
-    def __init__(self, model: Model, ops: Ops, capacity: Capacity) -> None:
-        self.model, self.ops, self.capacity = model, ops, capacity
+    def __init__(self, model: Model, ops: Ops, capacity: Capacity, cache: Cache) -> None:
+        self.model, self.ops, self.capacity, self.cache = model, ops, capacity, cache
         spec = model.spec
-        # One more block, which the router does not know, takes the keys and values of padding rows.
-        self._cache = [
-            ops.allocate_cache(capacity.blocks + 1, heads, capacity.cache_dtype) for heads in spec.cache_heads
-        ]
-        # Tables may share blocks, hold a source too, and run ahead of their sequence. A warm-up has more sequences.
-        table = 2 * (capacity.length + capacity.rows) // ops.block_size + 4
-        self._staging = Staging(
-            ops.device,
-            rows=max((capacity.rows, *capacity.buckets)),
-            blocks=capacity.sequences * table + 2 * capacity.rows,
-            block_size=ops.block_size,
-            scratch_block=capacity.blocks,
-            has_source=spec.decoder_start_token_id is not None,
-        )
+        # Tables may share blocks, and run ahead of their sequence. A warm-up has more sequences.
+        table = (capacity.length + 2 * capacity.rows) // ops.block_size + 4
+        blocks = len(cache.groups) * (capacity.sequences * table + 2 * capacity.rows)
+        self._staging = Staging(ops.device, max((capacity.rows, *capacity.buckets)), blocks, ops.block_size, cache)
         self._buckets = capacity.buckets if spec.capturable else ()
         self._recordings: dict[Shape, Callable[[], Tensor]] = {}
         self.staged_ns = 0
         """When the last forward pass had its inputs, and began."""
 
-    def encode(self, source: Source) -> Embeddings | None:
-        embeddings = self.model.encode(source, self._cache)
-        return None if embeddings is None else Embeddings(embeddings.places.cpu(), embeddings.values)
+    def encode(self, source: Source) -> Encoding:
+        return self.model.encode(source, self.cache.layers)
 
     def forward(
         self, chunks: list[Chunk], embeddings: Embeddings | None = None, carried: Tensor | None = None
@@ -73,7 +60,7 @@ class Runner:
         self._staging.write(chunks, padded or shape, carried)
         self.staged_ns = time.perf_counter_ns()
         if padded is None:
-            return self.model.forward(self._staging.batch(shape, embeddings), self._cache)
+            return self.model.forward(self._staging.batch(shape, embeddings), self.cache.layers)
         hidden = self._recording(padded)()
         if shape.outputs == shape.rows:
             return hidden[: shape.rows]
@@ -104,5 +91,5 @@ class Runner:
     def _recording(self, shape: Shape) -> Callable[[], Tensor]:
         if shape not in self._recordings:
             batch = self._staging.batch(shape)
-            self._recordings[shape] = self.ops.capture(partial(self.model.forward, batch, self._cache))
+            self._recordings[shape] = self.ops.capture(partial(self.model.forward, batch, self.cache.layers))
         return self._recordings[shape]

@@ -1,6 +1,7 @@
 """What a rank knows of an admitted request, and of its share of one step."""
 
 from array import array
+from collections import deque
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -19,7 +20,13 @@ class Sequence:
         self.admit = admit
         self.tokens = array("i", admit.token_ids)
         self.computed = admit.cached_length
-        self.blocks = array("i", admit.cached_blocks)
+        self.tables: list[array[int]] = []
+        """Its blocks in each cache group."""
+        self.snapshots: deque[tuple[int, int]] = deque()
+        """The length and the block of each that is still to be taken."""
+        self.settled = admit.cached_length
+        """How many tokens its recurrent state has taken in. Drafts wait beside the state until they are accepted."""
+        self.spans = [range(span.start, span.start + span.length) for span in admit.spans]
         self.finish = pb.FINISH_REASON_UNFINISHED
         self.error = ""
         self.reported = False
@@ -38,7 +45,7 @@ class Sequence:
             if image.start + image.length > admit.cached_length
         ]
         self.source = Source(list(admit.source_ids), array("i", admit.source_blocks), images, admit.adapter_slot)
-        self.encoded = not (images or admit.source_ids)
+        self.encoding = bool(images or admit.source_ids)
         self.embeddings: Embeddings | None = None
 
     @property
@@ -49,6 +56,15 @@ class Sequence:
     def room(self) -> int:
         """How many more tokens may be generated."""
         return self.max_length - len(self.tokens)
+
+    def last_stop(self, limit: int) -> int:
+        """Where known rows that may go on to `limit` have to end: at a snapshot, or before a span that does not fit."""
+        if self.snapshots:
+            limit = min(limit, self.snapshots[0][0])
+        for span in self.spans:
+            if span.start < limit < span.stop:
+                return span.start
+        return limit
 
     def chunk(self, start: int, token_ids: "array[int]", samples: int) -> "Chunk":
         """Return these rows, marking those whose prompt logprobs the request asks for."""
@@ -90,6 +106,11 @@ class Chunk:
     @property
     def stop(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def certain(self) -> int:
+        """Where its drafts begin. Other ranks know them only by the samples."""
+        return self.stop - max(self.samples - 1, 0)
 
     @property
     def outputs(self) -> int:

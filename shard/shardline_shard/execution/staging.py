@@ -1,5 +1,6 @@
 """From chunks to a `Batch`, through one buffer whose place on the device never changes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -8,13 +9,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.execution.cache import Cache
 from shardline_shard.execution.sequence import ON_DEVICE, Chunk
-from shardline_shard.execution.transfer import upload
+from shardline_shard.execution.transfer import Event, mark, staging_buffers, upload
 from shardline_shard.layers.batch import Batch, Embeddings, Outputs
 from shardline_shard.ops.interface import Layout
 
-ROW_FIELDS = ("token_ids", "positions", "slots", "adapters", "output_rows")
-SEQUENCE_FIELDS = ("row_starts", "output_starts", "lengths", "block_starts", "source_lengths", "source_starts")
+SHARED_FIELDS = ("token_ids", "positions", "adapters", "output_rows", "row_starts", "output_starts")
+GROUP_FIELDS = ("slots", "lengths", "block_starts")
+
+Field = str | tuple[str, int]
+Ints = list[int] | NDArray[np.integer]
+
+LENGTHS: dict[int, Callable[[list[Chunk]], list[int]]] = {
+    pb.CACHE_KIND_SOURCE: lambda chunks: [len(chunk.sequence.source.token_ids) for chunk in chunks],
+    pb.CACHE_KIND_STATE: lambda chunks: [chunk.stop for chunk in chunks],
+}
+"""Of the sequences in each kind of group where a row has no slot of its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,20 +52,18 @@ def as_ints(parts: list[bytes]) -> NDArray[np.int32]:
 
 
 class Staging:
-    def __init__(
-        self, device: torch.device, rows: int, blocks: int, block_size: int, scratch_block: int, has_source: bool
-    ) -> None:
+    def __init__(self, device: torch.device, rows: int, blocks: int, block_size: int, cache: Cache) -> None:
         """Make room for `rows` rows, in as many sequences, and for `blocks` entries of block tables."""
-        self._device, self._block_size, self._has_source = device, block_size, has_source
-        self._scratch_slot = scratch_block * block_size
+        self._device, self._block_size, self._cache = device, block_size, cache
+        self._kinds = [group.kind for group in cache.groups]
 
         # Block tables come last, so that only the part in use is copied. Fields start on 64-byte boundaries.
-        names = (*ROW_FIELDS, *SEQUENCE_FIELDS, "blocks")
+        grouped = [(name, group) for group in range(len(self._kinds)) for name in GROUP_FIELDS]
+        names: list[Field] = [*SHARED_FIELDS, *grouped, "blocks"]
         stride = (rows + 16) // 16 * 16
         self._fixed = stride * (len(names) - 1)
-        self._host = torch.zeros(self._fixed + blocks, dtype=torch.int32, pin_memory=device.type == "cuda")
-        self._buffer = self._host.to(device)
-        self._copied = torch.cuda.Event() if device.type == "cuda" else None
+        self._host, self._buffer = staging_buffers(self._fixed + blocks, device)
+        self._copied: Event | None = None
         sizes = [stride] * (len(names) - 1) + [blocks]
         self._arrays = {name: part.numpy() for name, part in zip(names, self._host.split(sizes), strict=True)}
         self._tensors = dict(zip(names, self._buffer.split(sizes), strict=True))
@@ -62,78 +72,74 @@ class Staging:
         """Put the chunks on the device, padded to `shape` with sequences of no rows and rows of no sequence."""
         if self._copied is not None:
             self._copied.synchronize()  # long done, unless the last step sampled nothing
-        arrays, count = self._arrays, len(chunks)
         token_ids = as_ints([chunk.token_ids.tobytes() for chunk in chunks])
-        rows = len(token_ids)
+        stops = np.array([chunk.stop for chunk in chunks])
         row_starts = self._write_starts("row_starts", [len(chunk.token_ids) for chunk in chunks], shape)
-        lengths = arrays["lengths"]
-        lengths[:count] = [chunk.stop for chunk in chunks]
-        lengths[count : shape.sequences] = 0
-        used = self._write_blocks(chunks, shape)
-
-        owners = np.repeat(np.arange(count), row_starts[1:] - row_starts[:-1])
-        positions = np.arange(rows) + (lengths[:count] - row_starts[1:])[owners]
-        index, offset = np.divmod(positions, self._block_size)
-        slots = arrays["blocks"][arrays["block_starts"][owners] + index] * self._block_size + offset
-        fields = [("token_ids", token_ids, 0), ("positions", positions, 0), ("slots", slots, self._scratch_slot)]
+        owners = np.repeat(np.arange(len(chunks)), row_starts[1:] - row_starts[:-1])
+        positions = np.arange(len(token_ids)) + (stops - row_starts[1:])[owners]
+        self._write("token_ids", token_ids, shape.rows)
+        self._write("positions", positions, shape.rows)
         if shape.adapters:
-            fields.append(("adapters", np.array([chunk.sequence.adapter_slot for chunk in chunks])[owners], 0))
-        for name, values, padding in fields:
-            arrays[name][:rows] = values
-            arrays[name][rows : shape.rows] = padding
-
+            self._write("adapters", np.array([chunk.sequence.adapter_slot for chunk in chunks])[owners], shape.rows)
         if shape.outputs < shape.rows:
             starts = self._write_starts("output_starts", [chunk.outputs for chunk in chunks], shape)
             shifts = np.repeat(row_starts[1:] - starts[1:], starts[1:] - starts[:-1])
-            arrays["output_rows"][: shape.outputs] = np.arange(shape.outputs) + shifts
-        if self._copied is not None:
+            self._arrays["output_rows"][: shape.outputs] = np.arange(shape.outputs) + shifts
+
+        used = 0
+        index, offset = np.divmod(positions, self._block_size)
+        for group, kind in enumerate(self._kinds):
+            starts = self._write_tables(group, chunks, shape, used)
+            used = int(starts[-1])
+            lengths = LENGTHS[kind](chunks) if kind in LENGTHS else stops
+            self._write(("lengths", group), lengths, shape.sequences)
+            if kind not in LENGTHS:
+                slots = self._arrays["blocks"][starts[owners] + index] * self._block_size + offset
+                scratch = self._cache.scratch_block(group) * self._block_size
+                self._write(("slots", group), slots, shape.rows, padding=scratch)
+
+        if self._buffer is not self._host:
             self._buffer[: self._fixed + used].copy_(self._host[: self._fixed + used], non_blocking=True)
-            self._copied.record()
+            self._copied = mark(self._device)
         if carried is not None:
             self._tensors["token_ids"][upload(np.flatnonzero(token_ids == ON_DEVICE), self._device)] = carried
 
-    def _write_starts(self, name: str, counts: list[int], shape: Shape) -> NDArray[np.int32]:
-        starts: NDArray[np.int32] = self._arrays[name][: len(counts) + 1]
-        starts[:] = list(accumulate(counts, initial=0))
-        self._arrays[name][len(starts) : shape.sequences + 1] = starts[-1]
-        return starts
+    def _write(self, name: Field, values: Ints, padded: int, padding: int = 0) -> None:
+        field = self._arrays[name]
+        field[: len(values)] = values
+        if len(values) < padded:
+            field[len(values) : padded] = padding
 
-    def _write_blocks(self, chunks: list[Chunk], shape: Shape) -> int:
-        """Lay the block tables end to end, and return how many entries they have."""
-        tables = [chunk.sequence.blocks for chunk in chunks]
-        used = int(self._write_starts("block_starts", [len(table) for table in tables], shape)[-1])
-        self._arrays["blocks"][:used] = as_ints([table.tobytes() for table in tables])
-        if not self._has_source:
-            return used
-        sources = [chunk.sequence.source for chunk in chunks]
-        starts = self._write_starts("source_starts", [len(source.blocks) for source in sources], shape)
-        starts += used
-        self._arrays["blocks"][used : starts[-1]] = np.concatenate([source.blocks for source in sources])
-        self._arrays["source_lengths"][: len(chunks)] = [len(source.token_ids) for source in sources]
-        self._arrays["source_lengths"][len(chunks) : shape.sequences] = 0
-        return int(starts[-1])
+    def _write_starts(self, name: Field, counts: list[int], shape: Shape, first: int = 0) -> NDArray[np.int32]:
+        starts = list(accumulate(counts, initial=first))
+        self._write(name, starts, shape.sequences + 1, padding=starts[-1])
+        written: NDArray[np.int32] = self._arrays[name][: len(starts)]
+        return written
+
+    def _write_tables(self, group: int, chunks: list[Chunk], shape: Shape, first: int) -> NDArray[np.int32]:
+        """Lay a group's block tables end to end from entry `first` on. Return their starts, and the last one's end."""
+        tables = [chunk.sequence.tables[group] for chunk in chunks]
+        starts = self._write_starts(("block_starts", group), [len(table) for table in tables], shape, first)
+        self._arrays["blocks"][first : starts[-1]] = as_ints([table.tobytes() for table in tables])
+        return starts
 
     def batch(self, shape: Shape, embeddings: Embeddings | None = None) -> Batch:
         """Return views of the buffer, which show whatever was written last."""
-        tensors = self._tensors
+        tensors, count, groups = self._tensors, shape.sequences, range(len(self._kinds))
 
-        def layout(row_starts: str, lengths: str, block_starts: str) -> Layout:
-            count = shape.sequences
-            views = tensors[row_starts][: count + 1], tensors[lengths][:count], tensors[block_starts][:count]
-            return Layout(*views, tensors["blocks"], shape.max_rows)
+        def layout(group: int) -> Layout:
+            lengths, block_starts = tensors["lengths", group][:count], tensors["block_starts", group][:count]
+            return Layout(tensors["row_starts"][: count + 1], lengths, block_starts, tensors["blocks"], shape.max_rows)
 
         outputs = None
         if shape.outputs < shape.rows:
-            outputs = Outputs(
-                tensors["output_rows"][: shape.outputs], layout("output_starts", "lengths", "block_starts")
-            )
+            outputs = Outputs(tensors["output_rows"][: shape.outputs], tensors["output_starts"][: count + 1])
         return Batch(
             token_ids=tensors["token_ids"][: shape.rows],
             positions=tensors["positions"][: shape.rows],
-            slots=tensors["slots"][: shape.rows],
-            layout=layout("row_starts", "lengths", "block_starts"),
+            layouts=[layout(group) for group in groups],
+            slots=[tensors["slots", group][: shape.rows] for group in groups],
             outputs=outputs,
-            source_layout=layout("row_starts", "source_lengths", "source_starts") if self._has_source else None,
             adapters=tensors["adapters"][: shape.rows] if shape.adapters else None,
             embeddings=embeddings,
         )

@@ -18,6 +18,12 @@ def mark(device: torch.device) -> Event | None:
     return torch.cuda.current_stream().record_event() if device.type == "cuda" else None
 
 
+def staging_buffers(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return int32 buffers on the host and on the device, which on a CPU are one."""
+    host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
+    return host, host.to(device)
+
+
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(values)
     # torch keeps a pinned block out of circulation until the copy from it has run.

@@ -1,6 +1,7 @@
 """The input of one forward pass."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -22,8 +23,11 @@ class Outputs:
     """The rows whose hidden states are wanted: the last few of each sequence, perhaps none, perhaps none at all."""
 
     rows: Tensor
-    layout: Layout
-    """The batch's layout as if it held these rows only."""
+    row_starts: Tensor
+    """As in a `Layout`, if the batch held these rows only."""
+
+    def select(self, values: Tensor) -> Tensor:
+        return values.index_select(0, self.rows)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +36,19 @@ class Batch:
 
     token_ids: Tensor
     positions: Tensor
-    slots: Tensor
-    """Where each row's key and value go in the cache."""
-    layout: Layout
+    layouts: Sequence[Layout]
+    """One for each cache group. They have the same rows, and differ in blocks; a source's also in lengths."""
+    slots: Sequence[Tensor]
+    """For each group that keeps tokens: where each row's key and value go."""
     outputs: Outputs | None = None
     """None wants every row."""
-    source_layout: Layout | None = None
-    """For cross-attention: the same rows, over each sequence's source."""
     adapters: Tensor | None = None
     """The adapter slot of each row; None if all use the base model."""
     embeddings: Embeddings | None = None
+
+    def layout_of(self, group: int, outputs: Outputs | None) -> Layout:
+        layout = self.layouts[group]
+        return layout if outputs is None else replace(layout, row_starts=outputs.row_starts)
+
+    def adapters_of(self, outputs: Outputs | None) -> Tensor | None:
+        return self.adapters if outputs is None or self.adapters is None else outputs.select(self.adapters)

@@ -1,18 +1,17 @@
 """What the engine knows of a model. A model sees tensors, and never a request or a message."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
 from shardline_shard.layers.batch import Batch, Embeddings
+from shardline_shard.layers.cache import CacheSpec, LayerCaches
 from shardline_shard.layers.linear import Linear
-from shardline_shard.ops.interface import Heads
 
-LayerCaches = Sequence[Any]
-"""One `Ops.allocate_cache` result for each entry of `ModelSpec.cache_heads`."""
+Encoding = Generator[float, None, Embeddings | None]
+"""Encoder work in pieces. After each it yields about how many rows of a forward pass would have taken as long."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,8 +20,10 @@ class ModelSpec:
     vocab_size: int
     width: int
     max_positions: int | None
-    cache_heads: Sequence[Heads]
-    """This rank's heads, for each layer that keeps keys and values."""
+    caches: Sequence[CacheSpec]
+    """What this rank's layers keep, each spec once."""
+    implementation: str = "native"
+    """The lane: `native`, `paged` or `stock`."""
     capturable: bool = True
     """Whether `forward` keeps the terms of `Ops.capture` for a batch without outputs and embeddings."""
     decoder_start_token_id: int | None = None
@@ -58,8 +59,11 @@ class Model(ABC):
     linears: Sequence[Linear] = ()
     """Every matrix that an adapter may change."""
 
-    def encode(self, source: Source, cache: LayerCaches) -> Embeddings | None:
-        """Write a source's keys and values to its blocks, or return the embeddings of its images."""
+    def encode(self, source: Source, cache: LayerCaches) -> Encoding:
+        """Write a source's keys and values to its blocks, or return the embeddings of its images.
+
+        Steps run between the pieces, and the work may be closed after any. Bad input raises ValueError on every rank.
+        """
         raise NotImplementedError(f"{self.spec.model_type} has no encoder")
 
     @abstractmethod

@@ -11,6 +11,7 @@ from shardline_common.model_files import Config
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard.layers.attention import NO_ROTATION, Attention
+from shardline_shard.layers.cache import KeysAndValues
 from shardline_shard.layers.linear import Linear, Mlp, Part
 from shardline_shard.layers.vocabulary import Vocabulary
 from shardline_shard.ops.interface import Activation, Heads, Norm, Ops, Rotation, Scores, Weight
@@ -132,7 +133,8 @@ class Loader:
     def attention(
         self, heads: HeadSplit, qkv: Sequence[Part], out: Part, scores: Scores, rotation: Rotation = NO_ROTATION
     ) -> Attention:
-        return Attention(self.ops, self.group, self.linear(qkv), self.linear([out]), heads.local, scores, rotation)
+        linears, cache_spec = (self.linear(qkv), self.linear([out])), KeysAndValues(heads.local, scores.window)
+        return Attention(self.ops, self.group, *linears, heads.local, scores, rotation, cache_spec)
 
     def split_inner(self, inner: int) -> range:
         """Return this rank's share of an MLP's inner width."""

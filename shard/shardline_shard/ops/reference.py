@@ -194,6 +194,8 @@ class ReferenceOps:
                 stored[slots].float().repeat_interleave(heads.query // heads.kv, dim=1)
                 for stored in (cache.keys, cache.values)
             )
+            if scores.window is not None:  # Earlier blocks are another's by now, and a weight of 0 cancels no NaN.
+                values[: max(length - (rows.stop - rows.start) + 1 - scores.window, 0)] = 0
             for start in range(rows.start, rows.stop, QUERY_SLICE):
                 part = slice(start, min(start + QUERY_SLICE, rows.stop))
                 products = torch.einsum("qhw,khw->hqk", queries[part].float().unflatten(1, (heads.query, -1)), keys)

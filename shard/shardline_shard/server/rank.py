@@ -15,7 +15,8 @@ from shardline_common.settings import ShardSettings
 from shardline_shard.models.registry import checkpoint_dtype, load_model
 from shardline_shard.ops.select import select_device, select_dtype, select_ops
 from shardline_shard.parallel import join_group
-from shardline_shard.server.assembly import Assembly, start_engine
+from shardline_shard.server.assembly import Assembly
+from shardline_shard.server.memory import start_engine
 from shardline_shard.server.service import GenerateService, describe, make_server
 
 logger = logging.getLogger(__name__)
@@ -68,9 +69,10 @@ def serve(settings: ShardSettings) -> None:
     info.addresses.extend(assembly.group.gather_text(reachable_address(settings, port)))
     gc.freeze()  # or a full collection would walk all of torch between two tokens
     server.start()
+    tokens = info.num_blocks * info.block_size // assembly.pool_sizes(1, 0)[0]
     logger.info(
         "%s back end (%s), %s, KV cache of %d tokens",
-        *(info.backend, info.instruction_set, info.quantization or info.dtype, info.num_blocks * info.block_size),
+        *(info.backend, info.instruction_set, info.quantization or info.dtype, tokens),
     )
     lifeline.report_ready()
     try:

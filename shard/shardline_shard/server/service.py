@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import grpc
-import torch
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_proto.v1 import generate_pb2_grpc as rpc
 from shardline_shard.engine.engine import Engine
 from shardline_shard.engine.overlap import run_overlapped
 from shardline_shard.ops.select import device_name
+from shardline_shard.ops.traits import use_device
 
 SECRET_METADATA = "x-shardline-secret"
 BREAK_NOTICE_SECONDS = 0.2
@@ -34,6 +34,7 @@ class RouterLost(Exception):
 
 def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
     spec, ops, capacity = engine.runner.model.spec, engine.runner.ops, engine.runner.capacity
+    cache = engine.runner.cache
     return pb.InfoResponse(
         protocol_version=pb.PROTOCOL_VERSION,
         model_type=spec.model_type,
@@ -42,7 +43,9 @@ def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
         decoder_start_token_id=spec.decoder_start_token_id,
         accepts_images=spec.accepts_images,
         block_size=ops.block_size,
-        num_blocks=capacity.blocks,
+        num_blocks=cache.sizes[0],
+        other_pool_blocks=cache.sizes[1:],
+        cache_groups=cache.groups,
         max_step_rows=capacity.rows,
         max_step_grants=capacity.sequences,
         max_drafts=capacity.drafts,
@@ -76,8 +79,7 @@ class GenerateService(rpc.GenerateServicer):
             given = dict(context.invocation_metadata()).get(SECRET_METADATA, "")
             if not hmac.compare_digest(str(given).encode(), self._secret.encode()):
                 context.abort(grpc.StatusCode.UNAUTHENTICATED, "SHARDLINE_GROUP_SECRET is missing or differs")
-        if (device := self._engine.runner.ops.device).type == "cuda":
-            torch.cuda.set_device(device)
+        use_device(self._engine.runner.ops.device)
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         self._enter(context)

@@ -34,12 +34,17 @@ def made_up(runner: Runner, request_id: int, length: int, source_length: int = 1
     return admit
 
 
+def whole_grant(runner: Runner, admit: pb.Admit) -> pb.Grant:
+    blocks = [0] * -(-admit.prompt_length // runner.ops.block_size)
+    grant = pb.Grant(request_id=admit.request_id, max_rows=admit.prompt_length, new_blocks=blocks)
+    for index, group in enumerate(runner.cache.groups):
+        if index and group.kind != pb.CACHE_KIND_SOURCE:
+            grant.other_new_blocks.add(group=index, ids=[0] if group.kind == pb.CACHE_KIND_STATE else blocks)
+    return grant
+
+
 def run_step(engine: Engine, admits: list[pb.Admit]) -> None:
-    block_size = engine.runner.ops.block_size
-    grants = [
-        pb.Grant(request_id=a.request_id, max_rows=a.prompt_length, new_blocks=[0] * -(-a.prompt_length // block_size))
-        for a in admits
-    ]
+    grants = [whole_grant(engine.runner, admit) for admit in admits]
     engine.step(pb.StepRequest(admit=admits, grants=grants))
     engine.step(pb.StepRequest(release=[admit.request_id for admit in admits]))
 
@@ -53,7 +58,8 @@ def run_largest(engine: Engine, adapters: bool) -> None:
     """Record every shape, then run a step with the most rows, the most sampled rows and the longest source at once."""
     runner, capacity = engine.runner, engine.runner.capacity
     idle = Sequence(made_up(runner, 0, length=1))
-    idle.blocks.append(0)
+    runner.cache.open(idle)
+    runner.cache.extend(idle, whole_grant(runner, idle.admit))
     row = Chunk(idle, 0, array("i", [0]), samples=1)
     # Recording comes first, because it hands cached memory back to the card, and with it the trace of any peak.
     runner.record_all(row, adapters)

@@ -1,4 +1,4 @@
-"""Drafts from a small model, which keeps its own cache under the same block ids and samples with the same noise."""
+"""Drafts from a small model, which has layers of its own in the cache and samples with the same noise."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -40,7 +40,9 @@ class DraftModelSpeculator:
 
     def backlog(self, sequence: Sequence) -> int:
         progress = self._progress.get(sequence)
-        return len(sequence.tokens) - 1 - (0 if progress is None else progress.computed)
+        computed = 0 if progress is None else progress.computed
+        unread_source = 0 if computed else len(sequence.source.token_ids)
+        return len(sequence.tokens) - 1 - computed + unread_source
 
     def chances(self, sequence: Sequence, limit: int) -> list[float]:
         progress = self._progress.get(sequence) or self._progress.setdefault(sequence, Progress())
@@ -80,11 +82,17 @@ class DraftModelSpeculator:
             start = self._progress[sequence].computed
             if tokens := sequence.tokens[start : start + rows]:
                 # Images are not encoded again: the draft model sees the embeddings of their placeholders.
-                if start == 0 and sequence.source.token_ids:
-                    self.runner.encode(sequence.source)
+                if start == 0:
+                    self._read_source(sequence)
                 chunks.append(Chunk(sequence, start, tokens, samples=int(start + len(tokens) == len(sequence.tokens))))
                 rows -= len(tokens)
         return chunks
+
+    def _read_source(self, sequence: Sequence) -> None:
+        """All at once: only a source that is short enough to count as a small backlog gets here."""
+        if sequence.source.token_ids:
+            for _ in self.runner.encode(sequence.source):
+                pass
 
     def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
         progress = self._progress.get(sequence)
@@ -96,12 +104,11 @@ class DraftModelSpeculator:
 
     def warm_up(self, idle: Chunk, sequences: int) -> None:
         self.runner.record_all(idle, adapters=False)
-        if idle.sequence.source.token_ids:
-            self.runner.encode(idle.sequence.source)
+        self._read_source(idle.sequence)
         # Catching up on a prompt takes other attention kernels than single rows do.
         capacity, long = self.runner.capacity, Sequence(idle.sequence.admit)
         rows = min(capacity.rows, capacity.length, self.runner.model.spec.max_positions or capacity.length)
-        long.blocks = idle.sequence.blocks * -(-rows // self.runner.ops.block_size)
+        long.tables = [table * -(-rows // self.runner.ops.block_size) for table in idle.sequence.tables]
         self.runner.forward([Chunk(long, 0, idle.token_ids * rows, samples=1)])
         hidden = self.runner.forward([idle] * capacity.rows)
         guess(

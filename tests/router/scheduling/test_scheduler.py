@@ -8,8 +8,10 @@ import pytest
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.limits import Capacity
 from shardline_router.scheduling.blocks import BlockPool
+from shardline_router.scheduling.groups import StateGroup, WindowGroup
+from shardline_router.scheduling.order import MOST_OVERTAKES
 from shardline_router.scheduling.scheduler import Scheduler
-from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.sequence import Sequence, Table
 from tests.router.fakes import FakeEngine, fake_info
 
 VOCABULARY, EOS, POISON = 24, 0, 99
@@ -30,13 +32,13 @@ def answer_alone(admit):
     return token_ids[admit.prompt_length :]
 
 
-def sequence(token_ids, max_new_tokens=8, ignore_eos=True, **fields):
+def sequence(token_ids, max_new_tokens=8, ignore_eos=True, priority=0, **fields):
     limits = pb.Limits(max_new_tokens=max_new_tokens, eos_token_ids=[EOS], ignore_eos=ignore_eos)
     admit = pb.Admit(token_ids=token_ids, prompt_length=len(token_ids), limits=limits, **fields)
     salts = {image.start: image.data for image in admit.images}
     if admit.adapter_slot:
         salts[0] = bytes([admit.adapter_slot]) + salts.get(0, b"")
-    return Sequence(admit, salts)
+    return Sequence(admit, salts, priority=priority)
 
 
 class Rig:
@@ -49,6 +51,8 @@ class Rig:
         self.scheduler = Scheduler(c)
         info = fake_info(vocab_size=100, block_size=c.block_size, num_blocks=c.num_blocks, max_drafts=c.max_drafts)
         info.max_step_rows, info.max_step_grants = c.step_rows, c.step_grants
+        info.cache_groups.extend(c.groups)
+        info.other_pool_blocks.extend(c.other_pools)
         self.engine = FakeEngine(info, model)
         self.replies, self.steps = deque(), []
         self.answers, self.scored, self.finishes = {}, {}, {}
@@ -88,7 +92,27 @@ class Rig:
         raise AssertionError("the scheduler makes no progress")
 
 
-def random_sequence(rng, room, prefixes):
+def group(kind, **fields):
+    return pb.CacheGroup(kind=f"CACHE_KIND_{kind.upper()}", **fields)
+
+
+def random_groups(rng, blocks):
+    """Any mix of kinds, with windows in the first group's pool or in their own."""
+    groups, pools = [group("window", window=7) if rng.random() < 0.2 else group("full"), group("source")], [blocks]
+    for _ in range(rng.choice([0, 1, 2])):
+        if rng.random() < 0.6:
+            groups.append(group("window", window=rng.choice([1, 5, 8])))
+            pools[0] += blocks
+        else:
+            groups.append(group("window", window=rng.choice([3, 16]), pool=len(pools)))
+            pools.append(blocks)
+    if rng.random() < 0.4:
+        groups.append(group("state", pool=len(pools)))
+        pools.append(rng.choice([3, 16]))
+    return {"groups": groups, "num_blocks": pools[0], "other_pools": pools[1:]}
+
+
+def random_sequence(rng, room, prefixes, step_rows):
     fields = {"ignore_eos": rng.random() < 0.5, "adapter_slot": rng.choice([0, 0, 0, 1, 2])}
     if rng.random() < 0.15:
         fields["source_ids"] = rng.choices(range(VOCABULARY), k=rng.randint(1, room // 2))
@@ -101,6 +125,10 @@ def random_sequence(rng, room, prefixes):
         fields["scoring"] = pb.Scoring(prefill_from=rng.randint(1, len(prompt)))
     if rng.random() < 0.2:
         fields["images"] = [pb.Image(data=rng.choice([b"cat", b"dog"]), start=min(len(prompt) - 1, 5), length=1)]
+    if rng.random() < 0.15:
+        start = rng.randrange(len(prompt))
+        fields["spans"] = [pb.Span(start=start, length=rng.randint(1, min(step_rows, len(prompt) - start)))]
+    fields["priority"] = rng.choice([0, 0, 0, -1, 3])
     return sequence(prompt, rng.randint(0, room - len(prompt)), **fields)
 
 
@@ -108,7 +136,7 @@ def run_random_mix(seed):
     rng = random.Random(seed)
     rig = Rig(
         block_size=rng.choice([1, 2, 4, 8]),
-        num_blocks=rng.choice([12, 16, 40]),
+        **random_groups(rng, blocks := rng.choice([12, 16, 40])),
         step_rows=rng.choice([3, 8, 32]),
         step_grants=rng.choice([2, 8]),
         prefill_rows_beside_decodes=rng.choice([2, 32]),
@@ -117,13 +145,13 @@ def run_random_mix(seed):
         prefix_caching=rng.random() < 0.85,
     )
     rig.engine.random = rng
-    room = min((rig.capacity.num_blocks - 2) * rig.capacity.block_size, 48)
+    room = min((blocks - 2) * rig.capacity.block_size, 48)
     prefixes = [rng.choices(range(VOCABULARY), k=rng.randint(1, 30)) for _ in range(3)]
     cancelled = set()
     while len(rig.answers) < 20:
         action = rng.random()
         if action < 0.12:
-            rig.add(random_sequence(rng, room, prefixes))
+            rig.add(random_sequence(rng, room, prefixes, rig.capacity.step_rows))
         elif action < 0.14 and rig.answers:
             cancelled.add(victim := rng.choice(list(rig.answers)))
             rig.scheduler.remove(victim)
@@ -137,7 +165,7 @@ def run_random_mix(seed):
 
 def test_random_mixes_get_the_answers_they_would_get_alone():
     seen = Counter()
-    for seed in range(120):
+    for seed in range(200):
         rig, cancelled = run_random_mix(seed)
         for each, answer in rig.answers.items():
             admit = each.admit
@@ -150,12 +178,17 @@ def test_random_mixes_get_the_answers_they_would_get_alone():
                 assert answer == answer_alone(admit), seed
                 wanted = admit.token_ids[admit.scoring.prefill_from :] if admit.scoring.prefill_from else []
                 assert rig.scored[each] == wanted, seed
-        assert rig.scheduler.pool.used == 0, seed
+        assert all(pool.used == 0 for pool in rig.scheduler.cache.pools), seed
         assert not rig.engine.sequences, "a sequence was never released"
         seen["preemptions"] += sum(step.preemptions for step in rig.steps)
         seen["hits"] += sum(admit.cached_length > 0 for admit in rig.engine.admits)
         seen["resumed from cache"] += sum(admit.cached_length > admit.prompt_length for admit in rig.engine.admits)
-    assert len(seen) == 4 and min(seen.values()) >= 10, f"the mixes were too tame: {seen}"
+        hits = [admit for admit in rig.engine.admits if admit.cached_length]
+        for kind in {each.kind for each in rig.capacity.groups} - {pb.CACHE_KIND_SOURCE}:
+            seen["hits", kind] += len(hits)
+            seen["preemptions", kind] += sum(step.preemptions for step in rig.steps)
+        seen["hits beside spans"] += sum(bool(admit.spans) for admit in hits)
+    assert len(seen) == 11 and min(seen.values()) >= 10, f"the mixes were too tame: {seen}"
 
 
 def test_the_fake_shard_notices_a_wrong_block():
@@ -230,11 +263,85 @@ def test_a_long_request_is_not_starved_by_short_ones_that_keep_coming():
         assert len(rig.answers) - arrivals <= 16
 
 
-def test_a_source_over_the_budget_shares_its_step_with_no_other_prefill():
-    rig = Rig(step_rows=16)
-    before, large, after = (rig.add(sequence([1], source_ids=[2] * length)) for length in (4, 50, 4))
+def test_a_sequence_that_is_being_encoded_takes_one_row_and_leaves_the_rest_to_others():
+    rig = Rig(step_rows=16, prefill_rows_beside_decodes=4)
+    pictured = rig.add(sequence([1] * 40, images=[pb.Image(data=b"cat", start=2, length=30)]))
+    other = rig.add(sequence([2] * 20))
+    rig.turn()
+    assert rig.steps[0].rows == {pictured: 1, other: 15}
     rig.finish()
-    assert [step.admitted for step in rig.steps[:3]] == [[before], [large], [after]]
+    assert [step.message.encoder_rows for step in (rig.steps[0], rig.steps[-2])] == [16, 4]  # less beside a stream
+
+
+def test_the_fake_shard_notices_a_freed_window_block(monkeypatch):
+    def run():
+        rig = Rig(groups=[group("window", window=8)], prefix_caching=False)
+        rig.engine.random = random.Random(0)
+        rig.add(sequence([1] * 9, 40))
+        rig.finish()
+
+    run()
+    right = WindowGroup._first_needed
+    monkeypatch.setattr(WindowGroup, "_first_needed", lambda self, position: right(self, position + 4))
+    with pytest.raises(AssertionError, match="holds something else"):
+        run()
+
+
+def test_the_fake_shard_notices_a_stale_state(monkeypatch):
+    rig = Rig(groups=[group("full"), group("state", pool=1)], other_pools=[8])
+    rig.engine.random = random.Random(0)
+    rig.add(sequence([1] * 20, 1))
+    rig.finish()
+    monkeypatch.setattr(StateGroup, "find", lambda self, sequence, prefix: Table([7] if prefix else []))
+    rig.add(sequence([1] * 20, 1))
+    with pytest.raises(AssertionError, match="state is stale"):
+        rig.finish()
+
+
+@pytest.mark.parametrize("kind", ["window", "state"])
+def test_a_chats_next_turn_resumes_near_the_end_of_the_last_answer(kind):
+    rig = Rig(groups=[group("full"), group(kind, window=8, pool=1)], other_pools=[24])
+    first = rig.add(sequence(list(range(1, 23)), 90))
+    rig.finish()
+    second = rig.add(sequence([*first.token_ids, 1, 2, 3]))
+    rig.finish()
+    assert second.cached_tokens == {"window": 108, "state": 96}[kind]
+    assert rig.answers[second] == answer_alone(second.admit)
+
+
+def test_a_state_is_kept_where_prompts_part():
+    rig = Rig(groups=[group("full"), group("state", pool=1)], other_pools=[8])
+    hits = []
+    for question in (1, 2, 3):
+        asked = rig.add(sequence([5] * 40 + [question] * 12, 1))
+        rig.finish()
+        hits.append(asked.cached_tokens)
+    assert hits == [0, 0, 40]
+
+
+@pytest.mark.parametrize("limit", [{"step_grants": 4}, {"num_blocks": 24}, {"prefill_rows_beside_decodes": 4}])
+def test_an_urgent_request_passes_the_queue_and_takes_the_place_of_a_running_one(limit):
+    rig = Rig(**limit)
+    others = [rig.add(sequence([index % 20 + 1] * 30, 30)) for index in range(100)]
+    for _ in range(5):
+        rig.turn()
+    urgent = rig.add(sequence([23] * 8, priority=-1))
+    for _ in range(3):
+        rig.turn()
+    assert rig.answers[urgent]
+    rig.finish()
+    assert all(rig.answers[each] == answer_alone(each.admit) for each in [urgent, *others])
+
+
+def test_urgent_requests_that_keep_coming_starve_nobody():
+    rig = Rig(step_grants=1)
+    patient = rig.add(sequence([1, 2], priority=10**9))
+    while patient not in rig.finishes:
+        if len(rig.scheduler.waiting) < 3:
+            rig.add(sequence([3], 2))
+        rig.turn()
+        assert len(rig.answers) < MOST_OVERTAKES + 10
+    assert len(rig.answers) > MOST_OVERTAKES
 
 
 def test_used_blocks_are_taken_before_fresh_ones_and_prefixes_are_evicted_last_from_their_end():

@@ -15,8 +15,8 @@ from shardline_shard.execution.lora import Adapters
 from shardline_shard.models.registry import load_model
 from shardline_shard.ops import cpu, select
 from shardline_shard.parallel import Group
-from shardline_shard.server import assembly as startup
-from shardline_shard.server import warmup
+from shardline_shard.server import memory, warmup
+from shardline_shard.server.assembly import DEFAULT_DRAFTS, Assembly
 from tests.checkpoints import tiny_checkpoint
 from tests.harness import Shards, cpu_ops, reference_ops, request
 from tests.speculators import constant_medusa, write_medusa
@@ -33,36 +33,36 @@ def checkpoint(tmp_path_factory):
 def assemble(checkpoint, make_ops=cpu_ops, **settings):
     settings = ShardSettings(model_path=str(checkpoint), tokenizer_path=str(checkpoint / "tokenizer.json"), **settings)
     ops = make_ops()
-    return startup.Assembly(settings, load_model(settings, ops, Group()), ops, Group())
+    return Assembly(settings, load_model(settings, ops, Group()), ops, Group())
 
 
 @pytest.mark.parametrize("make_ops", [cpu_ops, reference_ops])
 def test_the_cache_takes_most_of_free_memory_and_touches_none_of_it(checkpoint, monkeypatch, make_ops):
-    monkeypatch.setattr(startup, "available_memory", lambda: 4096 * MIB)
+    monkeypatch.setattr(memory, "available_memory", lambda: 4096 * MIB)
     assembly = assemble(checkpoint, make_ops)
     before = psutil.Process().memory_info().rss
 
-    engine = startup.start_engine(assembly)
+    engine = memory.start_engine(assembly)
 
-    assert 2500 * MIB < engine.runner.capacity.blocks * assembly.ops.block_size * BLOCK_BYTES < 4096 * MIB
+    assert 2500 * MIB < engine.runner.cache.sizes[0] * assembly.ops.block_size * BLOCK_BYTES < 4096 * MIB
     assert psutil.Process().memory_info().rss - before < 100 * MIB
 
 
 def test_adapter_slots_come_out_of_the_caches_memory(checkpoint, monkeypatch):
-    monkeypatch.setattr(startup, "available_memory", lambda: 4096 * MIB)
+    monkeypatch.setattr(memory, "available_memory", lambda: 4096 * MIB)
     assembly = assemble(checkpoint, max_loaded_adapters=3, max_lora_rank=8)
-    without = startup.host_room(assembly)
+    without = memory.host_room(assembly)
 
     Adapters(assembly.model, assembly.ops, assembly.settings)
 
     widths = sum(sum(part.shape) for linear in assembly.model.linears for part in linear.parts)
-    assert without - startup.host_room(assembly) == 3 * 8 * widths * 4 > 0
+    assert without - memory.host_room(assembly) == 3 * 8 * widths * 4 > 0
 
 
 def test_too_little_memory_is_one_clear_message(checkpoint, monkeypatch):
-    monkeypatch.setattr(startup, "available_memory", lambda: 200 * MIB)
+    monkeypatch.setattr(memory, "available_memory", lambda: 200 * MIB)
     with pytest.raises(LaunchError, match=r"too little memory.*1000 tokens"):
-        startup.start_engine(assemble(checkpoint, max_total_tokens=1000))
+        memory.start_engine(assemble(checkpoint, max_total_tokens=1000))
 
 
 def test_a_gpus_cache_gets_what_the_worst_step_leaves(checkpoint, monkeypatch):
@@ -73,8 +73,8 @@ def test_a_gpus_cache_gets_what_the_worst_step_leaves(checkpoint, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((6 if sampled else 9) * 2**30, 10 * 2**30))
     assembly.settings = ShardSettings(**vars(assembly.settings) | {"cuda_memory_fraction": 0.75})
 
-    assert startup.gpu_room(assembly) == 3.5 * 2**30 - startup.GPU_RESERVE
-    assert sampled[-1] == 8 + 8 * startup.DEFAULT_DRAFTS
+    assert memory.gpu_room(assembly) == 3.5 * 2**30 - memory.GPU_RESERVE
+    assert sampled[-1] == 8 + 8 * DEFAULT_DRAFTS
 
 
 @pytest.mark.parametrize(("family", "medusa"), [("llama", False), ("llama", True), ("t5", False)])
@@ -96,7 +96,7 @@ def test_a_draft_model_is_warmed_up_on_a_prompt_too(checkpoint):
         (engine,) = shards.engines
         model, lengths = engine.drafter.speculator.runner.model, []
         forward = model.forward
-        model.forward = lambda batch, cache: (lengths.append(batch.layout.max_rows), forward(batch, cache))[1]
+        model.forward = lambda batch, cache: (lengths.append(batch.layouts[0].max_rows), forward(batch, cache))[1]
         warmup.run_largest(engine, adapters=False)
     assert max(lengths) == 100
 
@@ -131,7 +131,7 @@ def test_medusa_heads_may_be_pickled_and_must_be_complete(checkpoint, tmp_path):
 
 def test_the_warm_up_stays_within_the_models_positions(checkpoint):
     assembly = assemble(checkpoint, max_total_tokens=10**6)
-    assert assembly.capacity(1).length == assembly.model.spec.max_positions < 10**6
+    assert assembly.capacity.length == assembly.model.spec.max_positions < 10**6
 
 
 def test_missing_kernels_mean_a_warning_and_the_reference(monkeypatch, caplog):

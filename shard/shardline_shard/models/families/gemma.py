@@ -39,9 +39,9 @@ class Gemma2(Llama):
 
     def block(self, layer: str, index: int) -> Block:
         return Block(
-            attention_norm=self.norm(f"{layer}.input_layernorm"),
-            attention=self.attention(f"{layer}.self_attn", index),
-            attention_output_norm=self.norm(f"{layer}.post_attention_layernorm"),
+            mixer_norm=self.norm(f"{layer}.input_layernorm"),
+            mixer=self.attention(f"{layer}.self_attn", index),
+            mixer_output_norm=self.norm(f"{layer}.post_attention_layernorm"),
             mlp_norm=self.norm(f"{layer}.pre_feedforward_layernorm"),
             mlp=self.mlp(layer, index),
             mlp_output_norm=self.norm(f"{layer}.post_feedforward_layernorm"),

@@ -6,14 +6,14 @@ import torch
 
 from shardline_common.process.errors import LaunchError
 from shardline_shard.layers.attention import CrossAttention
-from shardline_shard.layers.batch import Batch
-from shardline_shard.layers.linear import indices
+from shardline_shard.layers.cache import KeysAndValues, LayerCache, LayerCaches
 from shardline_shard.layers.positions import distance_bias
 from shardline_shard.layers.vocabulary import Vocabulary
 from shardline_shard.models.decoder import Block, Decoder, Input
-from shardline_shard.models.interface import LayerCaches, Source
+from shardline_shard.models.interface import Encoding, Source
 from shardline_shard.models.loader import Loader, activation
-from shardline_shard.ops.interface import Layout, Norm, Scores
+from shardline_shard.models.source import SourceEncoder
+from shardline_shard.ops.interface import Norm, Scores
 
 
 class T5(Decoder):
@@ -34,33 +34,24 @@ class T5(Decoder):
         start = config.get("decoder_start_token_id")
         self.spec = replace(self.spec, decoder_start_token_id=config["pad_token_id"] if start is None else start)
 
-    def encode(self, source: Source, cache: LayerCaches) -> None:
-        batch = self._source_batch(source)
-        # An encoder layer needs its keys and values only while it runs, so all borrow the source's slots in one cache.
-        hidden = self.encoder.forward(batch, [cache[0]] * len(self.encoder.blocks))
-        for block, layer_cache in zip(self.blocks, cache, strict=True):
-            assert block.cross_attention is not None
-            block.cross_attention.store(hidden, batch, layer_cache)
-
-    def _source_batch(self, source: Source) -> Batch:
-        ops, length, size = self.ops, len(source.token_ids), self.ops.block_size
-        positions, blocks = indices(ops, range(length)), indices(ops, source.blocks)
-        return Batch(
-            token_ids=indices(ops, source.token_ids),
-            positions=positions,
-            slots=blocks[positions // size] * size + positions % size,
-            layout=Layout(indices(ops, [0, length]), indices(ops, [length]), indices(ops, [0]), blocks, length),
-            adapters=indices(ops, [source.adapter_slot] * length) if source.adapter_slot else None,
-        )
+    def encode(self, source: Source, cache: LayerCaches) -> Encoding:
+        crosses = [block.cross_attention for block in self.blocks if block.cross_attention is not None]
+        # An encoder layer needs its keys and values only while it runs, so all borrow the first decoder layer's.
+        pieces = yield from self.encoder.run(source, cache[crosses[0].cache_spec].memory)
+        for piece in pieces:
+            for cross in crosses:
+                cross.store(piece.x, piece.batch, LayerCache(cache[cross.cache_spec].memory, 0))
+            yield len(piece.x) / 8
+        return None
 
 
 def load_norm(loader: Loader, module: str) -> Norm:
     return loader.norm(module, loader.checkpoint.config.get("layer_norm_epsilon", 1e-6))
 
 
-def load_encoder(loader: Loader, tokens: Vocabulary) -> Decoder:
+def load_encoder(loader: Loader, tokens: Vocabulary) -> SourceEncoder:
     blocks = load_blocks(loader, "encoder", loader.checkpoint.config["num_layers"])
-    return Decoder(loader, Input(tokens), blocks, load_norm(loader, "encoder.final_layer_norm"), tokens, None)
+    return SourceEncoder(loader.ops, Input(tokens), blocks, load_norm(loader, "encoder.final_layer_norm"))
 
 
 def load_blocks(loader: Loader, stack: str, count: int) -> list[Block]:
@@ -78,6 +69,7 @@ def load_blocks(loader: Loader, stack: str, count: int) -> list[Block]:
         query, *key_and_value = heads.separate(f"{module}.q", f"{module}.k", f"{module}.v", width)
         out = heads.output(f"{module}.o", width)
         attention = loader.attention(heads, key_and_value, out, Scores(1.0, causal=False))
+        attention = replace(attention, cache_spec=KeysAndValues(heads.local, of_source=True))
         return CrossAttention(load_norm(loader, f"{layer}.layer_norm"), loader.linear([query]), attention)
 
     def block(layers: str) -> Block:
@@ -85,8 +77,8 @@ def load_blocks(loader: Loader, stack: str, count: int) -> list[Block]:
         qkv = heads.separate(f"{own}.q", f"{own}.k", f"{own}.v", width)
         up = [f"{last}.DenseReluDense.{name}" for name in (("wi_0", "wi_1") if function.gated else ("wi",))]
         return Block(
-            attention_norm=load_norm(loader, f"{layers}.0.layer_norm"),
-            attention=loader.attention(heads, qkv, heads.output(f"{own}.o", width), scores),
+            mixer_norm=load_norm(loader, f"{layers}.0.layer_norm"),
+            mixer=loader.attention(heads, qkv, heads.output(f"{own}.o", width), scores),
             cross_attention=cross_attention(f"{layers}.1") if causal else None,
             mlp_norm=load_norm(loader, f"{last}.layer_norm"),
             mlp=loader.mlp(up, f"{last}.DenseReluDense.wo", width, config["d_ff"], function),

@@ -9,9 +9,10 @@ from torch import Tensor
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard.layers.batch import Batch
+from shardline_shard.layers.cache import LayerCache, LayerCaches
 from shardline_shard.layers.linear import indices
 from shardline_shard.layers.vocabulary import soft_cap
-from shardline_shard.models.interface import LayerCaches, Model, ModelSpec
+from shardline_shard.models.interface import Model, ModelSpec
 from shardline_shard.models.loader import Loader
 from shardline_shard.models.paged import stock
 from shardline_shard.models.paged.attention import ForwardPass, use_paged_attention
@@ -35,15 +36,16 @@ class Fallback(Model):
         self.logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.logit_cap = getattr(config, "final_logit_softcapping", None)
         # Only a run shows how often the model attends, and with which heads on this rank.
-        hidden = self.forward(self._probe_batch(torch.zeros(1, dtype=torch.int64), [range(1)]), cache=())
-        if not self.step.heads:
+        hidden = self.forward(self._probe_batch(torch.zeros(1, dtype=torch.int64), [range(1)]), cache={})
+        if not self.step.specs:
             raise stock.UnsupportedError("it does not attend through transformers' attention interface")
         self.spec = ModelSpec(
             model_type=model.config.model_type,
             vocab_size=self.head.size,
             width=hidden.shape[1],
             max_positions=max_positions,
-            cache_heads=self.step.heads,
+            caches=self.step.specs,
+            implementation="paged",
             capturable=False,
             quantization=loader.format.name,
         )
@@ -64,7 +66,7 @@ class Fallback(Model):
         """Return the logits of `ids`, computed as in serving: in two chunks, and behind another sequence."""
         ops, cut = self.step.ops, len(ids) // 3
         blocks = 2 * -(-len(ids) // ops.block_size)
-        cache = [ops.allocate_cache(blocks, heads, ops.activation_dtype) for heads in self.spec.cache_heads]
+        cache = {spec: LayerCache(spec.allocate(ops, blocks, ops.activation_dtype), 0) for spec in self.spec.caches}
         self.forward(self._probe_batch(ids, [range(0), range(cut)]), cache)
         hidden = self.forward(self._probe_batch(ids, [range(cut), range(cut, len(ids))]), cache)
         return self.logits(hidden).cpu()
@@ -82,7 +84,7 @@ class Fallback(Model):
             max_rows=len(positions),
         )
         slots = [index * each * ops.block_size + position for index, span in enumerate(spans) for position in span]
-        return Batch(indices(ops, ids[positions].tolist()), indices(ops, positions), indices(ops, slots), layout)
+        return Batch(indices(ops, ids[positions].tolist()), indices(ops, positions), [layout], [indices(ops, slots)])
 
 
 def check_logits(found: Tensor, expected: Tensor, *, exact: bool) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardline_shard.layers.attention import NO_ROTATION
 from shardline_shard.layers.batch import Batch
-from shardline_shard.models.interface import LayerCaches
+from shardline_shard.layers.cache import CacheSpec, KeysAndValues, LayerCache, LayerCaches
 from shardline_shard.models.paged.stock import UnsupportedError
 from shardline_shard.ops.interface import Heads, Ops, Scores
 
@@ -24,20 +24,21 @@ class ForwardPass:
 
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
-        self.heads: list[Heads] = []
+        self.specs: list[CacheSpec] = []
         """Those of each call of `attend` in a forward pass."""
 
     def begin(self, batch: Batch, cache: LayerCaches) -> None:
-        """The first pass has no cache, and is run to learn `heads`."""
-        self.batch, self._caches = batch, iter(cache)
+        """The first pass has no cache, and is run to learn `specs`."""
+        self.batch, self._caches = batch, iter([cache[spec] for spec in self.specs])
 
     def attend(self, qkv: Tensor, heads: Heads, scores: Scores) -> Tensor:
         ops, batch = self.ops, self.batch
         if (cache := next(self._caches, None)) is None:
-            self.heads.append(heads)
-            cache = ops.allocate_cache(len(batch.layout.blocks), heads, ops.activation_dtype)
-        queries = ops.rotate_and_store(qkv, batch.positions, batch.slots, heads, NO_ROTATION, cache)
-        return ops.attend(queries, heads, scores, batch.layout, cache)
+            self.specs.append(KeysAndValues(heads, scores.window))
+            cache = LayerCache(self.specs[-1].allocate(ops, len(batch.layouts[0].blocks), ops.activation_dtype), 0)
+        slots, layout = batch.slots[cache.group], batch.layouts[cache.group]
+        queries = ops.rotate_and_store(qkv, batch.positions, slots, heads, NO_ROTATION, cache.memory)
+        return ops.attend(queries, heads, scores, layout, cache.memory)
 
 
 @dataclass(frozen=True, slots=True)

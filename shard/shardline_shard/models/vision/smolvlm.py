@@ -16,8 +16,9 @@ from shardline_common.process.cores import usable_cores
 from shardline_common.process.errors import LaunchError
 from shardline_common.vision.images import Tiling, decode, read_preprocessor
 from shardline_shard.layers.batch import Batch, Embeddings
+from shardline_shard.layers.cache import LayerCaches
 from shardline_shard.models.decoder import Decoder
-from shardline_shard.models.interface import LayerCaches, Model, Source
+from shardline_shard.models.interface import Encoding, Model, Source
 from shardline_shard.models.loader import Loader
 from shardline_shard.weights.formats.plain import FLOAT_TYPES
 
@@ -77,7 +78,7 @@ class SmolVlm(Model):
         self._tower = Tower(loader, text.spec.width)
         self._threads = settings.threads or max(1, usable_cores() // settings.local_world_size)
 
-    def encode(self, source: Source, cache: LayerCaches) -> Embeddings:
+    def encode(self, source: Source, cache: LayerCaches) -> Encoding:
         tiling = self._tiling
         places, values = [], []
         for image in source.images:
@@ -89,6 +90,7 @@ class SmolVlm(Model):
                 )
             places += own
             values.append(self._embed(tiles))
+            yield len(own)
         return Embeddings(torch.tensor(places), torch.cat(values))
 
     def _embed(self, tiles: list[Image]) -> Tensor:

@@ -118,7 +118,8 @@ def attention_kernel(
         query = query.to(tl.float16)  # fp8 widens to float16 in one step, and to bfloat16 in three
 
     positions = length - count + rows
-    begin = tl.maximum(length - count + tile * PAIRS // GROUP - behind, 0) // KEYS * KEYS
+    oldest = tl.maximum(length - count + tile * PAIRS // GROUP - behind, 0)
+    begin = oldest // KEYS * KEYS
     end = tl.minimum(length - count + (tile * PAIRS + PAIRS - 1) // GROUP + ahead + 1, length)
     if SPLIT:
         share = ((end - begin - 1) // (tl.num_programs(2) * KEYS) + 1) * KEYS
@@ -132,8 +133,8 @@ def attention_kernel(
         places = start + tl.arange(0, KEYS)
         block = tl.load(table + places // BLOCK_SIZE, places < end, 0)
         offsets = cache_offsets(block, kv_head, places % BLOCK_SIZE, kv_heads, BLOCK_SIZE, WIDTH)[:, None] + columns
-        # Unwritten slots are never loaded: a weight of 0 would not cancel a NaN.
-        written = (places < end)[:, None] & (columns < WIDTH)
+        # Slots that are unwritten, or behind the window, are never loaded: a weight of 0 would not cancel a NaN.
+        written = ((places >= oldest) & (places < end))[:, None] & (columns < WIDTH)
         key = widen(tl.load(keys + offsets, written, 0.0), query.dtype)
         value = widen(tl.load(values + offsets, written, 0.0), query.dtype)
         products = tl.dot(query, tl.trans(key), input_precision="ieee")

@@ -1,0 +1,217 @@
+"""The policy of each kind of cache group: how many blocks a length needs, which lengths resume, which blocks can go.
+
+A `prefix` is a length in whole blocks.
+"""
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_router.core.limits import Capacity
+from shardline_router.scheduling.blocks import BlockPool
+from shardline_router.scheduling.sequence import NEVER, Sequence, Table
+
+# In blocks. A snapshot is as large as thousands of tokens' keys and values, and ends a step early.
+PROMPT_SNAPSHOT_SPACING = 64
+ANSWER_SNAPSHOT_SPACING = 4
+SHORTEST_FORK = 2
+
+
+class Group:
+    """Keeps every token, and resumes at any full block. The other kinds say how they differ."""
+
+    headroom = 1
+    """Blocks that an admission leaves for each running sequence to grow into."""
+
+    def __init__(self, index: int, spec: pb.CacheGroup, pool: BlockPool, capacity: Capacity) -> None:
+        self.index, self.spec, self.pool, self.capacity = index, spec, pool, capacity
+        self._tag = bytes([index]) if index else b""
+
+    def name(self, sequence: Sequence, block: int) -> bytes:
+        """Groups may share a pool, so each has its own names for a prefix."""
+        return self._tag + sequence.hashes[block]
+
+    def shares(self, sequence: Sequence) -> bool:
+        """Whether the prefix cache is of any use for this sequence."""
+        return not self.spec.private
+
+    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
+        """The longest prefix, up to `limit`, from which the sequence could go on."""
+        for block in range(limit):
+            if self.name(sequence, block) not in self.pool:
+                return block
+        return limit
+
+    def find(self, sequence: Sequence, prefix: int) -> Table:
+        """A table with what resumes `prefix`. The caller shares its `cached` blocks."""
+        first = self._first_needed(prefix * self.capacity.block_size)
+        cached = self.pool.match([self.name(sequence, block) for block in range(first, prefix)])
+        return Table(cached, list(cached), first)
+
+    def to_admit(self, sequence: Sequence, table: Table) -> int:
+        """The most blocks that computing the known tokens adds to the table."""
+        return self.capacity.most_blocks(self.spec, len(sequence.token_ids)) - len(table.blocks)
+
+    def missing(self, sequence: Sequence, table: Table, rows: int) -> int:
+        """The blocks to add before the first `rows` rows run. A prompt takes its all at once, so that it can finish."""
+        return self.capacity.blocks_for(max(rows, len(sequence.token_ids))) - table.end
+
+    def room(self, table: Table) -> int:
+        return table.end * self.capacity.block_size
+
+    def publish(self, sequence: Sequence, table: Table, prefix: int) -> None:
+        for block in range(sequence.published, prefix):
+            self.pool.publish(table.blocks[block - table.first], self.name(sequence, block))
+
+    def trim(self, sequence: Sequence, table: Table) -> None:
+        """Give back what no row from the confirmed `computed` on will read. Rows in flight start there, or later."""
+        count = self._first_needed(sequence.computed) - table.first
+        if count > 0:
+            self.pool.free(table.blocks[:count])
+            del table.blocks[:count]
+            table.first += count
+
+    def close(self, table: Table) -> None:
+        self.pool.free(table.blocks)
+
+    def write_cached(self, table: Table, admit: pb.Admit) -> None:
+        if self.index == 0:
+            admit.cached_blocks.extend(table.cached)
+        elif table.cached:
+            admit.other_cached_blocks.add(group=self.index, ids=table.cached)
+
+    def write_new(self, table: Table, grant: pb.Grant) -> None:
+        if self.index == 0:
+            grant.new_blocks.extend(table.new)
+        else:
+            grant.other_new_blocks.add(group=self.index, ids=table.new)
+        table.new.clear()
+
+    def _first_needed(self, position: int) -> int:
+        """The first block that the row at `position` reads."""
+        return 0
+
+
+class WindowGroup(Group):
+    """Keeps the last window. It takes its blocks grant by grant, and resumes wherever a whole window is cached."""
+
+    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
+        prefix = limit
+        for block in reversed(range(limit)):
+            if block < self._first_needed(prefix * self.capacity.block_size):
+                break
+            if self.name(sequence, block) not in self.pool:
+                prefix = block
+        return prefix
+
+    def missing(self, sequence: Sequence, table: Table, rows: int) -> int:
+        return self.capacity.blocks_for(rows) - table.end
+
+    def _first_needed(self, position: int) -> int:
+        return max(position + 1 - self.spec.window, 0) // self.capacity.block_size
+
+
+class SourceGroup(Group):
+    """Keeps an encoder's output, whole from the admission on."""
+
+    headroom = 0
+
+    def shares(self, sequence: Sequence) -> bool:
+        # A decoder's keys depend on the source, which hardly any two requests share.
+        return not sequence.source_length
+
+    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
+        return limit
+
+    def find(self, sequence: Sequence, prefix: int) -> Table:
+        return Table()
+
+    def to_admit(self, sequence: Sequence, table: Table) -> int:
+        return self.capacity.blocks_for(sequence.source_length)
+
+    def missing(self, sequence: Sequence, table: Table, rows: int) -> int:
+        return self.to_admit(sequence, table) - table.end
+
+    def room(self, table: Table) -> int:
+        return NEVER
+
+    def publish(self, sequence: Sequence, table: Table, prefix: int) -> None:
+        pass
+
+    def write_cached(self, table: Table, admit: pb.Admit) -> None:
+        admit.source_blocks.extend(table.new)
+        table.new.clear()
+
+
+class StateGroup(Group):
+    """Keeps one recurrent state, and resumes only where a snapshot of one was taken."""
+
+    headroom = 0
+
+    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
+        snapshots = (prefix for prefix in range(limit, 0, -1) if self.name(sequence, prefix - 1) in self.pool)
+        return next(snapshots, 0)
+
+    def find(self, sequence: Sequence, prefix: int) -> Table:
+        return Table(self.pool.match([self.name(sequence, prefix - 1)]) if prefix else [])
+
+    def to_admit(self, sequence: Sequence, table: Table) -> int:
+        return 1
+
+    def missing(self, sequence: Sequence, table: Table, rows: int) -> int:
+        return 1 - table.end
+
+    def room(self, table: Table) -> int:
+        return NEVER
+
+    def publish(self, sequence: Sequence, table: Table, prefix: int) -> None:
+        while table.snapshots and table.snapshots[0].length <= sequence.computed:
+            snapshot = table.snapshots.popleft()
+            blocks = snapshot.length // self.capacity.block_size
+            name = self.name(sequence, blocks - 1)
+            self.pool.publish(snapshot.block, name)
+            self.pool.free([snapshot.block])
+            if snapshot.length > sequence.prompt_length:
+                # Nobody knows where an answer will end, and only the snapshot nearest to that is worth its memory.
+                self.pool.withdraw(sequence.passing_snapshot)
+                sequence.passing_snapshot = name if blocks % PROMPT_SNAPSHOT_SPACING else b""
+
+    def trim(self, sequence: Sequence, table: Table) -> None:
+        self.pool.free(table.cached)  # The step that admitted the sequence has copied it.
+        table.cached.clear()
+
+    def close(self, table: Table) -> None:
+        self.pool.free([*table.cached, *table.blocks, *(snapshot.block for snapshot in table.snapshots)])
+
+    def next_snapshot(self, sequence: Sequence, after: int) -> int:
+        """The first length past `after` that a later request is likely to come back to."""
+        size = self.capacity.block_size
+        # The next turn of a chat may spell the last few tokens of this prompt differently.
+        near_end = (sequence.prompt_length - max(size // 2, 1)) // size * size
+        lengths = [
+            sequence.fork,
+            near_end,
+            _next_multiple(after, PROMPT_SNAPSHOT_SPACING * size),
+            _next_multiple(max(after, len(sequence.token_ids)), ANSWER_SNAPSHOT_SPACING * size),
+        ]
+        length = min(length for length in lengths if length > after)
+        return self.next_snapshot(sequence, length) if sequence.span_around(length) else length
+
+    def write_snapshots(self, sequence: Sequence, grant: pb.Grant) -> None:
+        """Ask for those that the sequence's horizon has reached, as far as there are blocks to spare."""
+        table = sequence.tables[self.index]
+        while sequence.next_snapshot <= sequence.horizon:
+            if self.pool.available:
+                (block,) = self.pool.allocate(1)
+                table.snapshots.append(pb.Snapshot(length=sequence.next_snapshot, block=block))
+                grant.snapshots.append(table.snapshots[-1])
+            sequence.next_snapshot = self.next_snapshot(sequence, sequence.next_snapshot)
+
+
+def _next_multiple(after: int, spacing: int) -> int:
+    return (after // spacing + 1) * spacing
+
+
+GROUPS: dict[int, type[Group]] = {
+    pb.CACHE_KIND_FULL: Group,
+    pb.CACHE_KIND_WINDOW: WindowGroup,
+    pb.CACHE_KIND_SOURCE: SourceGroup,
+    pb.CACHE_KIND_STATE: StateGroup,
+}

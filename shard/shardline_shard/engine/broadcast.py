@@ -1,0 +1,57 @@
+"""What rank 0 tells the other ranks in a step: which rows to run, and the tokens that are still on its device."""
+
+from array import array
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline_shard.execution.sequence import ON_DEVICE, Chunk, Sequence
+from shardline_shard.execution.transfer import upload
+from shardline_shard.parallel import Group
+
+HEADER = 3
+"""A grant's part of the message is its chunk's start, rows and samples, and then room for the ids of all its rows."""
+
+
+def share_chunks(group: Group, grants: list[tuple[Sequence, int]], chunks: list[Chunk]) -> list[Chunk]:
+    """Give every rank the chunks of rank 0, in one broadcast on the host."""
+    if not grants:
+        return chunks
+    ends = np.cumsum([HEADER + max_rows for _, max_rows in grants])
+    message = np.zeros(ends[-1], np.int32)
+    parts = {sequence: part for (sequence, _), part in zip(grants, np.split(message, ends[:-1]), strict=True)}
+    for chunk in chunks:
+        part, rows = parts[chunk.sequence], len(chunk.token_ids)
+        part[:HEADER] = chunk.start, rows, chunk.samples
+        part[HEADER : HEADER + rows] = chunk.token_ids
+    group.broadcast(torch.from_numpy(message))
+    if group.rank == 0:
+        return chunks
+
+    received = []
+    for sequence, part in parts.items():
+        start, rows, samples = part[:HEADER].tolist()
+        if rows:
+            token_ids = array("i", part[HEADER : HEADER + rows].tobytes())
+            received.append(sequence.chunk(start, token_ids, samples))
+    return received
+
+
+def share_unread_ids(
+    group: Group, device: torch.device, chunks: list[Chunk], unread: dict[Sequence, int], sampled_ids: Tensor | None
+) -> Tensor | None:
+    """Return, on every rank's device, the ids that the chunks give as `ON_DEVICE`.
+
+    Only rank 0 has `sampled_ids`, of the step before, and `unread` has each sequence's row in them.
+    """
+    sequences = [chunk.sequence for chunk in chunks if chunk.token_ids[0] == ON_DEVICE]
+    if not sequences:
+        return None
+    if sampled_ids is None:
+        ids = torch.empty(len(sequences), dtype=torch.int32, device=device)
+    else:
+        rows = np.array([unread[sequence] for sequence in sequences])
+        ids = sampled_ids[upload(rows, device)]
+    group.broadcast(ids)
+    return ids

@@ -1,0 +1,46 @@
+"""Encoder work, spread over steps so that images and long sources delay other streams no more than a prompt does."""
+
+from collections import deque
+
+from shardline_shard.execution.runner import Runner
+from shardline_shard.execution.sequence import Sequence
+from shardline_shard.layers.batch import Embeddings
+from shardline_shard.models.interface import Encoding
+
+
+class Encoders:
+    """Sequences take turns, piece by piece. The order depends on the requests alone, so all ranks keep the same."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._work: dict[Sequence, Encoding] = {}
+
+    def start(self, sequence: Sequence) -> None:
+        self._work[sequence] = self._runner.encode(sequence.source)
+
+    def cancel(self, sequence: Sequence) -> None:
+        if work := self._work.pop(sequence, None):
+            work.close()
+
+    def advance(self, granted: list[tuple[Sequence, int]], rows: int) -> None:
+        """Do about `rows` rows' worth of the work of the sequences that have a grant, or with 0 all of it."""
+        if not self._work:
+            return
+        spent = 0.0
+        present = {sequence for sequence, _ in granted}
+        turns = deque(sequence for sequence in self._work if sequence in present)
+        while turns and (spent < rows or not rows):
+            sequence = turns.popleft()
+            work = self._work.pop(sequence)
+            try:
+                spent += next(work)
+            except StopIteration as end:
+                sequence.encoding = False
+                if end.value is not None:
+                    sequence.embeddings = Embeddings(end.value.places.cpu(), end.value.values)
+            except ValueError as error:  # the input's fault, so every rank raises it
+                sequence.encoding = False
+                sequence.fail(str(error))
+            else:
+                self._work[sequence] = work
+                turns.append(sequence)

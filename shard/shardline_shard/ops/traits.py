@@ -1,0 +1,39 @@
+"""How the layers above should drive a back end. They ask these, and never which device it is."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from shardline_shard.ops.interface import Ops
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Traits:
+    step_rows: int
+    """The default for the most rows in a step."""
+    free_rows: int
+    """About how many rows take no longer than one, since memory bounds both."""
+    is_accelerator: bool
+    """Whether it has memory and a queue of its own, so that the host can prepare a step while another runs."""
+    records_collectives: bool
+    """Whether `Ops.capture` also records what ranks exchange."""
+    exact_recordings: int = 0
+    """Recording costs nothing and a padding row does, so each row count up to this has its own."""
+    has_fp8_cache: bool = True
+
+
+GPU = Traits(step_rows=4096, free_rows=192, is_accelerator=True, records_collectives=True)
+HOST = Traits(step_rows=512, free_rows=24, is_accelerator=False, records_collectives=False)
+CPU_KERNELS = replace(HOST, exact_recordings=64, has_fp8_cache=False)
+
+
+def traits_of(ops: Ops) -> Traits:
+    if ops.device.type == "cuda":
+        return GPU
+    return CPU_KERNELS if ops.name == "cpu" else HOST
+
+
+def use_device(device: torch.device) -> None:
+    """Point the calling thread at a rank's device."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
