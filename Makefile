@@ -46,4 +46,4 @@ proto:
 	$(PYTHON) -m venv .tools/proto
 	.tools/proto/bin/pip install --quiet grpcio-tools==1.71.0
 	.tools/proto/bin/python -m grpc_tools.protoc -I proto --python_out=proto --pyi_out=proto --grpc_python_out=proto \
-		proto/shardline_proto/v1/generate.proto
+		proto/shardline_proto/v1/generate.proto proto/shardline_proto/nodes.proto

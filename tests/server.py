@@ -122,7 +122,9 @@ def start(command: Sequence[object], port: int, env: Mapping[str, str] | None = 
         # A launcher that a test kills cannot remove its sockets, so they go where they are removed anyway.
         environment = {**clean_environment(), "TMPDIR": directory, **(env or {})}
         with log_path.open("ab") as log:
-            process = subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log, **popen)
+            # The launcher keeps ignoring what its parent ignored, as a runner in the background does with SIGINT.
+            words = ["env", "--default-signal=INT,HUP", *map(str, command)]
+            process = subprocess.Popen(words, env=environment, **({"stdout": log, "stderr": log} | popen))
         try:
             yield Server(process, port, log_path)
         finally:

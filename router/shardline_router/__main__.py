@@ -4,12 +4,11 @@ import asyncio
 import gc
 import logging
 import os
-import signal
 from collections.abc import Awaitable
 
 import uvloop
 
-from shardline_common.process import lifeline, logs
+from shardline_common.process import inherited, lifeline, logs
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import RouterSettings
 from shardline_router.backend.shards import GrpcShards
@@ -37,7 +36,7 @@ async def run(settings: RouterSettings) -> None:
 async def serve(service: Service) -> None:
     # Until now there was nothing to drain, and the signals had their default effect.
     stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in inherited.stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with serving(build_app(service), service.settings):
         # What exists by now lives for ever. Scanning it in every full collection would pause all the streams.

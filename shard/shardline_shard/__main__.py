@@ -14,8 +14,8 @@ logger = logging.getLogger("shardline_shard")
 def main() -> None:
     settings = ShardSettings.from_environment()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides when a rank stops
-    logs.configure(settings, f"shard-{settings.rank}")
     lifeline.exit_with_launcher()
+    logs.configure(settings, f"shard-{settings.rank}")
     # Importing torch takes seconds, during which the launcher may already be gone.
     from shardline_shard.server.rank import serve
     from shardline_shard.server.service import RouterLost

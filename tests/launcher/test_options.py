@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from shardline_common.flags import flags_of
+from shardline_common.process import gpus as gpus_module
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import SETTINGS_VARIABLE, Options, Prepared, RouterSettings, ShardSettings
-from shardline_launcher.config import host, plan
-from shardline_launcher.config.options import UsageError, add_flags, read_options, settle
+from shardline_launcher.config import plan
+from shardline_launcher.config.options import UsageError, add_flags, read_options, settle, split_words
 
 PREPARED = Prepared(model_path="/model", tokenizer_path="/model/tokenizer.json", config_digest="0")
 # Each flag of text-generation-launcher 3.3, with a value that it takes there; None for a switch.
@@ -142,8 +143,8 @@ def test_options_that_contradict_each_other_stop_the_launch(line, message):
     ],
 )
 def test_the_shard_count_defaults_to_the_visible_gpus(environment, count, monkeypatch):
-    monkeypatch.setattr(host, "_ask_driver", lambda: 7)
-    gpus = host.count_gpus(environment)
+    monkeypatch.setattr(gpus_module, "_ask_driver", lambda: 7)
+    gpus = gpus_module.count_gpus(environment)
 
     assert gpus == count
     assert settled(gpus=gpus).num_shard == max(count, 1)
@@ -200,3 +201,16 @@ def test_hub_tokens_are_taken_in_the_order_of_tgi():
     assert token(HF_TOKEN="b", HUGGING_FACE_HUB_TOKEN="c") == "b"
     assert token(HF_TOKEN="", HUGGING_FACE_HUB_TOKEN="c") == "c"
     assert token() is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--model-id x", "-p 81", "", "--json-output\n"], ["--model-id", "x", "-p", "81", "--json-output"]),
+        (["--model-id=x --port=81"], ["--model-id=x", "--port=81"]),
+        (["--model-id", "x\n  --port 81"], ["--model-id", "x", "--port", "81"]),
+        (["--model-id", "/my models/x", "--api-key=two words", "--revision", ""], None),
+    ],
+)
+def test_an_argument_that_holds_flags_is_split_as_in_tgis_image(arguments, words):
+    assert split_words(arguments) == (words or arguments)

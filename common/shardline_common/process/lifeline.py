@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from shardline_common.process import inherited
 from shardline_common.process.errors import LaunchError
 
 DESCRIPTOR_VARIABLE = "SHARDLINE_LIFELINE"
@@ -23,7 +24,9 @@ logger = logging.getLogger(__name__)
 
 
 def exit_with_launcher() -> None:
-    """End this process as soon as the launcher is gone. Call it first, before any slow import."""
+    """End this process as soon as the launcher is gone or says so. Call it first, before any slow import."""
+    inherited.normalize()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Even if the launcher's own parent ignored it.
     descriptor = _descriptor()
     if descriptor is None:
         return

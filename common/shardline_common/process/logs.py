@@ -6,10 +6,12 @@ Whatever a call passes as `extra={...}` becomes the record's fields.
 import json
 import logging
 import re
-import sys
 from datetime import UTC, datetime
 from typing import Protocol
 
+from shardline_common.process.log_writer import LogWriter
+
+STANDARD_OUTPUT, STANDARD_ERROR = 1, 2
 LEVELS = {
     "trace": logging.DEBUG,
     "debug": logging.DEBUG,
@@ -31,9 +33,9 @@ class LogSettings(Protocol):
     def log_level(self) -> str: ...
 
 
-def configure(settings: LogSettings, target: str) -> None:
-    """Send this process's records to standard output. `target` names the process, as in `router` or `shard-0`."""
-    handler = logging.StreamHandler(sys.stdout)
+def configure(settings: LogSettings, target: str, descriptor: int = STANDARD_OUTPUT) -> None:
+    """Send this process's records to `descriptor`. `target` names the process, as in `router` or `shard-0`."""
+    handler = LogWriter(descriptor)
     handler.setFormatter(JsonFormatter(target) if settings.json_output else TextFormatter(target))
     level = LEVELS[settings.log_level]
     # Libraries log URLs and headers below WARNING, so the level opens up our own packages only.
@@ -41,6 +43,11 @@ def configure(settings: LogSettings, target: str) -> None:
     logging.captureWarnings(True)
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(level)
+
+
+def dropped_lines() -> int:
+    """The lines of this process that its log's reader was too slow for."""
+    return sum(handler.dropped for handler in logging.root.handlers if isinstance(handler, LogWriter))
 
 
 class _Formatter(logging.Formatter):

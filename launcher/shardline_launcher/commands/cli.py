@@ -5,19 +5,18 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
 
-from shardline_common.process import logs
+from shardline_common.process import inherited, logs
 from shardline_common.process.errors import LaunchError
+from shardline_common.process.gpus import count_gpus
 from shardline_common.settings import Options
 from shardline_launcher.commands import bench
-from shardline_launcher.config import host, plan
-from shardline_launcher.config.options import UsageError, add_flags, read_options, settle
-from shardline_launcher.processes.supervisor import Supervisor
+from shardline_launcher.config import host
+from shardline_launcher.config.options import UsageError, add_flags, read_options, settle, split_words
+from shardline_launcher.processes.supervisor import supervising
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     download.usage = "%(prog)s [MODEL_ID] [flags]"
     bench.add_flags(commands.add_parser("bench", help=_BENCH, description=_BENCH))
 
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(split_words(sys.argv[1:] if argv is None else argv))
     if arguments.command == "bench":
         return bench.run(arguments)
     if arguments.command == "download" and arguments.model:
@@ -50,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def serve_main(argv: Sequence[str] | None = None) -> int:
     """`shardline serve` under TGI's name."""
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = split_words(sys.argv[1:] if argv is None else argv)
     environment = dict(os.environ)
     # SageMaker starts an image with this one argument, and expects it on its own port.
     if words[:1] == ["serve"]:
@@ -73,6 +72,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, environ
         options, notices = read_options(arguments, environment)
     except UsageError as error:
         parser.error(str(error))
+    inherited.normalize()
     logs.configure(options, "launcher")
     try:
         if arguments.command == "download":
@@ -90,36 +90,23 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, environ
 def _download(options: Options, environment: Mapping[str, str]) -> None:
     # The machine that downloads need not be the one that serves, so its hardware and its group do not count.
     options = settle(replace(options, nnodes=1, sharded=None), environment, gpus=0)
-    with _supervisor(options, environment, on_cpu=False) as supervisor:
+    with supervising(options, environment, gpus=0) as supervisor:
+        supervisor.handle_signals()
         supervisor.download()
     logger.info("%s is ready to be served", options.model_id)
 
 
 def _serve(options: Options, environment: Mapping[str, str]) -> None:
-    gpus = 0 if options.device == "cpu" else host.count_gpus(environment)
+    gpus = 0 if options.device == "cpu" else count_gpus(environment)
     if options.env:
         logger.info("Runtime environment", extra=host.describe(gpus))
     options = settle(options, environment, gpus)
     if options.node_rank == 0:
         options = replace(options, port=host.check_port(options.hostname, options.port, "--port"))
-    with _supervisor(options, environment, on_cpu=gpus == 0 and options.device != "cuda") as supervisor:
-        supervisor.serve(announce=lambda: _announce(options))
+    with supervising(options, environment, gpus) as supervisor:
+        supervisor.handle_signals()
+        supervisor.serve(on_ready=_announce)
     logger.info("Stopped")
-
-
-@contextmanager
-def _supervisor(options: Options, environment: Mapping[str, str], on_cpu: bool) -> Iterator[Supervisor]:
-    with host.runtime_directory(options.shard_uds_path) as directory:
-        inherited = _scratch_places(directory) | plan.child_environment(options, environment)
-        yield Supervisor(options, inherited, directory, on_cpu)
-
-
-def _scratch_places(directory: Path) -> dict[str, str]:
-    """Keep libraries from failing on a read-only root, or as a user without a name or a home."""
-    places = {"TMPDIR": str(directory), "TORCHINDUCTOR_CACHE_DIR": str(directory / "inductor")}
-    if not os.access(os.path.expanduser("~"), os.W_OK):
-        places["TRITON_CACHE_DIR"] = str(directory / "triton")
-    return places
 
 
 def _announce(options: Options) -> None:

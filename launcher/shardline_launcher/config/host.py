@@ -1,6 +1,5 @@
 """What the launcher needs to know about the machine it runs on, found without torch."""
 
-import ctypes
 import errno
 import os
 import platform
@@ -9,58 +8,28 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
-from shardline_common.flags import comma_list
 from shardline_common.process.errors import LaunchError
 
 # A Unix socket's path holds 103 bytes on macOS and 107 on Linux, and the names of ours take up to 24.
 _LONGEST_SOCKET_PREFIX = 78
 
 
-def count_gpus(environment: Mapping[str, str]) -> int:
-    """Count the entries of the variables that make GPUs visible, or else ask the driver."""
-    cuda, container = environment.get("CUDA_VISIBLE_DEVICES"), environment.get("NVIDIA_VISIBLE_DEVICES", "all")
-    if cuda is not None and cuda != "all":
-        return len(list(takewhile(lambda entry: entry not in ("-1", "NoDevFiles"), comma_list(cuda))))
-    # Device plugins that inject GPUs by other means leave `void` or a directory here.
-    if container not in ("all", "none", "void", "") and not container.startswith("/"):
-        return len(comma_list(container))
-    return _ask_driver()
-
-
-def _ask_driver() -> int:
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return 0
-    count = ctypes.c_uint(0)
-    if nvml.nvmlInit_v2() == 0:
-        nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-        nvml.nvmlShutdown()
-    return count.value
-
-
-def listen(address: str, port: int, flag: str) -> socket.socket:
-    """Listen on a port, or say which flag to change."""
+def check_port(address: str, port: int, flag: str) -> int:
+    """Return `port` if it is free, or a free one for 0. It is not held: probes rely on refusal while a model loads."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        return socket.create_server((address, port), family=family)
+        with socket.create_server((address, port), family=family) as listener:
+            return int(listener.getsockname()[1])
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise LaunchError(f"Port {port} is already in use. Choose another with {flag}.") from None
         if error.errno == errno.EACCES:
             raise LaunchError(f"This user may not listen on port {port}. Choose one above 1023 with {flag}.") from None
         raise LaunchError(f"Cannot listen on {address}, port {port}: {os.strerror(error.errno or 0)}.") from None
-
-
-def check_port(address: str, port: int, flag: str) -> int:
-    """Return `port` if it is free, or a free one for 0. It is not held: probes rely on refusal while a model loads."""
-    with listen(address, port, flag) as listener:
-        return int(listener.getsockname()[1])
 
 
 def authority(address: str, port: int) -> str:
@@ -89,6 +58,36 @@ def runtime_directory(prefix: str | None) -> Iterator[Path]:
         )
     with directory as name:
         yield Path(name)
+
+
+def scratch_places(directory: Path) -> dict[str, str]:
+    """Keep libraries from failing on a read-only root, or as a user without a name or a home."""
+    return {"TMPDIR": str(directory), "TORCHINDUCTOR_CACHE_DIR": str(directory / "inductor")}
+
+
+def triton_cache(environment: Mapping[str, str], directory: Path) -> Path:
+    """A place for Triton, which loads what it compiles as shared libraries. Docker mounts scratch space `noexec`."""
+    if chosen := environment.get("TRITON_CACHE_DIR"):
+        places = [Path(chosen)]
+    else:
+        home = environment.get("TRITON_HOME") or os.path.expanduser("~")
+        volumes = [environment.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")]
+        places = [Path(home, ".triton/cache"), directory / "triton"]
+        places += [Path(volume, ".triton") for volume in volumes if volume]
+    for place in places:
+        if _can_run_from(place):
+            return place
+    raise LaunchError(
+        f"The GPU kernels need a directory that is writable and not mounted noexec; tried "
+        f"{', '.join(map(str, places))}. Set TRITON_CACHE_DIR to one, or give docker `--tmpfs /tmp:exec`."
+    )
+
+
+def _can_run_from(place: Path) -> bool:
+    if not place.is_absolute() and place.parts[:1] == ("~",):  # A user without a home.
+        return False
+    existing = next(level for level in (place, *place.absolute().parents) if os.path.exists(level))
+    return os.access(existing, os.W_OK) and not os.statvfs(existing).f_flag & os.ST_NOEXEC
 
 
 def describe(gpus: int) -> dict[str, object]:

@@ -3,7 +3,7 @@
 import argparse
 import ipaddress
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,6 +38,27 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
                 metavar=_placeholder(flag),
                 help=f"{describe(flag)} [default: {default}]" if default else describe(flag),
             )
+
+
+def split_words(arguments: Sequence[str]) -> list[str]:
+    """Split an argument that holds a flag and more, such as "--model-id x", and drop stray empty ones.
+
+    TGI's image splits every argument at blanks, and manifests rely on it. Here a value with a blank stays whole.
+    """
+    takes_value = {}
+    for name, flag in flags_of(Options).items():
+        takes_value |= {each: flag.read is not None for each in (spelling(name), flag.short) if each}
+    words: list[str] = []
+    for argument in arguments:
+        parts = argument.split()
+        starts_with_flag = bool(parts) and parts[0] in takes_value
+        has_later_flag = any(part.partition("=")[0] in takes_value for part in parts[1:])
+        is_a_value = bool(words) and takes_value.get(words[-1], False)
+        if starts_with_flag or has_later_flag:
+            words += parts
+        elif parts or is_a_value:
+            words.append(argument)
+    return words
 
 
 def argument_type(read: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -98,9 +119,12 @@ def read_options(arguments: argparse.Namespace, environment: Mapping[str, str]) 
     if given.get("quantize") in settings.INT8_ALIASES:
         notices.append(f"--quantize {given['quantize']} is served as --quantize int8.")
         given["quantize"] = "int8"
-    inert = {spelling(name): flag.help for name, flag in flags_of(settings.InertFlags).items() if name in given}
-    inert |= {name: reason for name, reason in settings.INERT_VARIABLES.items() if environment.get(name)}
-    notices += [f"{name} has no effect. {reason}" for name, reason in inert.items()]
+    for name, flag in flags_of(settings.InertFlags).items():
+        if name in given:
+            notices.append(f"{spelling(name)} has no effect. {flag.help}")
+    for variable, reason in settings.INERT_VARIABLES.items():
+        if environment.get(variable):
+            notices.append(f"{variable} has no effect. {reason}")
     return Options(**given), notices
 
 
@@ -123,14 +147,12 @@ def settle(options: Options, environment: Mapping[str, str], gpus: int) -> Optio
     """Fill in the options that follow from others. Raises LaunchError for options that contradict each other."""
     if options.max_input_tokens and options.max_input_length:
         raise LaunchError("--max-input-length is the old name of --max-input-tokens. Give only one of them.")
-    on_demand = options.lora_adapter_dir is not None or options.allow_hub_adapters
-    slots = len(options.lora_adapters) + (settings.ON_DEMAND_ADAPTER_SLOTS if on_demand else 0)
     settled = replace(
         options,
         num_shard=_count_shards(options, gpus),
         max_input_tokens=options.max_input_tokens or options.max_input_length,
         max_batch_size=options.max_batch_size or options.max_concurrent_requests,
-        max_loaded_adapters=(options.max_loaded_adapters or slots) if slots else 0,
+        max_loaded_adapters=_count_adapter_slots(options),
         rope_scaling=options.rope_scaling or ("linear" if options.rope_factor else None),
         rope_factor=options.rope_factor or (1.0 if options.rope_scaling else None),
     )
@@ -148,6 +170,15 @@ def settle(options: Options, environment: Mapping[str, str], gpus: int) -> Optio
         raise LaunchError(f"Several nodes need a shared secret. Set {SECRET_VARIABLE} to the same value on each.")
     # Schedulers export NODE_RANK for jobs of their own.
     return settled if options.nnodes > 1 else replace(settled, node_rank=0)
+
+
+def _count_adapter_slots(options: Options) -> int:
+    slots = len(options.lora_adapters)
+    if options.lora_adapter_dir is not None or options.allow_hub_adapters:
+        slots += settings.ON_DEMAND_ADAPTER_SLOTS
+    if slots == 0:
+        return 0
+    return options.max_loaded_adapters or slots
 
 
 def _count_shards(options: Options, gpus: int) -> int:

@@ -4,12 +4,14 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from shardline_common.flags import flags_of
 from shardline_common.settings import SETTINGS_VARIABLE, Options, Prepared, RouterSettings, ShardSettings
 
 PREPARED_FILE = "prepared.json"
+# Which command wants a model's files.
+Purpose = Literal["serve", "download"]
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ def child_environment(options: Options, environment: Mapping[str, str]) -> dict[
     return result
 
 
-def prepare_command(options: Options, directory: Path, on_cpu: bool) -> Command:
-    task = {"options": _without_secrets(options), "directory": str(directory), "on_cpu": on_cpu}
+def prepare_command(options: Options, directory: Path, on_cpu: bool, purpose: Purpose) -> Command:
+    task = {"options": _without_secrets(options), "directory": str(directory), "on_cpu": on_cpu, "purpose": purpose}
     return Command("download", "shardline_launcher.prepare.checks", {SETTINGS_VARIABLE: json.dumps(task)})
 
 
@@ -67,10 +69,13 @@ def router_command(options: Options, prepared: Prepared, directory: Path) -> Com
     return Command("router", "shardline_router", router_settings(options, prepared, directory).to_environment())
 
 
-def group_terms(options: Options, prepared: Prepared) -> dict[str, Any]:
+def group_terms(options: Options, prepared: Prepared) -> dict[str, str]:
     """What all nodes must agree on for their shards to be parts of one model."""
-    terms = {name: getattr(options, name) for name, flag in flags_of(Options).items() if flag.agreed}
-    return terms | {"model_config": prepared.config_digest, "model_revision": prepared.model_sha}
+    terms = {name: str(getattr(options, name)) for name, flag in flags_of(Options).items() if flag.agreed}
+    terms["model_config"] = prepared.config_digest
+    if prepared.model_sha:  # A local directory has no revision, and may well hold the same model.
+        terms["model_revision"] = prepared.model_sha
+    return terms
 
 
 def _without_secrets(options: Options) -> dict[str, Any]:

@@ -21,7 +21,8 @@ from shardline_launcher.processes.events import Events, Exited, Failed, Ready
 class Children:
     """Each child's readiness, failure and exit arrive as events, in that order."""
 
-    def __init__(self, environment: dict[str, str], events: Events) -> None:
+    def __init__(self, environment: dict[str, str], events: Events, log_descriptor: int) -> None:
+        self._log_descriptor = log_descriptor
         self._environment = environment
         self._events = events
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
@@ -35,7 +36,7 @@ class Children:
         self._environment.setdefault(variable, value)
 
     def start(self, command: Command) -> None:
-        """Call this from the main thread: Linux sends the parent-death signal when the spawning thread ends."""
+        """Call this from a thread that lasts: Linux sends the parent-death signal when the spawning thread ends."""
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
@@ -43,6 +44,7 @@ class Children:
                 [sys.executable, "-P", "-m", command.module],
                 env=self._environment | command.environment | {DESCRIPTOR_VARIABLE: str(theirs.fileno())},
                 stdin=subprocess.DEVNULL,
+                stdout=self._log_descriptor,
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C then reaches the launcher alone, which stops the others in order.
                 start_new_session=True,
@@ -79,7 +81,10 @@ class Children:
         with lifeline, lifeline.makefile() as reports, suppress(OSError, ValueError):
             for line in reports:
                 report = json.loads(line)
-                self._events.put(Failed(report["error"]) if "error" in report else Ready(name))
+                if "error" in report:
+                    self._events.put(Failed(report["error"]))
+                else:
+                    self._events.put(Ready(name))
         self._events.put(Exited(name, process.wait()))
 
 

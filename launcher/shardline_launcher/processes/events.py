@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any
+
+from shardline_proto.nodes_pb2 import Note
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Failed:
 @dataclass(frozen=True)
 class Received:
     node_rank: int
-    message: dict[str, Any]
+    note: Note
 
 
 Event = Signalled | Ready | Exited | Failed | Received

@@ -5,22 +5,24 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from queue import Empty
-from typing import Any
 
 from shardline_common.process.errors import LaunchError
-from shardline_common.settings import Options, Prepared
+from shardline_common.process.inherited import stop_signals
+from shardline_common.process.logs import STANDARD_OUTPUT
+from shardline_common.settings import Options, Prepared, RouterSettings
 from shardline_launcher.config import host, plan
 from shardline_launcher.config.options import SECRET_VARIABLE
 from shardline_launcher.processes.children import Children, describe_exit
 from shardline_launcher.processes.events import Event, Events, Exited, Failed, Ready, Received, Signalled
 from shardline_launcher.processes.nodes import Nodes
+from shardline_proto.nodes_pb2 import Note, Terms
 
 logger = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # Time for the router to send each stream its error event.
 _LAST_WORDS = 3.0
 _WAITING_NOTICE_INTERVAL = 10.0
@@ -30,63 +32,91 @@ class _Stopped(Exception):
     """The server ends as it was asked to."""
 
 
-class Supervisor:
-    """Runs on the main thread. `download` and `serve` return after a clean stop, and raise LaunchError otherwise."""
+@contextmanager
+def supervising(
+    options: Options, environment: Mapping[str, str], gpus: int, log_descriptor: int = STANDARD_OUTPUT
+) -> Iterator["Supervisor"]:
+    """A supervisor for settled options, with a runtime directory that lasts as long as the block."""
+    with host.runtime_directory(options.shard_uds_path) as directory:
+        inherited = host.scratch_places(directory) | plan.child_environment(options, environment)
+        if gpus and not options.disable_custom_kernels:
+            inherited["TRITON_CACHE_DIR"] = str(host.triton_cache(inherited, directory))
+        on_cpu = gpus == 0 and options.device != "cuda"
+        yield Supervisor(options, inherited, directory, on_cpu, log_descriptor)
 
-    def __init__(self, options: Options, environment: dict[str, str], directory: Path, on_cpu: bool) -> None:
+
+class Supervisor:
+    """`download` and `serve` return after a clean stop, and raise LaunchError otherwise."""
+
+    def __init__(
+        self, options: Options, environment: dict[str, str], directory: Path, on_cpu: bool, log_descriptor: int
+    ) -> None:
         self._options = options
         self._directory = directory
         self._on_cpu = on_cpu
         self._events = Events()
-        self._children = Children(environment, self._events)
+        self._children = Children(environment, self._events, log_descriptor)
         self._nodes = Nodes(options, environment.get(SECRET_VARIABLE, ""), self._events)
         self._started = time.monotonic()
         self._ready: set[str] = set()
         self._exited: set[str] = set()
-        self._terms: dict[int, dict[str, Any]] = {}
+        self._terms: dict[int, Mapping[str, str]] = {}
         self._rendezvous_port: int | None = None
         self._signalled = False
         self._leaving_node: int | None = None
         self._drain_deadline: float | None = None
-        for number in (*STOP_SIGNALS, *([signal.SIGCHLD] if os.getpid() == 1 else [])):
+
+    def handle_signals(self) -> None:
+        """Stop on the usual signals. Only a command does this, on its main thread; a library leaves them alone."""
+        numbers = stop_signals()
+        if os.getpid() == 1:
+            numbers.append(signal.SIGCHLD)
+        for number in numbers:
             signal.signal(number, lambda number, _: self._events.put(Signalled(number)))
+
+    def stop(self) -> None:
+        """Act as on SIGTERM. Any thread may call this."""
+        self._events.put(Signalled(signal.SIGTERM))
 
     def download(self) -> Prepared:
         try:
-            return self._prepare()
+            return self._prepare("download")
         except _Stopped:
             raise LaunchError("The download was interrupted.") from None
         finally:
             self._children.stop(_LAST_WORDS)
 
-    def serve(self, announce: Callable[[], None]) -> None:
-        """`announce` is called once the router answers."""
+    def serve(self, on_ready: Callable[[RouterSettings], None], with_router: bool = True) -> None:
+        """Call `on_ready` on node 0 once all children are ready. Without a router, the caller drives the shards."""
         try:
             self._nodes.connect()
-            self._load(self._prepare())
+            prepared = self._prepare("serve")
+            self._load(prepared, with_router)
             if self._options.node_rank == 0:
-                announce()
+                on_ready(plan.router_settings(self._options, prepared, self._directory))
             self._wait(lambda: False)
         except _Stopped:
-            self._nodes.send(stopped=True)
+            self._nodes.send(Note(stopped=True))
         except LaunchError as error:
-            self._nodes.send(error=f"Node {self._options.node_rank} failed: {error}")
+            self._nodes.send(Note(error=f"Node {self._options.node_rank} failed: {error}"))
             raise
         finally:
             self._children.stop(_LAST_WORDS)
+            self._nodes.close()
         if self._leaving_node is not None and not self._signalled:
             raise LaunchError(f"Node {self._leaving_node} was stopped, and the group cannot serve without it.")
 
-    def _prepare(self) -> Prepared:
-        self._children.start(plan.prepare_command(self._options, self._directory, self._on_cpu))
+    def _prepare(self, purpose: plan.Purpose) -> Prepared:
+        on_cpu = self._on_cpu and purpose == "serve"  # The machine that downloads need not be the one that serves.
+        self._children.start(plan.prepare_command(self._options, self._directory, on_cpu, purpose))
         self._wait(lambda: "download" in self._exited)
         return Prepared(**json.loads((self._directory / plan.PREPARED_FILE).read_text()))
 
-    def _load(self, prepared: Prepared) -> None:
+    def _load(self, prepared: Prepared, with_router: bool) -> None:
         options = self._options
         rendezvous = self._meet(prepared) if options.nnodes > 1 else f"file://{self._directory}/rendezvous"
         commands = plan.shard_commands(options, prepared, self._directory, rendezvous)
-        if options.node_rank == 0:
+        if with_router and options.node_rank == 0:
             commands.append(plan.router_command(options, prepared, self._directory))
         logger.info("Loading %s", options.model_id, extra={"shards": options.num_shard})
         for command in commands:
@@ -98,14 +128,14 @@ class Supervisor:
         options = self._options
         terms = plan.group_terms(options, prepared)
         if options.node_rank > 0:
-            self._nodes.send(terms=terms)
+            self._nodes.send(Note(terms=Terms(values=terms)))
             master = host.authority(options.master_addr, options.master_port)
             self._wait(lambda: self._rendezvous_port is not None, f"node 0 at {master} and the rest of the group")
         else:
             self._wait(lambda: len(self._terms) == options.nnodes - 1, f"all {options.nnodes} nodes to join")
             _check_agreement(terms, self._terms)
             self._rendezvous_port = host.check_port(self._nodes.bind_address, 0, "--master-addr")
-            self._nodes.send(rendezvous_port=self._rendezvous_port)
+            self._nodes.send(Note(rendezvous_port=self._rendezvous_port))
         # Left alone, gloo offers the address of the host's name, which is often a loopback address.
         if interface := self._nodes.interface():
             self._children.set_default("GLOO_SOCKET_IFNAME", interface)
@@ -141,14 +171,19 @@ class Supervisor:
                 self._handle_exit(event)
             case Failed(message):
                 raise LaunchError(message)
-            case Received(rank, {"terms": terms}):
-                self._terms[rank] = terms
-            case Received(_, {"rendezvous_port": port}):
-                self._rendezvous_port = port
-            case Received(rank, {"drain": True}):
+            case Received(rank, note):
+                self._handle_note(rank, note)
+
+    def _handle_note(self, rank: int, note: Note) -> None:
+        match note.WhichOneof("kind"):
+            case "terms":
+                self._terms[rank] = note.terms.values
+            case "rendezvous_port":
+                self._rendezvous_port = note.rendezvous_port
+            case "drain":
                 self._leaving_node = rank
                 self._drain()
-            case Received(rank, {"stopped": True}):
+            case "stopped":
                 self._leaving_node = rank or None
                 raise _Stopped
 
@@ -157,7 +192,9 @@ class Supervisor:
         if event.status != 0:
             raise LaunchError(describe_exit(event))
         if event.name == "router":
-            raise _Stopped if self._drain_deadline is not None else LaunchError("The router stopped unasked.")
+            if self._drain_deadline is None:
+                raise LaunchError("The router stopped unasked.")
+            raise _Stopped
         # A shard ends well only when the router has closed its stream, so the router, or node 0, has the last word.
 
     def _drain(self) -> None:
@@ -167,16 +204,15 @@ class Supervisor:
         if self._options.node_rank == 0 and "router" in self._ready:
             self._children.terminate(["router"])
         elif self._options.node_rank > 0 and self._ready:
-            self._nodes.send(drain=True)
+            self._nodes.send(Note(drain=True))
         else:
             raise _Stopped
         logger.info("Finishing the accepted requests")
         self._drain_deadline = time.monotonic() + self._options.graceful_termination_timeout
 
 
-def _check_agreement(ours: dict[str, Any], others: dict[int, dict[str, Any]]) -> None:
+def _check_agreement(ours: Mapping[str, str], others: Mapping[int, Mapping[str, str]]) -> None:
     for rank, theirs in sorted(others.items()):
         for name, value in ours.items():
-            # A local directory has no revision, and may well hold the same model.
-            if theirs.get(name) != value and (name != "model_revision" or (value and theirs.get(name))):
-                raise LaunchError(f"Nodes 0 and {rank} differ in {name}: {value} and {theirs.get(name)}.")
+            if theirs.get(name, value) != value:
+                raise LaunchError(f"Nodes 0 and {rank} differ in {name}: {value} and {theirs[name]}.")

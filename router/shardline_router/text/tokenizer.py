@@ -117,10 +117,10 @@ class Tokenizer:
         return token
 
     def _eos_token_ids(self, configured: list[int] | int | None) -> tuple[int, ...]:
-        if isinstance(configured, list):
-            return tuple(configured)
+        """The tokenizer's end token counts too: fine-tuning often changes it and leaves the configs as they were."""
         own = self.token_id(self.eos_token) if self.eos_token else None
-        return tuple(dict.fromkeys(token_id for token_id in (own, configured) if token_id is not None))
+        ids = [*configured, own] if isinstance(configured, list) else [own, configured]
+        return tuple(dict.fromkeys(token_id for token_id in ids if token_id is not None))
 
 
 def _check_unicode(text: str) -> None:

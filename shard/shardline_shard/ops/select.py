@@ -1,12 +1,15 @@
 """The choice of device, precision and back end."""
 
 import logging
+import os
 import platform
 from pathlib import Path
 
 import torch
 
+from shardline_common.model_files import MODEL_CONFIG, read_optional_json, text_config
 from shardline_common.process.errors import LaunchError
+from shardline_common.process.gpus import count_gpus
 from shardline_common.settings import ShardSettings
 from shardline_shard.ops.interface import Ops
 from shardline_shard.ops.reference import ReferenceOps
@@ -15,27 +18,67 @@ from shardline_shard.parallel import Group
 logger = logging.getLogger(__name__)
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+# Their activations pass 65,504. These are types of text models.
+UNSTABLE_IN_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "gemma3n_text", "glm4", "plamo2"}
 
 
 def select_device(settings: ShardSettings) -> torch.device:
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+    if not uses_gpu(settings):
         return torch.device("cpu")
+    torch.cuda.set_device(settings.local_rank)
+    return torch.device("cuda", settings.local_rank)
+
+
+def uses_gpu(settings: ShardSettings) -> bool:
+    """Raises LaunchError where a GPU is required and missing, and warns where one is visible and goes unused."""
+    if settings.device == "cpu":
+        return False
+    if obstacle := _gpu_obstacle():
+        if settings.device == "cuda":
+            raise LaunchError(f"--device cuda needs a GPU that torch can use, but {obstacle}")
+        if count_gpus(os.environ):
+            logger.warning("A GPU IS VISIBLE, BUT SERVING ON THE CPU, which is far slower: %s", obstacle)
+        return False
     if (visible := torch.cuda.device_count()) < settings.local_world_size:
         raise LaunchError(
             f"{settings.local_world_size} shards on this node need a GPU each, but torch {torch.__version__} sees "
             f"{visible}; lower --num-shard, or use --device cpu"
         )
-    torch.cuda.set_device(settings.local_rank)
-    return torch.device("cuda", settings.local_rank)
+    return True
+
+
+def _gpu_obstacle() -> str | None:
+    if torch.cuda.is_available():
+        return None
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch."
+    cause = "no device was found"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:  # Unlike `is_available`, it says what the driver answered.
+        cause = str(error).strip().rstrip(".")
+    return (
+        f"torch {torch.__version__} cannot start CUDA {torch.version.cuda}: {cause}. CUDA 13 needs driver 580 or "
+        "later; with an older one, use torch or the image built for CUDA 12."
+    )
 
 
 def select_dtype(settings: ShardSettings, device: torch.device, checkpoint: torch.dtype) -> torch.dtype:
+    config = read_optional_json(Path(settings.model_path, MODEL_CONFIG))
+    family = text_config(config).get("model_type", config.get("model_type"))
+    overflows = family in UNSTABLE_IN_FLOAT16
     if settings.dtype != "auto":
+        if overflows and settings.dtype == "float16":
+            logger.warning("%s models overflow float16, and answers may be empty or wrong. Drop --dtype.", family)
         return DTYPES[settings.dtype]
-    if device.type == "cpu" or checkpoint == torch.float16:
+    if checkpoint == torch.float16 and not overflows:
         return checkpoint
-    # bfloat16 has float32's range, which models such as T5 need. Cards before Ampere lack it.
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if device.type == "cpu":
+        return torch.bfloat16 if checkpoint == torch.float16 else checkpoint
+    # bfloat16 has float32's range. Cards before Ampere lack it.
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float32 if overflows or family == "t5" else torch.float16
 
 
 def select_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype, group: Group | None = None) -> Ops:

@@ -140,7 +140,10 @@ def test_spans_are_byte_offsets_and_an_added_token_has_none(tmp_path):
         tokenizer.spans("a\ud800")
 
 
-@pytest.mark.parametrize(("configured", "expected"), [([7, 9], (7, 9)), (9, (EOS, 9)), (EOS, (EOS,)), (None, (EOS,))])
+@pytest.mark.parametrize(
+    ("configured", "expected"),
+    [([7, 9], (7, 9, EOS)), ([EOS, 9], (EOS, 9)), (9, (EOS, 9)), (EOS, (EOS,)), (None, (EOS,))],
+)
 def test_eos_ids_come_from_the_generation_config_and_the_tokenizer(tmp_path, configured, expected):
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": configured}))
     assert load(tmp_path)[0].eos_token_ids == expected
