@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!shardline_proto/v1/generate.proto\x12\x0cshardline.v1\"\'\n\x0bInfoRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\"\xa8\x04\n\x0cInfoResponse\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\t\x12\x12\n\nmodel_type\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x15\n\rmax_positions\x18\x05 \x01(\r\x12#\n\x16\x64\x65\x63oder_start_token_id\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x16\n\x0e\x61\x63\x63\x65pts_images\x18\x07 \x01(\x08\x12\x12\n\nblock_size\x18\x08 \x01(\r\x12\x12\n\nnum_blocks\x18\t \x01(\r\x12\x15\n\rmax_step_rows\x18\n \x01(\r\x12\x17\n\x0fmax_step_grants\x18\x0b \x01(\r\x12\x12\n\nmax_drafts\x18\x0c \x01(\r\x12\x15\n\radapter_slots\x18\r \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x0e \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x0f \x01(\t\x12\r\n\x05\x64type\x18\x10 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x11 \x01(\t\x12\x17\n\x0finstruction_set\x18\x12 \x01(\t\x12\x14\n\x0cquantization\x18\x13 \x01(\t\x12\x12\n\nspeculator\x18\x14 \x01(\t\x12.\n\x0c\x63\x61\x63he_groups\x18\x1e \x03(\x0b\x32\x18.shardline.v1.CacheGroup\x12\x19\n\x11other_pool_blocks\x18\x1f \x03(\rB\x19\n\x17_decoder_start_token_id\"b\n\nCacheGroup\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.shardline.v1.CacheKind\x12\x0c\n\x04pool\x18\x02 \x01(\r\x12\x0e\n\x06window\x18\x03 \x01(\r\x12\x0f\n\x07private\x18\x04 \x01(\x08\"$\n\x06\x42locks\x12\r\n\x05group\x18\x01 \x01(\r\x12\x0b\n\x03ids\x18\x02 \x03(\r\"\x8b\x01\n\x0bStepRequest\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0f\n\x07release\x18\x02 \x03(\x04\x12\"\n\x05\x61\x64mit\x18\x03 \x03(\x0b\x32\x13.shardline.v1.Admit\x12#\n\x06grants\x18\x04 \x03(\x0b\x32\x13.shardline.v1.Grant\x12\x14\n\x0c\x65ncoder_rows\x18\x05 \x01(\r\"\xd5\x03\n\x05\x41\x64mit\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x15\n\rcached_length\x18\x04 \x01(\r\x12\x15\n\rcached_blocks\x18\x05 \x03(\r\x12(\n\x08sampling\x18\x06 \x01(\x0b\x32\x16.shardline.v1.Sampling\x12$\n\x06limits\x18\x07 \x01(\x0b\x32\x14.shardline.v1.Limits\x12,\n\nconstraint\x18\x08 \x01(\x0b\x32\x18.shardline.v1.Constraint\x12&\n\x07scoring\x18\t \x01(\x0b\x32\x15.shardline.v1.Scoring\x12\x14\n\x0c\x61\x64\x61pter_slot\x18\n \x01(\r\x12\x12\n\nsource_ids\x18\x0b \x03(\r\x12\x15\n\rsource_blocks\x18\x0c \x03(\r\x12#\n\x06images\x18\r \x03(\x0b\x32\x13.shardline.v1.Image\x12\x31\n\x13other_cached_blocks\x18\x14 \x03(\x0b\x32\x14.shardline.v1.Blocks\x12!\n\x05spans\x18\x15 \x03(\x0b\x32\x12.shardline.v1.Span\"%\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\"\xa1\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\x11\n\ttypical_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x1a\n\x12relative_frequency\x18\x08 \x01(\x08\x12\x18\n\x10presence_penalty\x18\t \x01(\x02\x12\x1f\n\x17repetition_skips_prompt\x18\n \x01(\x08\x12\x1a\n\x12\x63ounts_skip_prompt\x18\x0b \x01(\x08\x12\x39\n\nlogit_bias\x18\x0c \x03(\x0b\x32%.shardline.v1.Sampling.LogitBiasEntry\x12*\n\twatermark\x18\r \x01(\x0b\x32\x17.shardline.v1.Watermark\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\")\n\tWatermark\x12\r\n\x05gamma\x18\x01 \x01(\x02\x12\r\n\x05\x64\x65lta\x18\x02 \x01(\x02\"c\n\x06Limits\x12\x16\n\x0emax_new_tokens\x18\x01 \x01(\r\x12\x16\n\x0emin_new_tokens\x18\x02 \x01(\r\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\x12\x12\n\nignore_eos\x18\x04 \x01(\x08\"8\n\nConstraint\x12\x0f\n\x07grammar\x18\x01 \x01(\t\x12\x19\n\x11\x61llowed_token_ids\x18\x02 \x03(\r\"v\n\x07Scoring\x12\x14\n\x0ctop_n_tokens\x18\x01 \x01(\r\x12\x0b\n\x03raw\x18\x02 \x01(\x08\x12\x19\n\x0cprefill_from\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x14prefill_top_n_tokens\x18\x04 \x01(\rB\x0f\n\r_prefill_from\"4\n\x05Image\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06length\x18\x03 \x01(\r\"\x9c\x01\n\x05Grant\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x10\n\x08max_rows\x18\x02 \x01(\r\x12\x12\n\nnew_blocks\x18\x03 \x03(\r\x12.\n\x10other_new_blocks\x18\x04 \x03(\x0b\x32\x14.shardline.v1.Blocks\x12)\n\tsnapshots\x18\x05 \x03(\x0b\x32\x16.shardline.v1.Snapshot\")\n\x08Snapshot\x12\x0e\n\x06length\x18\x01 \x01(\r\x12\r\n\x05\x62lock\x18\x02 \x01(\r\"q\n\x0cStepResponse\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12-\n\x0bgenerations\x18\x02 \x03(\x0b\x32\x18.shardline.v1.Generation\x12\x12\n\nforward_ns\x18\x03 \x01(\x04\x12\x10\n\x08total_ns\x18\x04 \x01(\x04\"\xe1\x02\n\nGeneration\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12$\n\x06tokens\x18\x02 \x01(\x0b\x32\x14.shardline.v1.Tokens\x12(\n\ntop_tokens\x18\x03 \x03(\x0b\x32\x14.shardline.v1.Tokens\x12,\n\x0eprefill_tokens\x18\x04 \x01(\x0b\x32\x14.shardline.v1.Tokens\x12\x10\n\x08\x63omputed\x18\x05 \x01(\r\x12*\n\x06\x66inish\x18\x06 \x01(\x0e\x32\x1a.shardline.v1.FinishReason\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x30\n\x12prefill_top_tokens\x18\x08 \x03(\x0b\x32\x14.shardline.v1.Tokens\x12\x17\n\x0f\x64rafts_proposed\x18\t \x01(\r\x12\x17\n\x0f\x64rafts_accepted\x18\n \x01(\r\x12\x10\n\x08\x65ncoding\x18\x14 \x01(\x08\"\'\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\">\n\x12LoadAdapterRequest\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\"\x15\n\x13LoadAdapterResponse*:\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x14\n\x10PROTOCOL_VERSION\x10\x01*d\n\tCacheKind\x12\x13\n\x0f\x43\x41\x43HE_KIND_FULL\x10\x00\x12\x15\n\x11\x43\x41\x43HE_KIND_WINDOW\x10\x01\x12\x15\n\x11\x43\x41\x43HE_KIND_SOURCE\x10\x02\x12\x14\n\x10\x43\x41\x43HE_KIND_STATE\x10\x03*|\n\x0c\x46inishReason\x12\x1c\n\x18\x46INISH_REASON_UNFINISHED\x10\x00\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x01\x12\x1b\n\x17\x46INISH_REASON_EOS_TOKEN\x10\x02\x12\x17\n\x13\x46INISH_REASON_ERROR\x10\x03\x32\xe0\x01\n\x08Generate\x12=\n\x04Info\x12\x19.shardline.v1.InfoRequest\x1a\x1a.shardline.v1.InfoResponse\x12\x41\n\x04Step\x12\x19.shardline.v1.StepRequest\x1a\x1a.shardline.v1.StepResponse(\x01\x30\x01\x12R\n\x0bLoadAdapter\x12 .shardline.v1.LoadAdapterRequest\x1a!.shardline.v1.LoadAdapterResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!shardline_proto/v1/generate.proto\x12\x0cshardline.v1\"\'\n\x0bInfoRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\"\xa8\x04\n\x0cInfoResponse\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\t\x12\x12\n\nmodel_type\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x15\n\rmax_positions\x18\x05 \x01(\r\x12#\n\x16\x64\x65\x63oder_start_token_id\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x16\n\x0e\x61\x63\x63\x65pts_images\x18\x07 \x01(\x08\x12\x12\n\nblock_size\x18\x08 \x01(\r\x12\x12\n\nnum_blocks\x18\t \x01(\r\x12\x15\n\rmax_step_rows\x18\n \x01(\r\x12\x17\n\x0fmax_step_grants\x18\x0b \x01(\r\x12\x12\n\nmax_drafts\x18\x0c \x01(\r\x12\x15\n\radapter_slots\x18\r \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x0e \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x0f \x01(\t\x12\r\n\x05\x64type\x18\x10 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x11 \x01(\t\x12\x17\n\x0finstruction_set\x18\x12 \x01(\t\x12\x14\n\x0cquantization\x18\x13 \x01(\t\x12\x12\n\nspeculator\x18\x14 \x01(\t\x12.\n\x0c\x63\x61\x63he_groups\x18\x1e \x03(\x0b\x32\x18.shardline.v1.CacheGroup\x12\x19\n\x11other_pool_blocks\x18\x1f \x03(\rB\x19\n\x17_decoder_start_token_id\"b\n\nCacheGroup\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.shardline.v1.CacheKind\x12\x0c\n\x04pool\x18\x02 \x01(\r\x12\x0e\n\x06window\x18\x03 \x01(\r\x12\x0f\n\x07private\x18\x04 \x01(\x08\"$\n\x06\x42locks\x12\r\n\x05group\x18\x01 \x01(\r\x12\x0b\n\x03ids\x18\x02 \x03(\r\"\x8b\x01\n\x0bStepRequest\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0f\n\x07release\x18\x02 \x03(\x04\x12\"\n\x05\x61\x64mit\x18\x03 \x03(\x0b\x32\x13.shardline.v1.Admit\x12#\n\x06grants\x18\x04 \x03(\x0b\x32\x13.shardline.v1.Grant\x12\x14\n\x0c\x65ncoder_rows\x18\x05 \x01(\r\"\xd5\x03\n\x05\x41\x64mit\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x15\n\rcached_length\x18\x04 \x01(\r\x12\x15\n\rcached_blocks\x18\x05 \x03(\r\x12(\n\x08sampling\x18\x06 \x01(\x0b\x32\x16.shardline.v1.Sampling\x12$\n\x06limits\x18\x07 \x01(\x0b\x32\x14.shardline.v1.Limits\x12,\n\nconstraint\x18\x08 \x01(\x0b\x32\x18.shardline.v1.Constraint\x12&\n\x07scoring\x18\t \x01(\x0b\x32\x15.shardline.v1.Scoring\x12\x14\n\x0c\x61\x64\x61pter_slot\x18\n \x01(\r\x12\x12\n\nsource_ids\x18\x0b \x03(\r\x12\x15\n\rsource_blocks\x18\x0c \x03(\r\x12#\n\x06images\x18\r \x03(\x0b\x32\x13.shardline.v1.Image\x12\x31\n\x13other_cached_blocks\x18\x14 \x03(\x0b\x32\x14.shardline.v1.Blocks\x12!\n\x05spans\x18\x15 \x03(\x0b\x32\x12.shardline.v1.Span\"%\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\"\xb0\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x0e \x01(\x02\x12\x11\n\ttypical_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x1a\n\x12relative_frequency\x18\x08 \x01(\x08\x12\x18\n\x10presence_penalty\x18\t \x01(\x02\x12\x1f\n\x17repetition_skips_prompt\x18\n \x01(\x08\x12\x1a\n\x12\x63ounts_skip_prompt\x18\x0b \x01(\x08\x12\x39\n\nlogit_bias\x18\x0c \x03(\x0b\x32%.shardline.v1.Sampling.LogitBiasEntry\x12*\n\twatermark\x18\r \x01(\x0b\x32\x17.shardline.v1.Watermark\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\")\n\tWatermark\x12\r\n\x05gamma\x18\x01 \x01(\x02\x12\r\n\x05\x64\x65lta\x18\x02 \x01(\x02\"c\n\x06Limits\x12\x16\n\x0emax_new_tokens\x18\x01 \x01(\r\x12\x16\n\x0emin_new_tokens\x18\x02 \x01(\r\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\x12\x12\n\nignore_eos\x18\x04 \x01(\x08\"\xe6\x01\n\nConstraint\x12\x0f\n\x07grammar\x18\x01 \x01(\t\x12\x19\n\x11\x61llowed_token_ids\x18\x02 \x03(\r\x12\x1c\n\x14no_repeat_ngram_size\x18\x03 \x01(\r\x12\x41\n\rforced_tokens\x18\x04 \x03(\x0b\x32*.shardline.v1.Constraint.ForcedTokensEntry\x12\x16\n\x0egrammar_prefix\x18\x05 \x01(\t\x1a\x33\n\x11\x46orcedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"v\n\x07Scoring\x12\x14\n\x0ctop_n_tokens\x18\x01 \x01(\r\x12\x0b\n\x03raw\x18\x02 \x01(\x08\x12\x19\n\x0cprefill_from\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x14prefill_top_n_tokens\x18\x04 \x01(\rB\x0f\n\r_prefill_from\"4\n\x05Image\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06length\x18\x03 \x01(\r\"\x9c\x01\n\x05Grant\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x10\n\x08max_rows\x18\x02 \x01(\r\x12\x12\n\nnew_blocks\x18\x03 \x03(\r\x12.\n\x10other_new_blocks\x18\x04 \x03(\x0b\x32\x14.shardline.v1.Blocks\x12)\n\tsnapshots\x18\x05 \x03(\x0b\x32\x16.shardline.v1.Snapshot\")\n\x08Snapshot\x12\x0e\n\x06length\x18\x01 \x01(\r\x12\r\n\x05\x62lock\x18\x02 \x01(\r\"q\n\x0cStepResponse\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12-\n\x0bgenerations\x18\x02 \x03(\x0b\x32\x18.shardline.v1.Generation\x12\x12\n\nforward_ns\x18\x03 \x01(\x04\x12\x10\n\x08total_ns\x18\x04 \x01(\x04\"\xfa\x02\n\nGeneration\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12$\n\x06tokens\x18\x02 \x01(\x0b\x32\x14.shardline.v1.Tokens\x12(\n\ntop_tokens\x18\x03 \x03(\x0b\x32\x14.shardline.v1.Tokens\x12,\n\x0eprefill_tokens\x18\x04 \x01(\x0b\x32\x14.shardline.v1.Tokens\x12\x10\n\x08\x63omputed\x18\x05 \x01(\r\x12*\n\x06\x66inish\x18\x06 \x01(\x0e\x32\x1a.shardline.v1.FinishReason\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x30\n\x12prefill_top_tokens\x18\x08 \x03(\x0b\x32\x14.shardline.v1.Tokens\x12\x17\n\x0f\x64rafts_proposed\x18\t \x01(\r\x12\x17\n\x0f\x64rafts_accepted\x18\n \x01(\r\x12\x17\n\x0fgrammar_wait_ns\x18\x0b \x01(\x04\x12\x10\n\x08\x65ncoding\x18\x14 \x01(\x08\"\'\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\">\n\x12LoadAdapterRequest\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\"\x15\n\x13LoadAdapterResponse*:\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x14\n\x10PROTOCOL_VERSION\x10\x01*d\n\tCacheKind\x12\x13\n\x0f\x43\x41\x43HE_KIND_FULL\x10\x00\x12\x15\n\x11\x43\x41\x43HE_KIND_WINDOW\x10\x01\x12\x15\n\x11\x43\x41\x43HE_KIND_SOURCE\x10\x02\x12\x14\n\x10\x43\x41\x43HE_KIND_STATE\x10\x03*|\n\x0c\x46inishReason\x12\x1c\n\x18\x46INISH_REASON_UNFINISHED\x10\x00\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x01\x12\x1b\n\x17\x46INISH_REASON_EOS_TOKEN\x10\x02\x12\x17\n\x13\x46INISH_REASON_ERROR\x10\x03\x32\xe0\x01\n\x08Generate\x12=\n\x04Info\x12\x19.shardline.v1.InfoRequest\x1a\x1a.shardline.v1.InfoResponse\x12\x41\n\x04Step\x12\x19.shardline.v1.StepRequest\x1a\x1a.shardline.v1.StepResponse(\x01\x30\x01\x12R\n\x0bLoadAdapter\x12 .shardline.v1.LoadAdapterRequest\x1a!.shardline.v1.LoadAdapterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,12 +33,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_PROTOCOL']._serialized_start=3035
-  _globals['_PROTOCOL']._serialized_end=3093
-  _globals['_CACHEKIND']._serialized_start=3095
-  _globals['_CACHEKIND']._serialized_end=3195
-  _globals['_FINISHREASON']._serialized_start=3197
-  _globals['_FINISHREASON']._serialized_end=3321
+  _globals['_CONSTRAINT_FORCEDTOKENSENTRY']._loaded_options = None
+  _globals['_CONSTRAINT_FORCEDTOKENSENTRY']._serialized_options = b'8\001'
+  _globals['_PROTOCOL']._serialized_start=3250
+  _globals['_PROTOCOL']._serialized_end=3308
+  _globals['_CACHEKIND']._serialized_start=3310
+  _globals['_CACHEKIND']._serialized_end=3410
+  _globals['_FINISHREASON']._serialized_start=3412
+  _globals['_FINISHREASON']._serialized_end=3536
   _globals['_INFOREQUEST']._serialized_start=51
   _globals['_INFOREQUEST']._serialized_end=90
   _globals['_INFORESPONSE']._serialized_start=93
@@ -54,33 +56,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SPAN']._serialized_start=1399
   _globals['_SPAN']._serialized_end=1436
   _globals['_SAMPLING']._serialized_start=1439
-  _globals['_SAMPLING']._serialized_end=1856
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1808
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1856
-  _globals['_WATERMARK']._serialized_start=1858
-  _globals['_WATERMARK']._serialized_end=1899
-  _globals['_LIMITS']._serialized_start=1901
-  _globals['_LIMITS']._serialized_end=2000
-  _globals['_CONSTRAINT']._serialized_start=2002
-  _globals['_CONSTRAINT']._serialized_end=2058
-  _globals['_SCORING']._serialized_start=2060
-  _globals['_SCORING']._serialized_end=2178
-  _globals['_IMAGE']._serialized_start=2180
-  _globals['_IMAGE']._serialized_end=2232
-  _globals['_GRANT']._serialized_start=2235
-  _globals['_GRANT']._serialized_end=2391
-  _globals['_SNAPSHOT']._serialized_start=2393
-  _globals['_SNAPSHOT']._serialized_end=2434
-  _globals['_STEPRESPONSE']._serialized_start=2436
-  _globals['_STEPRESPONSE']._serialized_end=2549
-  _globals['_GENERATION']._serialized_start=2552
-  _globals['_GENERATION']._serialized_end=2905
-  _globals['_TOKENS']._serialized_start=2907
-  _globals['_TOKENS']._serialized_end=2946
-  _globals['_LOADADAPTERREQUEST']._serialized_start=2948
-  _globals['_LOADADAPTERREQUEST']._serialized_end=3010
-  _globals['_LOADADAPTERRESPONSE']._serialized_start=3012
-  _globals['_LOADADAPTERRESPONSE']._serialized_end=3033
-  _globals['_GENERATE']._serialized_start=3324
-  _globals['_GENERATE']._serialized_end=3548
+  _globals['_SAMPLING']._serialized_end=1871
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1823
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1871
+  _globals['_WATERMARK']._serialized_start=1873
+  _globals['_WATERMARK']._serialized_end=1914
+  _globals['_LIMITS']._serialized_start=1916
+  _globals['_LIMITS']._serialized_end=2015
+  _globals['_CONSTRAINT']._serialized_start=2018
+  _globals['_CONSTRAINT']._serialized_end=2248
+  _globals['_CONSTRAINT_FORCEDTOKENSENTRY']._serialized_start=2197
+  _globals['_CONSTRAINT_FORCEDTOKENSENTRY']._serialized_end=2248
+  _globals['_SCORING']._serialized_start=2250
+  _globals['_SCORING']._serialized_end=2368
+  _globals['_IMAGE']._serialized_start=2370
+  _globals['_IMAGE']._serialized_end=2422
+  _globals['_GRANT']._serialized_start=2425
+  _globals['_GRANT']._serialized_end=2581
+  _globals['_SNAPSHOT']._serialized_start=2583
+  _globals['_SNAPSHOT']._serialized_end=2624
+  _globals['_STEPRESPONSE']._serialized_start=2626
+  _globals['_STEPRESPONSE']._serialized_end=2739
+  _globals['_GENERATION']._serialized_start=2742
+  _globals['_GENERATION']._serialized_end=3120
+  _globals['_TOKENS']._serialized_start=3122
+  _globals['_TOKENS']._serialized_end=3161
+  _globals['_LOADADAPTERREQUEST']._serialized_start=3163
+  _globals['_LOADADAPTERREQUEST']._serialized_end=3225
+  _globals['_LOADADAPTERRESPONSE']._serialized_start=3227
+  _globals['_LOADADAPTERRESPONSE']._serialized_end=3248
+  _globals['_GENERATE']._serialized_start=3539
+  _globals['_GENERATE']._serialized_end=3763
 # @@protoc_insertion_point(module_scope)

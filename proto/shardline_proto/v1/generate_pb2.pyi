@@ -166,7 +166,7 @@ class Span(_message.Message):
     def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "typical_p", "seed", "repetition_penalty", "frequency_penalty", "relative_frequency", "presence_penalty", "repetition_skips_prompt", "counts_skip_prompt", "logit_bias", "watermark")
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "repetition_penalty", "frequency_penalty", "relative_frequency", "presence_penalty", "repetition_skips_prompt", "counts_skip_prompt", "logit_bias", "watermark")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -177,6 +177,7 @@ class Sampling(_message.Message):
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
     TYPICAL_P_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +191,7 @@ class Sampling(_message.Message):
     temperature: float
     top_k: int
     top_p: float
+    min_p: float
     typical_p: float
     seed: int
     repetition_penalty: float
@@ -200,7 +202,7 @@ class Sampling(_message.Message):
     counts_skip_prompt: bool
     logit_bias: _containers.ScalarMap[int, float]
     watermark: Watermark
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., relative_frequency: bool = ..., presence_penalty: _Optional[float] = ..., repetition_skips_prompt: bool = ..., counts_skip_prompt: bool = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ...) -> None: ...
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., relative_frequency: bool = ..., presence_penalty: _Optional[float] = ..., repetition_skips_prompt: bool = ..., counts_skip_prompt: bool = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ...) -> None: ...
 
 class Watermark(_message.Message):
     __slots__ = ("gamma", "delta")
@@ -223,12 +225,25 @@ class Limits(_message.Message):
     def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ...) -> None: ...
 
 class Constraint(_message.Message):
-    __slots__ = ("grammar", "allowed_token_ids")
+    __slots__ = ("grammar", "allowed_token_ids", "no_repeat_ngram_size", "forced_tokens", "grammar_prefix")
+    class ForcedTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _ClassVar[int]
+    FORCED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_PREFIX_FIELD_NUMBER: _ClassVar[int]
     grammar: str
     allowed_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, grammar: _Optional[str] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    no_repeat_ngram_size: int
+    forced_tokens: _containers.ScalarMap[int, int]
+    grammar_prefix: str
+    def __init__(self, grammar: _Optional[str] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., no_repeat_ngram_size: _Optional[int] = ..., forced_tokens: _Optional[_Mapping[int, int]] = ..., grammar_prefix: _Optional[str] = ...) -> None: ...
 
 class Scoring(_message.Message):
     __slots__ = ("top_n_tokens", "raw", "prefill_from", "prefill_top_n_tokens")
@@ -287,7 +302,7 @@ class StepResponse(_message.Message):
     def __init__(self, step: _Optional[int] = ..., generations: _Optional[_Iterable[_Union[Generation, _Mapping]]] = ..., forward_ns: _Optional[int] = ..., total_ns: _Optional[int] = ...) -> None: ...
 
 class Generation(_message.Message):
-    __slots__ = ("request_id", "tokens", "top_tokens", "prefill_tokens", "computed", "finish", "error", "prefill_top_tokens", "drafts_proposed", "drafts_accepted", "encoding")
+    __slots__ = ("request_id", "tokens", "top_tokens", "prefill_tokens", "computed", "finish", "error", "prefill_top_tokens", "drafts_proposed", "drafts_accepted", "grammar_wait_ns", "encoding")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -298,6 +313,7 @@ class Generation(_message.Message):
     PREFILL_TOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_PROPOSED_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_WAIT_NS_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     tokens: Tokens
@@ -309,8 +325,9 @@ class Generation(_message.Message):
     prefill_top_tokens: _containers.RepeatedCompositeFieldContainer[Tokens]
     drafts_proposed: int
     drafts_accepted: int
+    grammar_wait_ns: int
     encoding: bool
-    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., prefill_tokens: _Optional[_Union[Tokens, _Mapping]] = ..., computed: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., prefill_top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., drafts_proposed: _Optional[int] = ..., drafts_accepted: _Optional[int] = ..., encoding: bool = ...) -> None: ...
+    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., prefill_tokens: _Optional[_Union[Tokens, _Mapping]] = ..., computed: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., prefill_top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., drafts_proposed: _Optional[int] = ..., drafts_accepted: _Optional[int] = ..., grammar_wait_ns: _Optional[int] = ..., encoding: bool = ...) -> None: ...
 
 class Tokens(_message.Message):
     __slots__ = ("ids", "logprobs")

@@ -9,7 +9,7 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.errors import InvalidRequest, Phrase
 from shardline_router.core.limits import Limits
 from shardline_router.core.prompt import Parts
-from shardline_router.core.request import Request, Sampling
+from shardline_router.core.request import FILTERS, Request, Sampling
 
 # The protocol has 32-bit floats, in which zero means "off". Beyond these bounds a larger or smaller value changes no
 # choice, so they stand in for all that would round to zero or overflow a logit.
@@ -55,6 +55,11 @@ def check_parameters(request: Request, settings: RouterSettings, limits: Limits)
         _require(0 < request.truncate <= most, "truncate", rule)
     if request.grammar is not None and settings.disable_grammar_support:
         raise InvalidRequest("grammar is not supported", "grammar")
+    _require(request.no_repeat_ngram_size >= 0, "no_repeat_ngram_size", "must not be negative")
+    if request.grammar is not None:  # Each could leave the answer outside its grammar.
+        _require(not request.no_repeat_ngram_size, "no_repeat_ngram_size", "cannot be used with a grammar")
+        _require(request.forced_bos_token_id is None, "forced_bos_token_id", "cannot be used with a grammar")
+        _require(request.forced_eos_token_id is None, "forced_eos_token_id", "cannot be used with a grammar")
 
 
 def _check_sampling(sampling: Sampling) -> None:
@@ -62,8 +67,9 @@ def _check_sampling(sampling: Sampling) -> None:
     _require(0 < sampling.repetition_penalty < math.inf, "repetition_penalty", "must be strictly positive")
     _require(-2 <= sampling.frequency_penalty <= 2, "frequency_penalty", "must be >= -2.0 and <= 2.0")
     _require(-2 <= sampling.presence_penalty <= 2, "presence_penalty", "must be >= -2.0 and <= 2.0")
-    _require(0 < sampling.top_p <= 1, "top_p", "must be > 0.0 and < 1.0")
-    _require(0 < sampling.typical_p <= 1, "typical_p", "must be > 0.0 and < 1.0")
+    _require(sampling.top_p is None or 0 < sampling.top_p <= 1, "top_p", "must be > 0.0 and < 1.0")
+    _require(sampling.min_p is None or 0 <= sampling.min_p <= 1, "min_p", "must be >= 0.0 and <= 1.0")
+    _require(sampling.typical_p is None or 0 < sampling.typical_p <= 1, "typical_p", "must be > 0.0 and < 1.0")
     _require(sampling.top_k is None or sampling.top_k > 0, "top_k", "must be strictly positive")
 
 
@@ -76,6 +82,8 @@ def check_token_ids(request: Request, vocab_size: int) -> None:
         ("allowed_token_ids", request.allowed_token_ids),
         ("eos_token_ids", request.eos_token_ids),
         ("extra_eos_token_ids", request.extra_eos_token_ids),
+        ("forced_bos_token_id", [request.forced_bos_token_id or 0]),
+        ("forced_eos_token_id", [request.forced_eos_token_id or 0]),
         *(("stop", run) for run in request.stop_token_ids),
     ]
     for param, token_ids in lists:
@@ -87,7 +95,7 @@ def check_token_ids(request: Request, vocab_size: int) -> None:
 
 def to_sampling(sampling: Sampling, settings: RouterSettings, vocab_size: int) -> pb.Sampling:
     message = pb.Sampling(
-        repetition_penalty=_unless_one(sampling.repetition_penalty),
+        repetition_penalty=0 if sampling.repetition_penalty == 1 else _representable(sampling.repetition_penalty),
         frequency_penalty=sampling.frequency_penalty,
         presence_penalty=sampling.presence_penalty,
         relative_frequency=sampling.relative_frequency,
@@ -97,9 +105,9 @@ def to_sampling(sampling: Sampling, settings: RouterSettings, vocab_size: int) -
     )
     if sampling.temperature:
         message.temperature = _representable(sampling.temperature)
-        message.top_k = sampling.top_k if sampling.top_k and sampling.top_k < vocab_size else 0
-        message.top_p = _unless_one(sampling.top_p)
-        message.typical_p = _unless_one(sampling.typical_p)
+        for name in FILTERS:
+            if (value := getattr(sampling, name)) and value < vocab_size:  # A larger count removes nothing.
+                setattr(message, name, max(value, _TINY))
         # JavaScript reads integers exactly only up to 53 bits, and a client must be able to send the seed back.
         message.seed = secrets.randbits(53) if sampling.seed is None else sampling.seed % 2**64
     if sampling.watermark:
@@ -119,5 +127,15 @@ def _representable(value: float) -> float:
     return min(max(value, _TINY), _HUGE)
 
 
-def _unless_one(value: float) -> float:
-    return 0.0 if value == 1 else _representable(value)
+def to_constraint(request: Request, prompt_length: int, max_new_tokens: int) -> pb.Constraint:
+    """All but the grammar. `prompt_length` counts the decoder's tokens alone."""
+    constraint = pb.Constraint(
+        allowed_token_ids=sorted(set(request.allowed_token_ids)),
+        no_repeat_ngram_size=min(request.no_repeat_ngram_size, prompt_length + max_new_tokens + 1),
+        grammar_prefix=request.grammar_prefix if request.grammar else "",
+    )
+    if request.forced_bos_token_id is not None and prompt_length == 1:
+        constraint.forced_tokens[0] = request.forced_bos_token_id
+    if request.forced_eos_token_id is not None and max_new_tokens:
+        constraint.forced_tokens[max_new_tokens - 1] = request.forced_eos_token_id
+    return constraint

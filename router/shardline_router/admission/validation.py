@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_router.admission.parameters import check_parameters, check_token_ids, to_sampling
+from shardline_router.admission.parameters import check_parameters, check_token_ids, to_constraint, to_sampling
 from shardline_router.core.errors import InvalidRequest, Phrase, PromptTooLong
 from shardline_router.core.limits import Limits
 from shardline_router.core.prompt import Parts
@@ -119,10 +119,10 @@ class Validator:
         admit.scoring.raw = request.raw_logprobs
 
         admit.limits.CopyFrom(self._limits(request, max_new_tokens))
-        admit.constraint.allowed_token_ids.extend(sorted(set(request.allowed_token_ids)))
+        admit.constraint.CopyFrom(to_constraint(request, admit.prompt_length, max_new_tokens))
         if request.grammar is not None:
             admit.constraint.grammar = to_llguidance(request.grammar, self.settings.max_grammar_bytes)
-        if admit.constraint.ByteSize() and not admit.limits.eos_token_ids:
+        if (request.grammar is not None or request.allowed_token_ids) and not admit.limits.eos_token_ids:
             raise InvalidRequest("grammar is not supported: the model has no EOS token to end one with", "grammar")
 
         clamped = request.max_new_tokens is not None and request.max_new_tokens > max_new_tokens

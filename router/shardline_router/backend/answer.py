@@ -51,7 +51,7 @@ class AnswerWriter:
             first = self.sequence.token_ids[0]
             self._prefill.append(PromptToken(first, context.tokenizer.token_text(first), None))
         self._contents: list[str] = []
-        self._speculated = 0
+        self._speculated = self._grammar_wait_ns = 0
         self._started = self._first_token = self._last_token = 0.0
 
     @property
@@ -71,6 +71,7 @@ class AnswerWriter:
         if finish == pb.FINISH_REASON_ERROR:
             self.context.fail(GenerationFailed(generation.error))
             return True
+        self._grammar_wait_ns += generation.grammar_wait_ns
         if not self._contents:
             self._add_prefill(generation)
         tokens, reason = self._tokens(generation, _REASONS.get(finish))
@@ -169,6 +170,7 @@ class AnswerWriter:
             inference=now - self._started,
             first_token=self._first_token - arrived,
             per_token=(now - self._started) / max(generated, 1),
+            grammar=self._grammar_wait_ns / 1e9,
         )
         self.context.metrics.observe_answer(generated, timings)
         return Finish(

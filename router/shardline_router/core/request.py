@@ -20,6 +20,8 @@ class Regex:
 class JsonSchema:
     schema: Mapping[str, Any] | bool | str
     """The schema, or JSON text that holds it."""
+    any_order: bool = False
+    """Keys may come in any order, at every depth, and not only in the schema's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +32,16 @@ class Choices:
 @dataclass(frozen=True, slots=True)
 class Lark:
     text: str
+    unenforced: Sequence[str] = ()
+    """Keywords that were taken out of the schemas that it embeds."""
 
 
 Grammar = Regex | JsonSchema | Choices | Lark
 ANY_JSON_OBJECT = JsonSchema({"type": "object"})
+
+
+FILTERS = ("top_k", "top_p", "min_p", "typical_p")
+"""The fields of `Sampling` that remove tokens. One that is None is off, and stays unset on the way to the kernels."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,10 +49,11 @@ class Sampling:
     """How tokens are chosen. The defaults are greedy with everything off; validation checks the ranges."""
 
     temperature: float = 0.0
-    """0 is greedy, and then the seed and the three filters have no effect."""
+    """0 is greedy, and then the seed and the filters have no effect."""
     top_k: int | None = None
-    top_p: float = 1.0
-    typical_p: float = 1.0
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
     seed: int | None = None
     """Taken modulo 2**64; random if absent. Further choices of the request derive theirs from it."""
 
@@ -80,7 +89,15 @@ class Request:
 
     sampling: Sampling = field(default_factory=Sampling)
     grammar: Grammar | None = None
+    grammar_prefix: str = ""
+    """Text at the end of the prompt that begins the answer. The grammar goes on from there, if it allows that text."""
     allowed_token_ids: Sequence[int] = ()
+    no_repeat_ngram_size: int = 0
+    """No run of this many tokens, of the prompt or the answer, is written again. 0 is off."""
+    forced_bos_token_id: int | None = None
+    """The second token of the sequence, as in transformers: so the first of an encoder-decoder model's answer."""
+    forced_eos_token_id: int | None = None
+    """The last token of an answer that reaches `max_new_tokens`."""
     n: int = 1
     best_of: int | None = None
     """Generate this many candidates, at least `n`, and keep the `n` with the best mean logprob."""
@@ -190,6 +207,8 @@ class Timings:
     inference: float
     first_token: float
     per_token: float
+    grammar: float = 0.0
+    """The part of `inference` for which the answer sat out steps, waiting for its grammar."""
 
 
 @dataclass(frozen=True, slots=True)

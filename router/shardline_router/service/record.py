@@ -4,7 +4,7 @@ import logging
 import time
 
 from shardline_router.core.errors import InvalidRequest, RequestError
-from shardline_router.core.request import Caller, Request, Sampling, Timings
+from shardline_router.core.request import FILTERS, Caller, Request, Sampling, Timings
 from shardline_router.service.stream import Stream
 from shardline_router.telemetry.metrics import RequestMetrics, failure_label
 from shardline_router.telemetry.tracing import Tracer
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 Fields = dict[str, str | int | float]
 _PLAIN_SAMPLING = Sampling()
-_LOGGED_SAMPLING = ("temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty")
+_LOGGED_SAMPLING = ("temperature", *FILTERS, "repetition_penalty", "frequency_penalty")
 
 
 class CallRecord:
