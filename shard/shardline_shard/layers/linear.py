@@ -33,12 +33,14 @@ class Part:
     """Stored as `[inputs, outputs]`."""
     exact: bool = False
     """Small and sensitive, so not quantized on load."""
+    expert: int | None = None
+    """Which matrix to read, if `module` is a stack of experts. `shape` is that of one."""
 
     @property
     def rows(self) -> slice | Tensor:
         if len(self.outputs) == 1:
-            return slice(self.outputs[0].start, self.outputs[0].stop)
-        return torch.cat([torch.arange(span.start, span.stop) for span in self.outputs])
+            return slice(self.outputs[0].start, self.outputs[0].stop, self.outputs[0].step)
+        return torch.cat([torch.arange(span.start, span.stop, span.step) for span in self.outputs])
 
     @property
     def columns(self) -> slice:

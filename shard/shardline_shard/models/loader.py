@@ -15,9 +15,11 @@ from shardline_shard.layers.cache import KeysAndValues
 from shardline_shard.layers.linear import Linear, Mlp, Part
 from shardline_shard.layers.vocabulary import Vocabulary
 from shardline_shard.ops.interface import Activation, Heads, Norm, Ops, Rotation, Scores, Weight
+from shardline_shard.ops.reference import dequantize
 from shardline_shard.parallel import Group, split_heads, split_range
 from shardline_shard.weights.checkpoint import Checkpoint
-from shardline_shard.weights.formats import WeightFormat, concatenate
+from shardline_shard.weights.formats import WeightFormat, concatenate, runs
+from shardline_shard.weights.stacks import Expert, Tensors
 
 ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu"]] = {
     "silu": "silu",
@@ -40,8 +42,13 @@ def dense_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def joined(weights: Sequence[Weight]) -> Weight:
+    """Always a copy: a back end may keep what it is given, and a view would keep its file mapped."""
+    return weights[0].map(dense_copy) if len(weights) == 1 else concatenate(weights)
+
+
 def shifted(span: range, offset: int) -> range:
-    return range(span.start + offset, span.stop + offset)
+    return range(span.start + offset, span.stop + offset, span.step)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,23 +110,30 @@ class Loader:
         return Norm(weight, eps, centered, bias)
 
     def pack(self, parts: Sequence[Part]) -> Any:
-        """Return one matrix whose outputs are those of `parts`, end to end."""
-        weight = concatenate([self.read(part) for part in parts])
-        if len(parts) == 1:
-            # A back end may keep what it is given, and a view would keep its file mapped.
-            copies = {name: getattr(weight, name) for name in ("values", "bias", "scales", "zeros")}
-            weight = replace(weight, **{name: dense_copy(view) for name, view in copies.items() if view is not None})
-        return self.ops.pack(weight)
+        """Return the matrix whose outputs are those of `parts`, end to end: a list, if they differ in format."""
+        packed = [self.ops.pack(joined(run)) for run in runs([self.read(part) for part in parts])]
+        return packed[0] if len(packed) == 1 else packed
+
+    def weight(self, parts: Sequence[Part]) -> Weight:
+        """The same as one `Weight`, which a back end may keep."""
+        return joined([self.read(part) for part in parts])
 
     def read(self, part: Part) -> Weight:
-        name, expected = f"{part.module}.weight", part.shape[::-1] if part.transposed else part.shape
-        if name in self.checkpoint and (found := self.checkpoint.shape(name)) != expected:
-            raise LaunchError(f"`{name}` has shape {list(found)}, but the model's config implies {list(expected)}.")
+        """The result may view the checkpoint's files."""
+        tensors: Tensors = self.checkpoint
+        module, transposed = part.module, part.transposed
+        if part.expert is not None:
+            tensors, transposed = Expert(self.checkpoint, part.expert, transposed), False
         reader = WeightFormat() if part.exact and self.settings.quantize else self.format
-        weight = reader.read(self.checkpoint, part.module, part.rows, part.columns, part.transposed)
+        if (found := reader.shape(tensors, module, transposed)) != part.shape:
+            found, expected = (found[::-1], part.shape[::-1]) if part.transposed else (found, part.shape)
+            raise LaunchError(
+                f"`{module}.weight` has shape {list(found)}, but the model's config implies {list(expected)}."
+            )
+        weight = reader.read(tensors, module, part.rows, part.columns, transposed)
         # Of the ranks that share a matrix's inputs only the first has the bias, so that their sum has it once.
-        if f"{part.module}.bias" in self.checkpoint and part.inputs.start == 0:
-            return replace(weight, bias=self.checkpoint.view(f"{part.module}.bias")[part.rows])
+        if f"{module}.bias" in tensors and part.inputs.start == 0:
+            return replace(weight, bias=tensors.view(f"{module}.bias")[part.rows])
         return weight
 
     def linear(self, parts: Sequence[Part], activation: Activation | None = None) -> Linear:
@@ -168,7 +182,8 @@ class Loader:
         names = [f"{module}.weight" for module in (embedding, head)]
         if tied and all(name in self.checkpoint for name in names):
             # As in transformers, a stored head that differs from the embedding wins over the config.
-            tied = torch.equal(*(self.checkpoint.view(name)[:1024].float() for name in names))
+            starts = (self.format.read(self.checkpoint, module, slice(1024)) for module in (embedding, head))
+            tied = torch.equal(*map(dequantize, starts))
         elif tied and names[1] in self.checkpoint:
             embedding = head
         table = self.vocabulary(embedding, size, width)

@@ -6,7 +6,7 @@ result depends on no other row, except through the cache. An op returns new tens
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
@@ -16,26 +16,54 @@ Packed: TypeAlias = Any
 """A back end's own form of a `Weight`. Only the back end that made it looks inside."""
 Cache: TypeAlias = Any
 """A back end's own form of one layer's keys and values."""
+FP4 = torch.float4_e2m1fn_x2
 
 
 @dataclass(frozen=True, slots=True)
 class Weight:
     """A matrix `[outputs, inputs]` on the host, as a checkpoint gives it. Every weight format maps to this one.
 
-    When quantized, element `[o, i]` stands for `(values[o, i] - zeros[o, g]) * scales[o, g]`, where the inputs
-    fall into as many equal groups `g` as `scales` has columns.
+    When quantized, an element stands for `(value - zero) * (scale * super_scale) - min * super_min`. Each of those
+    tables is `[outputs, groups]`, and cuts the inputs into as many equal groups as it has columns. One that is None
+    changes nothing.
     """
 
     values: Tensor
-    """float32, float16 or bfloat16; or, with scales: int8, float8_e4m3fn, or uint8 that holds two unsigned
-    4-bit values, the even input's in the low half."""
+    """float32, float16 or bfloat16; or, with scales: int8, float8_e4m3fn, or two 4-bit values in a byte, the even
+    input's in the low half. Those are unsigned integers in uint8, and floats in `FP4`."""
     bias: Tensor | None = None
     scales: Tensor | None = None
-    """float32 `[outputs, groups]`."""
+    """float32, or the narrower type in which a block format keeps them."""
     zeros: Tensor | None = None
-    """float32 `[outputs, groups]`; None is 0."""
+    """float32"""
     order: Tensor | None = None
     """int32 `[inputs]`: column `i` multiplies `x[:, order[i]]`, as in GPTQ's activation order."""
+    bits: int = 8
+    """How many bits int8 values need, and a back end keeps. With `mins` they are not negative."""
+    mins: Tensor | None = None
+    """In the type and shape of `scales`."""
+    super_scales: Tensor | None = None
+    """float16 or float32. The groups are whole groups of `scales`."""
+    super_mins: Tensor | None = None
+    """In the type and shape of `super_scales`."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        outputs, stored = self.values.shape
+        return outputs, 2 * stored if self.values.dtype in (torch.uint8, FP4) else stored
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that have a row for each output, by the name of their field."""
+        held = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "order"}
+        return {name: tensor for name, tensor in held.items() if isinstance(tensor, Tensor)}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Weight":
+        """Apply `change` to each of `tensors`. It sees `FP4` as bytes, on which torch can do more."""
+        changed: dict[str, Any] = {
+            name: change(tensor.view(torch.uint8)).view(FP4) if tensor.dtype == FP4 else change(tensor)
+            for name, tensor in self.tensors().items()
+        }
+        return replace(self, **changed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,7 +183,10 @@ class Ops(Protocol):
         """Take a weight into the back end's layout. No reference to `weight` is kept if it was copied."""
 
     def linear(self, x: Tensor, weight: Packed, activation: Activation | None = None) -> Tensor:
-        """`x @ weight.T + bias`. With an activation, the same bits as `activate` on that."""
+        """`x @ weight.T + bias`. With an activation, the same bits as `activate` on that.
+
+        `weight` may be a list of matrices, whose outputs lie end to end.
+        """
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline_shard.ops.interface import (
+    FP4,
     Activation,
     Heads,
     Layout,
@@ -22,6 +23,7 @@ from shardline_shard.ops.interface import (
 
 # Attention takes this many queries at a time, since the scores of a whole long prompt would not fit in memory.
 QUERY_SLICE = 64
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -42,14 +44,27 @@ class KeysAndValues:
 def dequantize(weight: Weight) -> Tensor:
     """Return the float32 matrix that quantized values stand for, in their own order of inputs."""
     values = weight.values
-    if values.dtype == torch.uint8:
-        values = torch.stack([values & 15, values >> 4], dim=-1).flatten(1)
+    if values.dtype in (torch.uint8, FP4):
+        pairs = values.view(torch.uint8)
+        values = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
+    if weight.values.dtype == FP4:
+        values = torch.tensor(E2M1, device=values.device)[values.int()]
     if weight.scales is None:
         return values.float()
     groups: Tensor = values.float().unflatten(1, (weight.scales.shape[1], -1))
     if weight.zeros is not None:
         groups = groups - weight.zeros[..., None]
-    return (groups * weight.scales[..., None]).flatten(1)
+    groups = groups * _scaled(weight.scales, weight.super_scales)[..., None]
+    if weight.mins is not None:
+        groups = groups - _scaled(weight.mins, weight.super_mins)[..., None]
+    return groups.flatten(1)
+
+
+def _scaled(table: Tensor, supers: Tensor | None) -> Tensor:
+    if supers is None:
+        return table.float()
+    scaled: Tensor = table.float().unflatten(1, (supers.shape[1], -1)) * supers[..., None]
+    return scaled.flatten(1)
 
 
 def mix(bits: Tensor) -> Tensor:
@@ -105,17 +120,16 @@ class ReferenceOps:
         def place(tensor: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
             return None if tensor is None else tensor.to(self.device, dtype)
 
-        return Weight(
-            values=weight.values.to(self.device, self.dtype if weight.scales is None else None).contiguous(),
-            bias=place(weight.bias, self.dtype),
-            scales=place(weight.scales),
-            zeros=place(weight.zeros),
-            order=place(weight.order),
-        )
+        values = weight.values.to(self.device, self.dtype if weight.scales is None else None).contiguous()
+        placed = replace(weight, values=values, bias=place(weight.bias, self.dtype), order=place(weight.order))
+        return placed.map(lambda tensor: tensor.to(self.device))
 
-    def linear(self, x: Tensor, weight: Weight, activation: Activation | None = None) -> Tensor:
-        matrix = weight.values if weight.scales is None else dequantize(weight).to(self.dtype)
-        out = functional.linear(x if weight.order is None else x[:, weight.order], matrix, weight.bias)
+    def linear(self, x: Tensor, weight: Weight | list[Weight], activation: Activation | None = None) -> Tensor:
+        if isinstance(weight, list):
+            out = torch.cat([self.linear(x, each) for each in weight], dim=1)
+        else:
+            matrix = weight.values if weight.scales is None else dequantize(weight).to(self.dtype)
+            out = functional.linear(x if weight.order is None else x[:, weight.order], matrix, weight.bias)
         return out if activation is None else self.activate(out, activation)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
@@ -137,12 +151,7 @@ class ReferenceOps:
 
     def embed(self, ids: Tensor, weight: Weight, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
         inside = ids.clamp(0, len(weight.values) - 1)
-        rows = replace(
-            weight,
-            values=weight.values[inside],
-            scales=None if weight.scales is None else weight.scales[inside],
-            zeros=None if weight.zeros is None else weight.zeros[inside],
-        )
+        rows = weight.map(lambda tensor: tensor[inside])
         out = (dequantize(rows) * scale * (inside == ids)[:, None]).to(self.activation_dtype)
         return out if add is None else out + add
 

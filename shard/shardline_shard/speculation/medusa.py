@@ -20,7 +20,7 @@ from shardline_shard.parallel import Group
 from shardline_shard.sampling.logprobs import PROMPT_SLICE_ROWS
 from shardline_shard.speculation.draft import guess
 from shardline_shard.speculation.interface import AcceptanceRate
-from shardline_shard.weights.checkpoint import reading
+from shardline_shard.weights.files import reading
 
 
 @dataclass(frozen=True, slots=True)

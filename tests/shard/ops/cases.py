@@ -2,14 +2,16 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from shardline_shard.ops.interface import Heads, Layout, LoraBank, Norm, Ops, Rotation, SamplingRows, Scores, Weight
+from shardline_shard.ops.samples import random_blocks
 
+BLOCKS = ["q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "q8_0", "mxfp4", "nvfp4"]
 QUANTIZED = [
     "int8",
     "int8-grouped",
@@ -19,6 +21,7 @@ QUANTIZED = [
     "int4-small-groups",
     "fp8",
     "fp8-grouped",
+    *BLOCKS,
 ]
 
 
@@ -31,6 +34,8 @@ def weight(kind: str, outputs: int, inputs: int) -> Weight:
     bias = torch.randn(outputs).bfloat16().float()
     if kind == "plain":
         return Weight(torch.randn(outputs, inputs) / inputs**0.5, bias)
+    if kind in BLOCKS:
+        return replace(random_blocks(kind, outputs, inputs), bias=bias)
     groups = 1 if kind in ("int8", "int8-zeros", "fp8") else inputs // (4 if "small" in kind else 32)
     if kind.startswith("int8"):
         values, size, middle = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8), 74, 0

@@ -29,9 +29,10 @@ def strict_interpreter():
     new_empty = torch.Tensor.new_empty
 
     def recorded_run(kernel, *arguments, grid, warmup, **options):
-        extents[:] = [extent(argument) for argument in arguments if torch.is_tensor(argument) and argument.numel()]
+        flat = [item for each in arguments for item in (each if isinstance(each, tuple) else [each])]
+        extents[:] = [extent(argument) for argument in flat if torch.is_tensor(argument) and argument.numel()]
         prepared.clear()
-        described = [(a.shape, a.stride()) if torch.is_tensor(a) else a for a in arguments]
+        described = [(a.shape, a.stride()) if torch.is_tensor(a) else a for a in flat]
         launches.append((kernel.__name__, grid, described, options))
         with np.errstate(all="ignore"):  # as on a GPU
             return run(kernel, *arguments, grid=grid, warmup=warmup, **options)

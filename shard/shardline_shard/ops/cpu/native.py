@@ -31,6 +31,13 @@ class Type(StrEnum):
     INT8 = auto()
     INT4 = auto()
     BF12 = auto()
+    Q4_0 = auto()
+    Q5_0 = auto()
+    Q4_K = auto()
+    Q5_K = auto()
+    Q6_K = auto()
+    MXFP4 = auto()
+    NVFP4 = auto()
 
 
 TYPES = {

@@ -77,7 +77,10 @@ class CpuOps:
     def pack(self, weight: Weight) -> Matrix:
         return self._packer.pack(weight)
 
-    def linear(self, x: Tensor, weight: Matrix, activation: Activation | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix | list[Matrix], activation: Activation | None = None) -> Tensor:
+        if isinstance(weight, list):
+            out = self._side_by_side(x, weight)
+            return out if activation is None else self.activate(out, activation)
         count, width = x.shape[0], weight.outputs
         _expect(x, count, weight.inputs)
         if activation is not None and activation.gated:
@@ -86,6 +89,14 @@ class CpuOps:
                 return self.activate(self.linear(x, weight), activation)
         out = self._result(count, width)
         self._call("Linear", rows=count, out=out, x=x, matrix=weight.record, activation=self._activation(activation))
+        return out
+
+    def _side_by_side(self, x: Tensor, matrices: list[Matrix]) -> Tensor:
+        widths = [matrix.outputs for matrix in matrices]
+        out = self._result(len(x), sum(widths))
+        for matrix, columns in zip(matrices, out.split(widths, dim=1), strict=True):
+            _expect(x, len(x), matrix.inputs)
+            self._call("Linear", rows=len(x), out=columns, x=x, matrix=matrix.record, activation=None)
         return out
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:

@@ -47,8 +47,11 @@ class TritonOps:
             torch.cuda.synchronize(self.device)  # a kernel that starts early reads weights without waiting
         return matrix
 
-    def linear(self, x: Tensor, weight: Matrix, activation: Activation | None = None) -> Tensor:
-        out = multiply(x, weight, self.hardware)
+    def linear(self, x: Tensor, weight: Matrix | list[Matrix], activation: Activation | None = None) -> Tensor:
+        if isinstance(weight, list):
+            out = torch.cat([multiply(x, matrix, self.hardware) for matrix in weight], dim=1)
+        else:
+            out = multiply(x, weight, self.hardware)
         return out if activation is None else self.activate(out, activation)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:

@@ -25,6 +25,7 @@ from shardline_shard.ops.interface import (
     Weight,
 )
 from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.ops.samples import random_blocks
 
 # Results are of the order of 1. These allow for a few roundings; a wrong index or mask is far outside them.
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -119,6 +120,14 @@ def check_matrix(
     return [embedded, *(ops.linear(inputs.activations(count, width), matrix) for count in rows)]
 
 
+def check_blocks(inputs: Inputs, rows: Sequence[int], shape: tuple[int, int], kinds: Sequence[str]) -> list[Tensor]:
+    """The same for matrices in block formats, side by side."""
+    ops, (outputs, width) = inputs.ops, shape
+    matrices = [ops.pack(random_blocks(kind, outputs, width, inputs.generator)) for kind in kinds]
+    embedded = [ops.embed(inputs.indices([outputs - 1, -1, 0]), matrix, math.sqrt(width)) for matrix in matrices]
+    return [*embedded, *(ops.linear(inputs.activations(count, width), matrices) for count in rows)]
+
+
 def check_lora(inputs: Inputs, slots: Sequence[int], ranks: Sequence[int], shape: tuple[int, int]) -> list[Tensor]:
     ops, (outputs, width), most = inputs.ops, shape, max(ranks)
     down = inputs.floats(len(ranks), most, width, scale=width**-0.5).to(ops.dtype)
@@ -202,6 +211,7 @@ START_UP_CHECKS: dict[str, Check] = {
     "int8 weights": partial(check_matrix, rows=[1, 3, 140], shape=(96, 256), dtype=torch.int8),
     "int4 weights": partial(check_matrix, rows=[1, 40], shape=(96, 256), dtype=torch.uint8, groups=2, extras=True),
     "fp8 weights": partial(check_matrix, rows=[3], shape=(96, 256), dtype=torch.float8_e4m3fn),
+    "weights in blocks": partial(check_blocks, rows=[1, 3], shape=(32, 256), kinds=["nvfp4", "q5_k"]),
     "adapters": partial(check_lora, slots=[1] * 14 + [0, 2, 1, 2], ranks=[0, 64, 5], shape=(160, 256)),
     "sampling": partial(check_sampling, vocabulary=9001, masked=False),
     "sampling under a mask": partial(check_sampling, vocabulary=9001, masked=True),

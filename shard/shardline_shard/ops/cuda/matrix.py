@@ -3,7 +3,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 import triton
@@ -12,52 +12,104 @@ from torch import Tensor
 
 from shardline_shard.ops.cuda.fp8 import readable, widen
 from shardline_shard.ops.cuda.tiles import Hardware, ceil_div, row_stride
-from shardline_shard.ops.interface import Weight
+from shardline_shard.ops.interface import FP4, Weight
 
 WIDENED_OUTPUTS = 32
 COLUMNS = 1024
+
+
+class Stored(NamedTuple):
+    """A matrix as one argument of a kernel. Tables are `[groups, outputs]`, so that a tile's entries are adjacent."""
+
+    data: Tensor
+    high: Tensor | None
+    """uint8: the bits above the fourth, lowest input first."""
+    scales: Tensor | None
+    """uint8 stands for e4m3. Beside 4-bit floats, int8 stands for e8m0."""
+    zeros: Tensor | None
+    mins: Tensor | None
+    super_scales: Tensor | None
+    super_mins: Tensor | None
+    outputs: int
+    width: int
+    """Of `data`. Triton uses wide loads only if it sees this to be a multiple of 16."""
+    group_size: int
+    super_size: int
+    NIBBLES: tl.constexpr
+    """Whether a byte of `data` is two values. Otherwise uint8 stands for e4m3."""
+    E2M1: tl.constexpr
+    HIGH_BITS: tl.constexpr
+    OFFSET: tl.constexpr
+    """What was added to signed integers."""
+    BLOCK: tl.constexpr
+    """The `group_size` of a block format, in which it is 16 or 32. Otherwise 0."""
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
     """A `Weight` on the device."""
 
-    values: Tensor
-    nibbles: bool
-    """Whether a byte of `values` is two 4-bit integers. Otherwise uint8 stands for e4m3."""
+    stored: Stored
+    shape: tuple[int, int]
     bias: Tensor | None
-    scales: Tensor | None
-    """`[groups, outputs]`, as is `zeros`, so that a tile's scales are adjacent."""
-    zeros: Tensor | None
     order: Tensor | None
 
     @classmethod
     def pack(cls, weight: Weight, device: torch.device, dtype: torch.dtype, hardware: Hardware) -> Self:
-        def by_group(tensor: Tensor | None) -> Tensor | None:
-            return None if tensor is None else tensor.to(device).T.contiguous()
+        (outputs, inputs), floats = weight.shape, weight.values.dtype == FP4
 
-        values = weight.values.to(device, dtype if weight.scales is None else None).contiguous()
-        return cls(
-            values=readable(values, hardware),
-            nibbles=values.dtype == torch.uint8,
-            bias=None if weight.bias is None else weight.bias.to(device, dtype).contiguous(),
-            scales=by_group(weight.scales),
-            zeros=by_group(weight.zeros),
-            order=None if weight.order is None else weight.order.to(device),
-        )
+        def by_group(table: Tensor | None) -> Tensor | None:
+            if table is None:
+                return None
+            table = table.view(torch.int8) if table.dtype in (torch.uint8, torch.float8_e8m0fnu) else table
+            return readable(table.to(device).T.contiguous(), hardware)
+
+        def size(table: Tensor | None) -> int:
+            return inputs // (1 if table is None else table.shape[1])
+
+        values = weight.values.view(torch.uint8) if floats else weight.values
+        values, high = values.to(device, dtype if weight.scales is None else None).contiguous(), None
+        offset = 2 ** (weight.bits - 1) if weight.bits < 8 and weight.mins is None else 0
+        if weight.bits < 8:
+            codes = (values + offset).view(torch.uint8)
+            values = join_fields(codes & 15, 4)
+            high = join_fields(codes >> 4, weight.bits - 4) if weight.bits > 4 else None
+        in_blocks = weight.scales is not None and weight.scales.dtype != torch.float32
+        stored = Stored(
+            readable(values, hardware),
+            high,
+            *map(by_group, (weight.scales, weight.zeros, weight.mins, weight.super_scales, weight.super_mins)),
+            outputs=outputs,
+            width=values.shape[1],
+            group_size=size(weight.scales),
+            super_size=size(weight.super_scales),
+            NIBBLES=tl.constexpr(values.dtype == torch.uint8),
+            E2M1=tl.constexpr(floats),
+            HIGH_BITS=tl.constexpr(0 if high is None else weight.bits - 4),
+            OFFSET=tl.constexpr(offset),
+            BLOCK=tl.constexpr(size(weight.scales) if in_blocks else 0),
+        )  # type: ignore[misc]
+        bias = None if weight.bias is None else weight.bias.to(device, dtype).contiguous()
+        return cls(stored, weight.shape, bias, None if weight.order is None else weight.order.to(device))
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.values.shape[0], self.values.shape[1] * (2 if self.nibbles else 1)
-
-    @property
-    def group_size(self) -> int:
-        return self.shape[1] // (1 if self.scales is None else len(self.scales))
+    def quantized(self) -> bool:
+        return self.stored.scales is not None
 
     def step(self, most: int) -> tuple[int, bool]:
-        """Return how many inputs to read at a time, and whether they share a scale. If not, each loads its own."""
-        step = most if self.group_size == self.shape[1] else math.gcd(most, self.group_size)
+        """Return how many inputs to read at a time, and whether they share a scale."""
+        if self.stored.BLOCK.value:
+            return most, False
+        group_size = self.stored.group_size
+        step = most if group_size == self.shape[1] else math.gcd(most, group_size)
         return max(step, 32), step >= 32
+
+
+def join_fields(fields: Tensor, bits: int) -> Tensor:
+    """Put as many columns of uint8 in each byte as fit, the first lowest."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)
+    joined: Tensor = (fields.unflatten(1, (-1, len(shifts))) << shifts).sum(dim=2, dtype=torch.uint8)
+    return joined
 
 
 @triton.jit
@@ -67,85 +119,124 @@ def small_to_float(x):
 
 
 @triton.jit
-def count_inputs(stored, NIBBLES: tl.constexpr):
-    """Kernels are given the stored width, since Triton uses wide loads only if it sees that to be a multiple of 16."""
-    return stored * (2 if NIBBLES else 1)
+def e2m1_to_float(code):
+    """Convert the low four bits. Moved into a float16's fields, the value is 2**14 times too small."""
+    bits = ((code & 8) << 12 | (code & 7) << 9).to(tl.uint16)
+    return bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
 
 
 @triton.jit
-def load_weights(
-    values, scales, zeros, rows, start, outputs, inputs, group_size,
-    NIBBLES: tl.constexpr, ONE_GROUP: tl.constexpr, INPUTS: tl.constexpr,
-):  # fmt: skip
-    """Return float32 `[rows, INPUTS]` from column `start` on, finite past the last column.
+def count_inputs(matrix):
+    return matrix.width * (2 if matrix.NIBBLES else 1)
 
-    `rows` is `[n, 1]` and inside the matrix. `ONE_GROUP` promises that these columns share their scale.
+
+@triton.jit
+def load_values(matrix, rows, start, INPUTS: tl.constexpr):
+    """Return float32 `[rows, INPUTS]` from column `start` on, unscaled, and finite past the last column.
+
+    `rows` is `[n, 1]` and inside the matrix.
     """
-    columns = start + tl.arange(0, INPUTS)[None, :]
-    if NIBBLES:
+    first = matrix.data + rows.to(tl.int64) * matrix.width
+    if matrix.NIBBLES:
         places = start // 2 + tl.arange(0, INPUTS // 2)[None, :]
-        packed = tl.load(values + rows.to(tl.int64) * (inputs // 2) + places, places < inputs // 2, 0)
-        both, high = small_to_float(packed), small_to_float(packed.to(tl.int32) >> 4)
-        weights = tl.interleave(both - 16.0 * high, high)
+        packed = tl.load(first + places, places < matrix.width, 0)
+        if matrix.E2M1:
+            values = tl.interleave(e2m1_to_float(packed.to(tl.int32)), e2m1_to_float(packed.to(tl.int32) >> 4))
+        else:
+            both, odd = small_to_float(packed), small_to_float(packed.to(tl.int32) >> 4)
+            values = tl.interleave(both - 16.0 * odd, odd)
+        if matrix.high is not None:
+            values += 16.0 * load_high_bits(matrix, rows, start, INPUTS)
+        if matrix.OFFSET != 0:
+            values -= matrix.OFFSET
     else:
-        stored = tl.load(values + rows.to(tl.int64) * inputs + columns, columns < inputs, 0.0)
-        weights = small_to_float(stored) if stored.dtype == tl.int8 else widen(stored, tl.float32)
-    if scales is not None:
-        groups = (start if ONE_GROUP else tl.minimum(columns, inputs - 1)) // group_size
-        if zeros is not None:
-            weights -= tl.load(zeros + groups * outputs + rows)
-        weights *= tl.load(scales + groups * outputs + rows)
+        columns = start + tl.arange(0, INPUTS)[None, :]
+        stored = tl.load(first + columns, columns < matrix.width, 0.0)
+        values = small_to_float(stored) if stored.dtype == tl.int8 else widen(stored, tl.float32)
+    return values
+
+
+@triton.jit
+def load_high_bits(matrix, rows, start, INPUTS: tl.constexpr):
+    EACH: tl.constexpr = 8 // matrix.HIGH_BITS
+    MASK: tl.constexpr = 1 if matrix.HIGH_BITS == 1 else 3
+    width = count_inputs(matrix) // EACH
+    places = start // EACH + tl.arange(0, INPUTS // EACH)[None, :]
+    packed = tl.load(matrix.high + rows.to(tl.int64) * width + places, places < width, 0).to(tl.int32)
+    fields = (packed[:, :, None] >> tl.arange(0, EACH)[None, None, :] * matrix.HIGH_BITS) & MASK
+    return tl.reshape(small_to_float(fields), rows.shape[0], INPUTS)
+
+
+@triton.jit
+def load_table(matrix, table, supers, rows, columns):
+    """Return the float32 scales, zeros or mins of `columns`, which are inside the matrix."""
+    stored = tl.load(table + columns // matrix.group_size * matrix.outputs + rows)
+    if stored.dtype != tl.int8:
+        entries = widen(stored, tl.float32)
+    elif matrix.E2M1:
+        entries = ((stored.to(tl.int32) & 255) << 23).to(tl.float32, bitcast=True)
+    else:
+        entries = small_to_float(stored)
+    if supers is not None:
+        entries *= tl.load(supers + columns // matrix.super_size * matrix.outputs + rows).to(tl.float32)
+    return entries
+
+
+@triton.jit
+def load_weights(matrix, rows, start, ONE_GROUP: tl.constexpr, INPUTS: tl.constexpr):
+    """Return the weights that `load_values` stands for. `ONE_GROUP` promises that these columns share their scale."""
+    weights, last = load_values(matrix, rows, start, INPUTS), count_inputs(matrix) - 1
+    if matrix.BLOCK != 0:
+        firsts = tl.minimum(start + matrix.BLOCK * tl.arange(0, INPUTS // matrix.BLOCK)[None, :], last)
+        blocks = tl.reshape(weights, rows.shape[0], INPUTS // matrix.BLOCK, matrix.BLOCK)
+        blocks *= load_table(matrix, matrix.scales, matrix.super_scales, rows, firsts)[:, :, None]
+        if matrix.mins is not None:
+            blocks -= load_table(matrix, matrix.mins, matrix.super_mins, rows, firsts)[:, :, None]
+        weights = tl.reshape(blocks, rows.shape[0], INPUTS)
+    elif matrix.scales is not None:
+        columns = start if ONE_GROUP else tl.minimum(start + tl.arange(0, INPUTS)[None, :], last)
+        if matrix.zeros is not None:
+            weights -= load_table(matrix, matrix.zeros, None, rows, columns)
+        weights *= load_table(matrix, matrix.scales, None, rows, columns)
     return weights
 
 
 @triton.jit
-def widen_kernel(
-    out, values, scales, zeros, outputs, stored, group_size,
-    NIBBLES: tl.constexpr, ONE_GROUP: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-):  # fmt: skip
-    inputs = count_inputs(stored, NIBBLES)
+def widen_kernel(out, matrix, ONE_GROUP: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr):
+    outputs, inputs = matrix.outputs, count_inputs(matrix)
     rows, start = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None], tl.program_id(0) * INPUTS
     columns = start + tl.arange(0, INPUTS)[None, :]
-    held = tl.minimum(rows, outputs - 1)
-    weights = load_weights(values, scales, zeros, held, start, outputs, inputs, group_size, NIBBLES, ONE_GROUP, INPUTS)
+    weights = load_weights(matrix, tl.minimum(rows, outputs - 1), start, ONE_GROUP, INPUTS)
     tl.store(out + rows.to(tl.int64) * inputs + columns, weights, (rows < outputs) & (columns < inputs))
 
 
 def widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    if matrix.scales is None:
-        return matrix.values
+    if not matrix.quantized:
+        return matrix.stored.data
     (outputs, inputs), (step, one_group) = matrix.shape, matrix.step(128)
-    out = matrix.values.new_empty(outputs, inputs, dtype=dtype)
+    out = matrix.stored.data.new_empty(outputs, inputs, dtype=dtype)
     widen_kernel[ceil_div(inputs, step), ceil_div(outputs, WIDENED_OUTPUTS)](
-        out, matrix.values, matrix.scales, matrix.zeros, *matrix.values.shape, matrix.group_size,
-        NIBBLES=matrix.nibbles, ONE_GROUP=one_group, OUTPUTS=WIDENED_OUTPUTS, INPUTS=step,
-    )  # fmt: skip
+        out, matrix.stored, ONE_GROUP=one_group, OUTPUTS=WIDENED_OUTPUTS, INPUTS=step
+    )
     return out
 
 
 @triton.jit(do_not_specialize=["ids"])
-def embed_kernel(
-    out, ids, values, scales, zeros, add, add_stride, outputs, inputs, group_size, scale,
-    NIBBLES: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS
+def embed_kernel(out, ids, matrix, add, add_stride, scale, COLUMNS: tl.constexpr):
+    row, start, inputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS, count_inputs(matrix)
     columns = start + tl.arange(0, COLUMNS)[None, :]
     token = tl.load(ids + row + tl.full((1, 1), 0, tl.int32))
-    held = (token >= 0) & (token < outputs)
-    x = load_weights(
-        values, scales, zeros, tl.where(held, token, 0), start, outputs, inputs, group_size, NIBBLES, False, COLUMNS
-    )
-    x = tl.where(held, x * scale, 0.0)
+    held = (token >= 0) & (token < matrix.outputs)
+    x = tl.where(held, load_weights(matrix, tl.where(held, token, 0), start, False, COLUMNS) * scale, 0.0)
     if add is not None:
         x += tl.load(add + row * add_stride + columns, columns < inputs, 0.0).to(tl.float32)
     tl.store(out + row * inputs + columns, x, columns < inputs)
 
 
 def embed(ids: Tensor, matrix: Matrix, scale: float, add: Tensor | None, dtype: torch.dtype) -> Tensor:
-    outputs, inputs = matrix.shape
+    inputs = matrix.shape[1]
     out = ids.new_empty(len(ids), inputs, dtype=dtype)
     embed_kernel[len(ids), ceil_div(inputs, COLUMNS)](
-        out, ids.contiguous(), matrix.values, matrix.scales, matrix.zeros, add, 0 if add is None else row_stride(add),
-        outputs, inputs, matrix.group_size, float(scale), NIBBLES=matrix.nibbles, COLUMNS=COLUMNS,
-    )  # fmt: skip
+        out, ids.contiguous(), matrix.stored, add, 0 if add is None else row_stride(add), float(scale), COLUMNS=COLUMNS
+    )
     return out

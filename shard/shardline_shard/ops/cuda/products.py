@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline_shard.ops.cuda.launch import early, take_turn
-from shardline_shard.ops.cuda.matrix import Matrix, count_inputs, load_weights, widened
+from shardline_shard.ops.cuda.matrix import Matrix, count_inputs, load_table, load_values, load_weights, widened
 from shardline_shard.ops.cuda.tiles import (
     PLAIN_VECTOR_TILE,
     QUANTIZED_VECTOR_TILE,
@@ -33,26 +33,28 @@ LOAD_BYTES = 16
 
 @triton.jit
 def vector_kernel(
-    out, x, values, scales, zeros, bias, outputs, stored, group_size,
-    NIBBLES: tl.constexpr, SPAN: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
+    out, x, matrix, bias, SPAN: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, EARLY: tl.constexpr
+):
     """A span is the weights that a thread loads at once. They share a scale, which is applied to their sum."""
     SPANS: tl.constexpr = INPUTS // SPAN
-    inputs = count_inputs(stored, NIBBLES)
+    outputs, inputs = matrix.outputs, count_inputs(matrix)
     columns = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     weight_rows = tl.minimum(columns, outputs - 1)[:, None]
     total = tl.full((OUTPUTS, SPANS), 0.0, tl.float32)
     for start in range(0, inputs, INPUTS):
-        weights = load_weights(values, None, None, weight_rows, start, outputs, inputs, inputs, NIBBLES, True, INPUTS)
+        weights = load_values(matrix, weight_rows, start, INPUTS)
         take_turn(EARLY)
         places = start + tl.arange(0, INPUTS)[None, :]
         given = tl.load(x + places, places < inputs, 0.0).to(tl.float32)
         sums = tl.sum(tl.reshape(weights * given, OUTPUTS, SPANS, SPAN), 2)
-        if scales is not None:
-            groups = tl.minimum(start + SPAN * tl.arange(0, SPANS)[None, :], inputs - 1) // group_size
-            if zeros is not None:
-                sums -= tl.load(zeros + groups * outputs + weight_rows) * tl.sum(tl.reshape(given, 1, SPANS, SPAN), 2)
-            sums *= tl.load(scales + groups * outputs + weight_rows)
+        if matrix.scales is not None:
+            firsts = tl.minimum(start + SPAN * tl.arange(0, SPANS)[None, :], inputs - 1)
+            given_sums = tl.sum(tl.reshape(given, 1, SPANS, SPAN), 2)
+            if matrix.zeros is not None:
+                sums -= load_table(matrix, matrix.zeros, None, weight_rows, firsts) * given_sums
+            sums *= load_table(matrix, matrix.scales, matrix.super_scales, weight_rows, firsts)
+            if matrix.mins is not None:
+                sums -= load_table(matrix, matrix.mins, matrix.super_mins, weight_rows, firsts) * given_sums
         total += sums
     result = tl.sum(total, 1)
     if bias is not None:
@@ -62,14 +64,14 @@ def vector_kernel(
 
 @triton.jit(do_not_specialize=["count"])
 def product_kernel(
-    out, parts, x, values, scales, zeros, bias, x_stride, count, outputs, stored, group_size,
-    NIBBLES: tl.constexpr, ONE_GROUP: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    out, parts, x, matrix, bias, x_stride, count,
+    ONE_GROUP: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     """The grid is row tiles by output tiles by splits of the inputs. Several splits leave their sums in `parts`.
 
     The product is transposed, since only the left factor can reach the tensor cores of sm_90 from registers.
     """
-    inputs = count_inputs(stored, NIBBLES)
+    outputs, inputs = matrix.outputs, count_inputs(matrix)
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]).to(tl.int64)
     columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     weight_rows = tl.minimum(columns, outputs - 1)
@@ -79,9 +81,7 @@ def product_kernel(
     for step in range(split * steps // splits, (split + 1) * steps // splits):
         places = step * INPUTS + tl.arange(0, INPUTS)[:, None]
         right = tl.load(x + rows * x_stride + places, (rows < count) & (places < inputs), 0.0)
-        left = load_weights(
-            values, scales, zeros, weight_rows, step * INPUTS, outputs, inputs, group_size, NIBBLES, ONE_GROUP, INPUTS
-        )
+        left = load_weights(matrix, weight_rows, step * INPUTS, ONE_GROUP, INPUTS)
         total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + columns, columns < tl.where(split == 0, outputs, 0), 0.0).to(tl.float32)
@@ -107,20 +107,25 @@ def multiply(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
         x = x.index_select(1, matrix.order)
     if not len(x):
         return x.new_empty(0, matrix.shape[0])
-    span = LOAD_BYTES * (2 if matrix.nibbles else 1) // matrix.values.itemsize
-    if len(x) == 1 and (matrix.group_size == matrix.shape[1] or matrix.group_size % span == 0):
+    stored = matrix.stored
+    span = stored.BLOCK.value if 0 < stored.BLOCK.value < per_load(matrix) else per_load(matrix)
+    if len(x) == 1 and (stored.group_size == matrix.shape[1] or stored.group_size % span == 0):
         return multiply_vector(x.contiguous(), matrix, span, hardware)
-    if matrix.scales is not None and (tile := product_tile(len(x), x.dtype)):
+    if matrix.quantized and (tile := product_tile(len(x), x.dtype)):
         return multiply_tiles(x, matrix, tile, hardware)
     return functional.linear(x, widened(matrix, x.dtype), matrix.bias)
 
 
+def per_load(matrix: Matrix) -> int:
+    return LOAD_BYTES * (2 if matrix.stored.NIBBLES.value else 1) // matrix.stored.data.itemsize
+
+
 def multiply_vector(x: Tensor, matrix: Matrix, span: int, hardware: Hardware) -> Tensor:
-    outputs, tile = matrix.shape[0], PLAIN_VECTOR_TILE if matrix.scales is None else QUANTIZED_VECTOR_TILE
+    outputs, tile = matrix.shape[0], QUANTIZED_VECTOR_TILE if matrix.quantized else PLAIN_VECTOR_TILE
     out = x.new_empty(1, outputs)
     vector_kernel[(ceil_div(outputs, tile.outputs),)](
-        out, x, matrix.values, matrix.scales, matrix.zeros, matrix.bias, *matrix.values.shape, matrix.group_size,
-        NIBBLES=matrix.nibbles, SPAN=span, OUTPUTS=tile.outputs, INPUTS=tile.bytes // LOAD_BYTES * span,
+        out, x, matrix.stored, matrix.bias,
+        SPAN=span, OUTPUTS=tile.outputs, INPUTS=tile.bytes // LOAD_BYTES * per_load(matrix),
         num_warps=tile.warps, num_stages=1, **early(hardware),
     )  # fmt: skip
     return out
@@ -134,8 +139,7 @@ def multiply_tiles(x: Tensor, matrix: Matrix, tile: ProductTile, hardware: Hardw
     splits = hardware.splits(math.prod(grid), min(MOST_SPLITS, 256 // rows, inputs // step))
     parts = x.new_empty(splits * out.numel() if splits > 1 else 0, dtype=torch.float32)
     product_kernel[*grid, splits](
-        out, parts, x, matrix.values, matrix.scales, matrix.zeros, matrix.bias,
-        row_stride(x), rows, *matrix.values.shape, matrix.group_size, NIBBLES=matrix.nibbles, ONE_GROUP=one_group,
+        out, parts, x, matrix.stored, matrix.bias, row_stride(x), rows, ONE_GROUP=one_group,
         ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=step, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if splits > 1:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from shardline_common.process.errors import LaunchError
 from shardline_shard.weights.formats.groups import Grouped, consecutive_groups, join_nibbles
-from shardline_shard.weights.formats.plain import Rows, Tensors, WeightFormat
+from shardline_shard.weights.formats.plain import Rows, WeightFormat
+from shardline_shard.weights.stacks import Tensors
 
 SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 """Where a word keeps each of its eight outputs: the even ones fill its low half, and the odd ones its high half."""
@@ -29,9 +30,13 @@ class Awq(WeightFormat):
         self._group_size = int(config.get("group_size", config.get("q_group_size", 128)))
         self.granule = max(1, self._group_size)
 
-    def _read_quantized(self, tensors: Tensors, module: str, rows: Rows) -> Grouped | None:
+    def _shape(self, tensors: Tensors, module: str) -> tuple[int, ...] | None:
         if f"{module}.qweight" not in tensors:
             return None
+        inputs, words = tensors.shape(f"{module}.qweight")
+        return 8 * words, inputs
+
+    def _read_quantized(self, tensors: Tensors, module: str, rows: Rows) -> Grouped:
         if f"{module.rpartition('.')[0]}.act.scales" in tensors:
             raise LaunchError(
                 f"AWQ checkpoints that scale an activation, as the one beside {module}, are not supported"

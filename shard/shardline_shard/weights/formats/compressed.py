@@ -1,24 +1,36 @@
-"""Checkpoints that keep `[outputs, inputs]` values beside a grid of scales: compressed-tensors, and plain fp8.
+"""compressed-tensors checkpoints, which keep `[outputs, inputs]` values beside a grid of scales.
 
 One checkpoint may mix schemes, so each module's is worked out from its own tensors.
 """
 
 import logging
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardline_common.process.errors import LaunchError
+from shardline_shard.weights.formats.blocks import fp4_blocks
+from shardline_shard.weights.formats.grids import by_output, find_cell, read_bytes
 from shardline_shard.weights.formats.groups import Grouped, consecutive_groups, to_bytes, to_signed, unpack
-from shardline_shard.weights.formats.plain import FLOAT_TYPES, Rows, Tensors, WeightFormat
+from shardline_shard.weights.formats.plain import Quantized, Rows, WeightFormat
+from shardline_shard.weights.stacks import Tensors
 
 logger = logging.getLogger(__name__)
 
-LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
-TYPES = (("int", 4), ("int", 8), ("float", 8))
+LAYOUTS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mixed-precision",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+)
+TYPES = (("int", 4), ("int", 8), ("float", 4), ("float", 8))
 
 
 class CompressedTensors(WeightFormat):
@@ -34,50 +46,41 @@ class CompressedTensors(WeightFormat):
         self._cells |= {tuple(each["block_structure"]) for each in weights if each.get("block_structure")}
         self.granule = math.lcm(*(width for _, width in self._cells))
 
-    def _read_quantized(self, tensors: Tensors, module: str, rows: Rows) -> Grouped | None:
+    def _shape(self, tensors: Tensors, module: str) -> tuple[int, ...] | None:
+        if f"{module}.weight_scale" not in tensors:
+            return None
+        if f"{module}.weight_packed" not in tensors:
+            return tensors.shape(f"{module}.weight")
+        if tensors.dtype(f"{module}.weight_packed") == torch.uint8:
+            outputs, pairs = tensors.shape(f"{module}.weight_packed")
+            return outputs, 2 * pairs
+        return tuple(tensors.view(f"{module}.weight_shape").tolist())
+
+    def _read_quantized(self, tensors: Tensors, module: str, rows: Rows) -> Quantized:
         def optional(name: str) -> Tensor | None:
             return tensors.view(f"{module}.{name}") if f"{module}.{name}" in tensors else None
 
-        if (scales := optional("weight_scale")) is None:
-            return None
-        zeros = optional("weight_zero_point")
-        if (words := optional("weight_packed")) is not None:
-            outputs, inputs = tensors.view(f"{module}.weight_shape").tolist()
+        scales, zeros = tensors.view(f"{module}.weight_scale"), optional("weight_zero_point")
+        words = optional("weight_packed")
+        if words is not None and words.dtype == torch.uint8:
+            divisor = optional("weight_global_scale")
+            return fp4_blocks(module, words, scales, rows, None if divisor is None else 1 / divisor.float())
+        outputs, inputs = self.shape(tensors, module)
+        if words is not None:
             values, zeros = _unpack(words, zeros, rows, inputs, scales)
         else:
-            matrix = tensors.view(f"{module}.weight")
-            (outputs, inputs), values = matrix.shape, _bytes(module, matrix, rows)
+            values = read_bytes(module, tensors.view(f"{module}.weight"), rows)
             if values.is_floating_point():
                 zeros = None
-        height, width = _cell(module, (outputs, inputs), scales, self._cells)
+        height, width = find_cell(module, (outputs, inputs), scales, self._cells)
         order = optional("weight_g_idx")
         return Grouped(
             values=values,
-            scales=_by_output(scales, height, outputs, rows),
-            zeros=None if zeros is None else _by_output(zeros, height, outputs, rows),
+            scales=by_output(scales, height, outputs, rows),
+            zeros=None if zeros is None else by_output(zeros, height, outputs, rows),
             # An order that was never set is all -1.
             group_of=consecutive_groups(inputs, width) if order is None or order.min() < 0 else order.long(),
         )
-
-
-class FineGrainedFp8(WeightFormat):
-    """`quant_method: fp8`: a scale for each block in `weight_scale_inv`, or one for the matrix in `weight_scale`."""
-
-    name = "fp8"
-
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self._cells = {tuple(size)} if (size := config.get("weight_block_size")) else set()
-        self.granule = math.lcm(*(width for _, width in self._cells))
-
-    def _read_quantized(self, tensors: Tensors, module: str, rows: Rows) -> Grouped | None:
-        for name in (f"{module}.weight_scale_inv", f"{module}.weight_scale"):
-            if name in tensors:
-                matrix, scales = tensors.view(f"{module}.weight"), tensors.view(name)
-                outputs, inputs = matrix.shape
-                height, width = _cell(module, (outputs, inputs), scales, self._cells)
-                scales = _by_output(scales, height, outputs, rows)
-                return Grouped(_bytes(module, matrix, rows), scales, None, consecutive_groups(inputs, width))
-        return None
 
 
 def _check(config: Mapping[str, Any], schemes: list[Mapping[str, Any]]) -> None:
@@ -90,17 +93,16 @@ def _check(config: Mapping[str, Any], schemes: list[Mapping[str, Any]]) -> None:
         if weights := scheme.get("weights"):
             layout = scheme.get("format") or config.get("format")
             kind = (weights.get("type", "int"), weights.get("num_bits", 8))
+            if kind == ("float", 4) and weights.get("group_size") not in (16, 32):
+                raise LaunchError(
+                    f"compressed-tensors weights in the layout {layout} need groups of 16 or 32 inputs, "
+                    f"and the config gives {weights.get('group_size')}"
+                )
             if layout not in LAYOUTS or kind not in TYPES:
                 raise LaunchError(
                     f"compressed-tensors weights of {kind[0]}{kind[1]} in the layout {layout} are not supported; "
-                    f"int4, int8 and float8 are, in {', '.join(LAYOUTS)}"
+                    f"int4, int8, float4 and float8 are, in {', '.join(LAYOUTS)}"
                 )
-
-
-def _bytes(module: str, matrix: Tensor, rows: Rows) -> Tensor:
-    if matrix.dtype not in (torch.int8, torch.float8_e4m3fn):
-        raise LaunchError(f"{module}.weight has scales but is {matrix.dtype}; int8 and float8_e4m3fn are supported")
-    return matrix.view(torch.int8)[rows].view(matrix.dtype)
 
 
 def _unpack(
@@ -113,20 +115,3 @@ def _unpack(
     if bits == 8:
         return to_signed(to_bytes(words[rows])), zeros
     return to_bytes(words[rows]), torch.full(scales.shape, 8.0) if zeros is None else zeros.float() + 8
-
-
-def _cell(module: str, shape: tuple[int, int], scales: Tensor, cells: Collection[tuple[int, ...]]) -> tuple[int, int]:
-    """Return how many outputs and inputs share one scale."""
-    outputs, inputs = shape
-    grid = tuple(scales.shape) if scales.ndim == 2 else (scales.numel(), 1)
-    if scales.dtype in FLOAT_TYPES:
-        # One that divides the matrix goes first, in case another would fit with a short last cell.
-        for height, width in sorted([*cells, (1, inputs), shape], key=lambda cell: inputs % cell[1]):
-            if grid == (math.ceil(outputs / height), math.ceil(inputs / width)):
-                return height, width
-    raise LaunchError(f"{module} is {shape}, and no scheme in the config explains its {scales.dtype} scales of {grid}")
-
-
-def _by_output(grid: Tensor, height: int, outputs: int, rows: Rows) -> Tensor:
-    """Give each of `rows` its own line of a grid whose lines cover `height` outputs."""
-    return grid.float().reshape(math.ceil(outputs / height), -1)[torch.arange(outputs)[rows] // height]

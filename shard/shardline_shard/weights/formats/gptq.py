@@ -9,7 +9,8 @@ from typing import Any
 
 from shardline_common.process.errors import LaunchError
 from shardline_shard.weights.formats.groups import Grouped, consecutive_groups, to_bytes, to_signed, unpack
-from shardline_shard.weights.formats.plain import Rows, Tensors, WeightFormat
+from shardline_shard.weights.formats.plain import Rows, WeightFormat
+from shardline_shard.weights.stacks import Tensors
 
 ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
@@ -31,13 +32,15 @@ class Gptq(WeightFormat):
         self._group_size = int(config.get("group_size", -1))
         self.granule = max(1, self._group_size)
 
-    def _read_quantized(self, tensors: Tensors, module: str, rows: Rows) -> Grouped | None:
+    def _shape(self, tensors: Tensors, module: str) -> tuple[int, ...] | None:
         if f"{module}.qweight" not in tensors:
             return None
+        words, outputs = tensors.shape(f"{module}.qweight")
+        return outputs, words * 32 // _bits(tensors, module)
+
+    def _read_quantized(self, tensors: Tensors, module: str, rows: Rows) -> Grouped:
         words, zero_words, scales = (tensors.view(f"{module}.{name}") for name in ("qweight", "qzeros", "scales"))
-        # From the shapes, since a config's `dynamic` section may give each module its own width.
-        bits = 32 * zero_words.shape[1] // words.shape[1]
-        _check_bits(bits)
+        bits = _bits(tensors, module)
         if self._zeros_are_one_less:
             # On whole words, which also undoes the borrow from a zero point of 0.
             zero_words = zero_words + ONE_IN_EACH_FIELD[bits]
@@ -50,6 +53,13 @@ class Gptq(WeightFormat):
         else:
             group_of = consecutive_groups(len(words) * 32 // bits, self._group_size)
         return Grouped(values, scales.T[rows], zeros if zeros.any() else None, group_of)
+
+
+def _bits(tensors: Tensors, module: str) -> int:
+    """From the shapes, since a config's `dynamic` section may give each module its own width."""
+    bits = 32 * tensors.shape(f"{module}.qzeros")[1] // tensors.shape(f"{module}.qweight")[1]
+    _check_bits(bits)
+    return bits
 
 
 def _check_bits(bits: object) -> None:

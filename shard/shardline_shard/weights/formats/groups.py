@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,43 +97,62 @@ class Grouped:
         return join_nibbles(spread) if nibbles else spread.view(self.values.dtype)
 
 
+def runs(weights: Sequence[Weight]) -> list[list[Weight]]:
+    """Cut a list wherever neighbours cannot be concatenated."""
+    found = [[weights[0]]]
+    for weight in weights[1:]:
+        if _same_layout(found[-1][0], weight):
+            found[-1].append(weight)
+        else:
+            found.append([weight])
+    return found
+
+
 def concatenate(weights: Sequence[Weight]) -> Weight:
     """Stack the outputs of matrices that take the same input."""
-    first = weights[0]
     if len(weights) == 1:
-        return first
-    if not all(_same_layout(first, other) for other in weights[1:]):
+        return weights[0]
+    if len(runs(weights)) > 1:
         raise LaunchError(
-            "the checkpoint quantizes projections that share an input (query, key and value, or gate and up) to "
+            "the checkpoint quantizes projections that must be one matrix (an expert's gate and up) to "
             "different types or in different orders, which is not supported"
         )
-    groups = math.lcm(*(1 if weight.scales is None else weight.scales.shape[1] for weight in weights))
+    held = [weight.tensors() for weight in weights]
+    joined: dict[str, Any] = {"values": torch.cat([weight.values for weight in weights])}
+    for name in set().union(*held) - {"values"}:
+        # Zeros have the groups of their scales.
+        widths = (tensors["scales"].shape[1] for tensors in held) if name in ("scales", "zeros") else ()
+        tables = [tensors.get(name) for tensors in held]
+        joined[name] = _stack(weights, tables, math.lcm(*widths), 1.0 if name == "super_scales" else 0.0)
+    return replace(weights[0], **joined)
 
-    def stack(parts: Sequence[Tensor | None], width: int) -> Tensor | None:
-        """Give all parts the same number of columns. One that is absent counts as 0."""
-        if all(part is None for part in parts):
-            return None
-        filled = (
-            torch.zeros(len(weight.values), 1) if part is None else part
-            for weight, part in zip(weights, parts, strict=True)
-        )
-        return torch.cat([part.float().repeat_interleave(width // part.shape[1], dim=1) for part in filled])
 
-    bias = stack([None if weight.bias is None else weight.bias[:, None] for weight in weights], 1)
-    return Weight(
-        values=torch.cat([weight.values for weight in weights]),
-        bias=None if bias is None else bias[:, 0],
-        scales=stack([weight.scales for weight in weights], groups),
-        zeros=stack([weight.zeros for weight in weights], groups),
-        order=first.order,
-    )
+def _stack(weights: Sequence[Weight], tables: Sequence[Tensor | None], groups: int, absent: float) -> Tensor:
+    """Join tables, with `groups` columns at least. One that is None is full of `absent`."""
+    given = [table for table in tables if table is not None]
+    flat = given[0].ndim == 1
+    groups = math.lcm(groups, *(table[0].numel() for table in given if len(table)))
+    dtype = given[0].dtype if all(table.dtype == given[0].dtype for table in given) else torch.float32
+    parts = []
+    for weight, table in zip(weights, tables, strict=True):
+        if table is None:
+            table = torch.full((len(weight.values), groups), absent)
+        table = (table[:, None] if table.ndim == 1 else table).to(dtype)
+        parts.append(table if table.shape[1] == groups else table.repeat_interleave(groups // table.shape[1], dim=1))
+    return torch.cat(parts)[:, 0] if flat else torch.cat(parts)
 
 
 def _same_layout(first: Weight, second: Weight) -> bool:
-    if first.scales is None and second.scales is None:
-        return True
-    if first.values.dtype != second.values.dtype:
+    if _layout(first) != _layout(second):
         return False
     if first.order is None or second.order is None:
         return first.order is second.order
     return torch.equal(first.order, second.order)
+
+
+def _layout(weight: Weight) -> tuple[object, ...]:
+    if weight.scales is None:
+        return ()
+    if weight.scales.dtype == torch.float32:  # of any group size, since scales can be repeated
+        return (weight.values.dtype,)
+    return weight.values.dtype, weight.bits, weight.scales.dtype, weight.scales.shape[1], weight.mins is None

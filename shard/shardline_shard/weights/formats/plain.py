@@ -7,7 +7,8 @@ from torch import Tensor
 
 from shardline_common.process.errors import LaunchError
 from shardline_shard.ops.interface import Weight
-from shardline_shard.weights.formats.groups import Grouped
+from shardline_shard.ops.reference import dequantize
+from shardline_shard.weights.stacks import Expert, Stacks, Tensors, count_experts
 
 ALL = slice(None)
 FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -17,11 +18,9 @@ ELEMENTS_AT_ONCE = 1 << 20
 Rows = slice | Tensor
 
 
-class Tensors(Protocol):
-    def __contains__(self, name: str, /) -> bool: ...
-
-    def view(self, name: str, /) -> Tensor:
-        """Return a tensor whose bytes are read only when they are used."""
+class Quantized(Protocol):
+    def to_weight(self, columns: slice) -> Weight:
+        """Take some inputs."""
 
 
 class WeightFormat:
@@ -31,6 +30,16 @@ class WeightFormat:
     granule = 1
     """Slices of columns that start on multiples of this take no extra memory. Any slice is correct."""
 
+    def shape(self, tensors: Tensors, module: str, transposed: bool = False) -> tuple[int, ...]:
+        """Return the outputs and inputs of a module's matrix."""
+        if (shape := self._shape(tensors, module)) is not None:
+            return shape
+        packed = any(f"{module}.{name}" in tensors for name in ("qweight", "weight_packed", "blocks"))
+        if packed or tensors.dtype(f"{module}.weight") not in FLOAT_TYPES:
+            raise LaunchError(f"{module} is quantized, but config.json has no quantization_config that says how")
+        shape = tensors.shape(f"{module}.weight")
+        return shape[::-1] if transposed else shape
+
     def read(
         self, tensors: Tensors, module: str, rows: Rows = ALL, columns: slice = ALL, transposed: bool = False
     ) -> Weight:
@@ -38,20 +47,40 @@ class WeightFormat:
 
         `transposed` says that the module keeps unquantized weights as `[inputs, outputs]`.
         """
-        if (grouped := self._read_quantized(tensors, module, rows)) is not None:
-            return grouped.to_weight(columns)
-        packed = any(f"{module}.{name}" in tensors for name in ("qweight", "weight_packed"))
-        if packed or (matrix := tensors.view(f"{module}.weight")).dtype not in FLOAT_TYPES:
-            raise LaunchError(f"{module} is quantized, but config.json has no quantization_config that says how")
+        if self._shape(tensors, module) is not None:
+            return self._read_quantized(tensors, module, rows).to_weight(columns)
+        if len(shape := self.shape(tensors, module)) != 2:
+            raise LaunchError(f"`{module}.weight` has shape {list(shape)}, but a matrix is needed.")
+        matrix = tensors.view(f"{module}.weight")
         return self.convert((matrix.T if transposed else matrix)[rows], columns)
+
+    def floats(self, tensors: Stacks, module: str, transposed: bool = False) -> Tensor:
+        """Return the float32 `[outputs, inputs]` that a module stands for, or all that a stack of experts holds.
+
+        With `transposed`, a stack is `[experts, inputs, outputs]`, in the checkpoint and in the result.
+        """
+        if not (count := count_experts(tensors, module)):
+            return self._floats(tensors, module)
+        stack = torch.stack([self._floats(Expert(tensors, index, transposed), module) for index in range(count)])
+        return stack.mT if transposed else stack
+
+    def _floats(self, tensors: Tensors, module: str) -> Tensor:
+        weight = self.read(tensors, module)
+        if weight.order is None:
+            return dequantize(weight)
+        return torch.zeros(self.shape(tensors, module)).index_add_(1, weight.order, dequantize(weight))
 
     def convert(self, matrix: Tensor, columns: slice = ALL) -> Weight:
         """Return some inputs of an unquantized matrix."""
         return Weight(matrix[:, columns])
 
-    def _read_quantized(self, tensors: Tensors, module: str, rows: Rows) -> Grouped | None:
-        """Return these rows with all their inputs, or None if the checkpoint left the module unquantized."""
+    def _shape(self, tensors: Tensors, module: str) -> tuple[int, ...] | None:
+        """Return the outputs and inputs of a quantized module, or None if the checkpoint left it unquantized."""
         return None
+
+    def _read_quantized(self, tensors: Tensors, module: str, rows: Rows) -> Quantized:
+        """Return these rows with all their inputs."""
+        raise NotImplementedError
 
 
 class Int8OnLoad(WeightFormat):

@@ -4,7 +4,7 @@
 #include "declarations.h"
 
 // clang-format off
-ENUMERATION(Type, F32, BF16, F16, E4M3, E5M2, INT8, INT4, BF12);
+ENUMERATION(Type, F32, BF16, F16, E4M3, E5M2, INT8, INT4, BF12, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, MXFP4, NVFP4);
 
 // Call `visit` with a value of the floating-point type that `type` names.
 template <class Visit>
@@ -27,11 +27,13 @@ struct Stray {
 RECORD(Matrix,
     Type type;
     Index outputs, inputs;
-    Index groups;  // of inputs that share a scale; 0 without scales
+    Index groups;  // of inputs that share a scale, or in the formats of blocks.h a super-scale; 0 without scales
     Index exact;   // whether to keep activations in float32 when the values are integers
     char* panels;
     const float* scales;  // [panels, groups, PANEL]
     const float* zeros;   // the same, or null
+    const void* super_scales;  // [panels, groups, PANEL]
+    const void* super_mins;
     const float* bias;
     const int32_t* order;
     const int32_t* stray_starts;  // [panels + 1]
@@ -48,6 +50,7 @@ KERNEL(Survey,
 KERNEL(Pack,
     Matrix matrix;
     Rows<const char> values;
+    Rows<const char> scales, mins;  // that go into the panels; see blocks.h
 );
 
 ENUMERATION(Function, NONE, SILU, GELU, GELU_TANH, RELU);

@@ -1,5 +1,6 @@
 // Packing weights into panels, and reading them back.
 #include "bf12.h"
+#include "blocks.h"
 
 namespace {
 
@@ -121,6 +122,7 @@ void unpack_as(const Matrix& matrix, Index panel, int half, float* out, Index st
 }  // namespace
 
 void unpack(const Matrix& matrix, Index panel, int half, float* out, Index stride) {
+    if (is_in_blocks(matrix.type)) return unpack_blocks(matrix, panel, half, out, stride);
     switch (matrix.type) {
         case Type::BF16: return unpack_as<Bf16Pairs>(matrix, panel, half, out, stride);
         case Type::F16: return unpack_as<Plain<Half>>(matrix, panel, half, out, stride);
@@ -162,6 +164,7 @@ template <>
 void execute(Pool& pool, const Pack& call) {
     const Matrix& matrix = call.matrix;
     pool.run(ceil_div(matrix.outputs, PANEL), [&](Index panel) {
+        if (is_in_blocks(matrix.type)) return pack_blocks(call, panel);
         const PanelSource source{{call.values[panel * PANEL], call.values.stride},
                                  std::min<Index>(PANEL, matrix.outputs - panel * PANEL),
                                  matrix.inputs,

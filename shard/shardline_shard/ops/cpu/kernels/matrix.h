@@ -12,12 +12,15 @@ constexpr int PANEL = 2 * LANES, PADDING = 64, VECTOR = sizeof(Words);
 
 INLINE Index padded_inputs(const Matrix& matrix) { return round_up(matrix.inputs, PADDING); }
 
-INLINE Index bits_of(Type type) {
-    constexpr Index bits[] = {32, 16, 16, 8, 8, 8, 4, 12};
-    return bits[Index(type)];
+INLINE bool is_in_blocks(Type type) { return type >= Type::Q4_0; }
+
+// What 32 inputs of one output take in a panel.
+INLINE Index block_bytes(Type type) {
+    constexpr Index bytes[] = {128, 64, 64, 32, 32, 32, 16, 48, 18, 22, 18, 22, 26, 17, 18};
+    return bytes[Index(type)];
 }
 
-INLINE Index panel_bytes(const Matrix& matrix) { return padded_inputs(matrix) * PANEL * bits_of(matrix.type) / 8; }
+INLINE Index panel_bytes(const Matrix& matrix) { return padded_inputs(matrix) / 32 * PANEL * block_bytes(matrix.type); }
 INLINE char* panel_at(const Matrix& matrix, Index panel) { return matrix.panels + panel * panel_bytes(matrix); }
 
 // [inputs, PANEL] of T.

@@ -134,6 +134,71 @@ INLINE Ints multiply_add(Words weights, Words x, Ints sum) {
 #endif
 }
 
+// Dot products of four bytes in each lane: unsigned `weights` below 128, and signed `x`. Without an instruction for
+// that, a dot is two sums of 16 bits that wrap around, so each must be in range when `dot_total` adds them.
+#if defined(USE_DOT_PRODUCTS)
+INLINE Words add_byte_products(Words weights, Words x, Words dot) { return Words(multiply_add(weights, x, Ints(dot))); }
+INLINE Words negated_dot(Words dot) { return -dot; }
+INLINE Ints dot_total(Words dot) { return Ints(dot); }
+#else
+using Pairs = uint16_t __attribute__((vector_size(sizeof(Words))));
+
+INLINE Words add_byte_products(Words weights, Words x, Words dot) {
+#if defined(USE_AVX512) || defined(USE_AVX2)
+    Words products;
+    asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(dot), "=&v"(products) : "v"(weights), "v"(x));
+    return dot;
+#elif defined(USE_NEON)
+    const int8x16_t a = int8x16_t(weights), b = int8x16_t(x);
+    return Words(Pairs(dot) + Pairs(vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b))));
+#else
+    using Signed = int16_t __attribute__((vector_size(sizeof(Words))));
+    const Pairs even = Pairs(Signed(Pairs(x) << 8) >> 8), odd = Pairs(Signed(x) >> 8);
+    return Words(Pairs(dot) + (Pairs(weights) & 0xFF) * even + (Pairs(weights) >> 8) * odd);
+#endif
+}
+
+INLINE Words negated_dot(Words dot) { return Words(-Pairs(dot)); }
+
+INLINE Ints dot_total(Words dot) {
+#if defined(USE_AVX512)
+    return Ints(_mm512_madd_epi16(__m512i(dot), _mm512_set1_epi16(1)));
+#elif defined(USE_AVX2)
+    return Ints(_mm256_madd_epi16(__m256i(dot), _mm256_set1_epi16(1)));
+#elif defined(USE_NEON)
+    return vpaddlq_s16(int16x8_t(dot));
+#else
+    return (Ints(dot << 16) >> 16) + (Ints(dot) >> 16);
+#endif
+}
+#endif
+
+// Replace each byte, which is below 16, by that entry of the table.
+INLINE Words look_up(const uint8_t (&table)[16], Words bytes) {
+#if defined(USE_AVX512)
+    return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), __m512i(bytes)));
+#elif defined(USE_AVX2)
+    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), __m256i(bytes)));
+#elif defined(USE_NEON)
+    return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
+#else
+    uint8_t each[sizeof bytes];
+    write(each, bytes);
+    ROLLED for (uint8_t& byte : each) byte = table[byte];
+    return read<Words>(each);
+#endif
+}
+
+// For values that fit.
+INLINE Vector<int8_t> narrow_to_bytes(Ints x) {
+#if defined(USE_AVX2)  // GCC would move the lanes one by one
+    const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+    return bits_as<Vector<int8_t>>(_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+#else
+    return __builtin_convertvector(x, Vector<int8_t>);
+#endif
+}
+
 #if defined(USE_DOT_PRODUCTS)
 // Add to each lane the products of its two bfloat16 values.
 INLINE Floats multiply_add(Words a, Words b, Floats sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
@@ -287,6 +352,19 @@ INLINE Floats load(const Half* from) { return _mm512_cvtph_ps(read<__m256i>(from
 INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 #elif defined(USE_NEON)
 INLINE Floats load(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+#endif
+
+// Moved into a float16's fields, an E4m3 is 256 times too small, subnormals included.
+#if defined(USE_AVX512)
+INLINE Floats load(const E4m3* from) {
+    const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(from)), 7);
+    return _mm512_cvtph_ps(moved & _mm256_set1_epi16(int16_t(0xBFFF))) * 256.0f;
+}
+#elif defined(USE_AVX2)
+INLINE Floats load(const E4m3* from) {
+    const __m128i moved = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(from))), 7);
+    return _mm256_cvtph_ps(moved & _mm_set1_epi16(int16_t(0xBFFF))) * 256.0f;
+}
 #endif
 
 // Lanes from `count` on are `rest`, and their memory is not read.

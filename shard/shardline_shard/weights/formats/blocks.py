@@ -1,0 +1,72 @@
+"""Matrices in small blocks whose scales are themselves narrow: 4-bit floats, and GGUF's integers."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from shardline_common.process.errors import LaunchError
+from shardline_shard.ops.interface import FP4, Weight
+from shardline_shard.ops.reference import dequantize
+
+logger = logging.getLogger(__name__)
+
+E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+FP4_BLOCKS = {E8M0: 32, E4M3: 16}
+"""The inputs in a block, by the type of its scale: MXFP4 and NVFP4."""
+SUPER_BLOCK_STEP = 32
+"""Kernels take one super-block of any width, or super-blocks whose width is a multiple of this."""
+
+
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    whole: Weight
+
+    def to_weight(self, columns: slice) -> Weight:
+        """Take some inputs. They stay quantized if they are whole blocks."""
+        whole, inputs = self.whole, self.whole.shape[1]
+        start, stop, _ = columns.indices(inputs)
+        if (start, stop) == (0, inputs):
+            return whole
+        assert whole.scales is not None
+        block = inputs // whole.scales.shape[1]
+        several = whole.super_scales is not None and whole.super_scales.shape[1] > 1
+        if math.gcd(start, stop) % (SUPER_BLOCK_STEP if several else block):
+            _warn_of_cut_blocks()
+            return Weight(dequantize(whole)[:, columns])
+
+        def cut(table: Tensor | None) -> Tensor | None:
+            """A super-block that the slice cuts makes all of them narrower."""
+            if table is None or table.shape[1] == 1:
+                return table
+            width = inputs // table.shape[1]
+            if (narrower := math.gcd(width, start, stop)) == width:
+                return table[:, start // width : stop // width]
+            return table[:, torch.arange(start, stop, narrower) // width]
+
+        names = ("values", "scales", "mins", "super_scales", "super_mins")
+        return replace(whole, **{name: cut(getattr(whole, name)) for name in names})  # type: ignore[arg-type]
+
+
+@cache
+def _warn_of_cut_blocks() -> None:
+    logger.warning("This shard count cuts through blocks of quantized weights. Such matrices are widened to floats")
+
+
+def fp4_blocks(module: str, pairs: Tensor, scales: Tensor, rows: slice | Tensor, whole: Tensor | None = None) -> Blocks:
+    """Read MXFP4 or NVFP4. `pairs` has two values in each byte, and `whole` is a second scale for the matrix."""
+    scales = scales.view(E8M0) if scales.dtype == torch.uint8 else scales
+    outputs, inputs = len(pairs), 2 * pairs.shape[1]
+    if scales.dtype not in FP4_BLOCKS or scales.shape != (outputs, inputs / FP4_BLOCKS[scales.dtype]):
+        raise LaunchError(
+            f"{module} holds {outputs} x {inputs} 4-bit floats with {scales.dtype} scales of {list(scales.shape)}. "
+            "MXFP4 has an e8m0 scale for every 32 inputs, and NVFP4 an e4m3 scale for every 16"
+        )
+    if whole is not None:
+        if outputs % whole.numel():
+            raise LaunchError(f"{module} has {outputs} outputs, which its {whole.numel()} second scales do not divide")
+        whole = whole.float().flatten().repeat_interleave(outputs // whole.numel())[rows, None]
+    return Blocks(Weight(pairs.view(torch.uint8)[rows].view(FP4), scales=scales[rows], super_scales=whole))
