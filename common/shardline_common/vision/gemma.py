@@ -41,7 +41,8 @@ class Gemma4Processor(Resizer):
         super().__init__(config, settings)
         self.image_token_id = config["image_token_id"]
         self._start, self._end = config["boi_token_id"], config["eoi_token_id"]
-        self.attends_both_ways = config["text_config"].get("use_bidirectional_attention") == "vision"
+        usual = "vision" if config["model_type"] == "gemma4_unified" else None
+        self.attends_both_ways = config["text_config"].get("use_bidirectional_attention", usual) == "vision"
         self.cell = self.settings["patch_size"] * self.settings["pooling_kernel_size"]
         self._max_tokens: int = self.settings["max_soft_tokens"]
 

@@ -39,6 +39,10 @@ class Processor(ABC):
     def placeholders(self, size: Size) -> Sequence[str | int]:
         """Return the texts and token ids that the model reads in place of an image, or raise BadImage."""
 
+    def extent(self, size: Size) -> int:
+        """Return how many positions the placeholders take up, or 0 if that is one each."""
+        return 0
+
     @abstractmethod
     def tiles(self, image: Image) -> list[Image]:
         """Return the pictures that the tower encodes, each by itself, in the order of their placeholders."""

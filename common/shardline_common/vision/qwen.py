@@ -25,6 +25,9 @@ class QwenProcessor(Resizer):
     def placeholders(self, size: Size) -> list[int]:
         return [self._start, *[self.image_token_id] * math.prod(self.grid(size)), self._end]
 
+    def extent(self, size: Size) -> int:
+        return max(self.grid(size))
+
     def grid(self, size: Size) -> Size:
         width, height = size
         if max(size) > MAX_ASPECT * min(size):

@@ -258,14 +258,16 @@ class Scoring(_message.Message):
     def __init__(self, top_n_tokens: _Optional[int] = ..., raw: bool = ..., prefill_from: _Optional[int] = ..., prefill_top_n_tokens: _Optional[int] = ...) -> None: ...
 
 class Image(_message.Message):
-    __slots__ = ("data", "start", "length")
+    __slots__ = ("data", "start", "length", "extent")
     DATA_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
+    EXTENT_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     start: int
     length: int
-    def __init__(self, data: _Optional[bytes] = ..., start: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
+    extent: int
+    def __init__(self, data: _Optional[bytes] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., extent: _Optional[int] = ...) -> None: ...
 
 class Grant(_message.Message):
     __slots__ = ("request_id", "max_rows", "new_blocks", "other_new_blocks", "snapshots")

@@ -86,6 +86,7 @@ class FamilyExpander:
     def __init__(self, model_path: str, tokenizer: Tokenizer, offload: Offload) -> None:
         self._processor = load_processor(model_path)
         self._tokenizer, self._offload = tokenizer, offload
+        self.attends_both_ways = self._processor.attends_both_ways
 
     async def expand(
         self, prompt: Parts, images: list[Checked], add_special_tokens: bool, max_tokens: int | None
@@ -117,7 +118,8 @@ class FamilyExpander:
         spans, done = [], 0
         for image, count in zip(images, counts, strict=True):
             first, last = places[done], places[done + count - 1]
-            spans.append(pb.Image(data=image.data, start=first, length=last + 1 - first))
+            extent = self._processor.extent(image.size)
+            spans.append(pb.Image(data=image.data, start=first, length=last + 1 - first, extent=extent))
             done += count
         return expanded, token_ids, spans
 
@@ -130,6 +132,7 @@ class Images:
         self, settings: RouterSettings, tokenizer: Tokenizer, offload: Offload, expander: Expander | None = None
     ) -> None:
         self._expander = expander or FamilyExpander(settings.model_path, tokenizer, offload)
+        self.attends_both_ways = isinstance(self._expander, FamilyExpander) and self._expander.attends_both_ways
         self._fetcher = Fetcher(settings.allowed_image_hosts, settings.max_image_fetch_size)
         self._max_pixels = settings.max_image_pixels
         self._budget = Budget(max(MAX_HELD_BYTES, settings.max_image_fetch_size, settings.payload_limit))

@@ -19,7 +19,7 @@ from shardline_router.grammar.checker import GrammarChecker, to_llguidance
 from shardline_router.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from shardline_router.admission.images import Images
+    from shardline_router.admission.images import ImagePrompt, Images
 
 # TGI checks no more of `max_new_tokens` than this against the context, and clients have come to rely on it.
 CHECKED_NEW_TOKENS = 1024
@@ -77,9 +77,7 @@ class Validator:
         run = self.workers.run_short if is_short else self.workers.run
         validated = await run(self._build, request)
         if prepared:
-            for image, digest in zip(prepared.images, prepared.digests, strict=True):
-                validated.admit.images.add(data=image.data, start=image.start - cut, length=image.length)
-                validated.salts[image.start - cut] = digest
+            self._add_images(validated, prepared, cut)
         if request.cache_salt is not None:
             # Personalised, so that no choice of salt gives the digest of an adapter or an image.
             salt = request.cache_salt.encode(errors="surrogatepass")
@@ -88,6 +86,20 @@ class Validator:
             unenforced = await self.grammars.check(validated.admit.constraint.grammar)
             validated = replace(validated, prompt=replace(validated.prompt, unenforced=unenforced))
         return validated
+
+    def _add_images(self, validated: Validated, prepared: "ImagePrompt", cut: int) -> None:
+        for image, digest in zip(prepared.images, prepared.digests, strict=True):
+            start = image.start - cut
+            validated.admit.images.add(data=image.data, start=start, length=image.length, extent=image.extent)
+            validated.salts[start] = digest
+            if self.images and self.images.attends_both_ways:
+                if image.length > self.info.max_step_rows:
+                    raise InvalidRequest(
+                        f"this model reads the {image.length} tokens of an image in one step, and a step has at most "
+                        f"{self.info.max_step_rows} (--max-batch-prefill-tokens)",
+                        "prompt",
+                    )
+                validated.admit.spans.add(start=start, length=image.length)
 
     def _cut_before_images(self, request: Request, token_ids: Sequence[int], images: Sequence[pb.Image]) -> int:
         cut = max(len(token_ids) - (request.truncate or len(token_ids)), 0)

@@ -1,10 +1,10 @@
 """Encoder work, spread over steps so that images and long sources delay other streams no more than a prompt does."""
 
 from collections import deque
+from dataclasses import replace
 
 from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import Sequence
-from shardline_shard.layers.batch import Embeddings
 from shardline_shard.models.interface import Encoding
 
 
@@ -37,7 +37,7 @@ class Encoders:
             except StopIteration as end:
                 sequence.encoding = False
                 if end.value is not None:
-                    sequence.embeddings = Embeddings(end.value.places.cpu(), end.value.values)
+                    sequence.embeddings = replace(end.value, places=end.value.places.cpu())
             except ValueError as error:  # the input's fault, so every rank raises it
                 sequence.encoding = False
                 sequence.fail(str(error))

@@ -45,6 +45,10 @@ class Sequence:
             if image.start + image.length > admit.cached_length
         ]
         self.source = Source(list(admit.source_ids), array("i", admit.source_blocks), images, admit.adapter_slot)
+        self.gaps = [
+            (image.start + image.length, image.length - image.extent) for image in admit.images if image.extent
+        ]
+        """For each image with fewer positions than tokens: the token after it, and how many fewer."""
         self.encoding = bool(images or admit.source_ids)
         self.embeddings: Embeddings | None = None
 

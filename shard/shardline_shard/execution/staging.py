@@ -13,7 +13,7 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.execution.cache import Cache
 from shardline_shard.execution.sequence import ON_DEVICE, Chunk
 from shardline_shard.execution.transfer import Event, mark, staging_buffers, upload
-from shardline_shard.layers.batch import Batch, Embeddings, Outputs
+from shardline_shard.layers.batch import Batch, Embeddings, Outputs, Spans
 from shardline_shard.ops.interface import Layout
 
 SHARED_FIELDS = ("token_ids", "positions", "adapters", "output_rows", "row_starts", "output_starts")
@@ -79,6 +79,11 @@ class Staging:
         positions = np.arange(len(token_ids)) + (stops - row_starts[1:])[owners]
         self._write("token_ids", token_ids, shape.rows)
         self._write("positions", positions, shape.rows)
+        for number, chunk in enumerate(chunks):
+            for start, size in chunk.sequence.gaps:
+                self._arrays["positions"][
+                    row_starts[number] + max(start - chunk.start, 0) : row_starts[number + 1]
+                ] -= size
         if shape.adapters:
             self._write("adapters", np.array([chunk.sequence.adapter_slot for chunk in chunks])[owners], shape.rows)
         if shape.outputs < shape.rows:
@@ -147,7 +152,7 @@ class Staging:
 
 def embeddings_of(chunks: list[Chunk], device: torch.device) -> Embeddings | None:
     """Collect the encoder outputs that fall within the chunks. A sequence keeps their positions on the host."""
-    rows, values, first_row = [], [], 0
+    rows, values, offsets, first_row = [], [], [], 0
     for chunk in chunks:
         if (embeddings := chunk.sequence.embeddings) is not None:
             places = embeddings.places.numpy()
@@ -155,5 +160,28 @@ def embeddings_of(chunks: list[Chunk], device: torch.device) -> Embeddings | Non
             if low < high:
                 rows.append(places[low:high] + (first_row - chunk.start))
                 values.append(embeddings.values[low:high])
+                if embeddings.offsets is not None:
+                    offsets.append(embeddings.offsets[low:high])
         first_row += len(chunk.token_ids)
-    return Embeddings(upload(np.concatenate(rows), device), torch.cat(values)) if rows else None
+    if not rows:
+        return None
+    all_rows, all_offsets = upload(np.concatenate(rows), device), torch.cat(offsets) if offsets else None
+    return Embeddings(all_rows, torch.cat(values), all_offsets, spans_of(chunks, device))
+
+
+def spans_of(chunks: list[Chunk], device: torch.device) -> Spans | None:
+    """A span lies wholly within a chunk, or wholly outside."""
+    rows: list[int] = []
+    row_starts, sequences, stops, first_row = [0], [], [], 0
+    for number, chunk in enumerate(chunks):
+        for span in chunk.sequence.spans:
+            if chunk.start <= span.start < chunk.stop:
+                rows += (first_row + position - chunk.start for position in span)
+                row_starts.append(len(rows))
+                sequences.append(number)
+                stops.append(span.stop)
+        first_row += len(chunk.token_ids)
+    if not rows:
+        return None
+    fields = [upload(np.array(values, np.int32), device) for values in (rows, row_starts, sequences, stops)]
+    return Spans(fields[0], fields[1], fields[2], fields[3], max_rows=int(np.diff(row_starts).max()))

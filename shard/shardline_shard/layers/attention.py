@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from shardline_shard.layers.batch import Batch, Outputs
@@ -11,6 +12,17 @@ from shardline_shard.ops.interface import Heads, Norm, Ops, Rotation, Scores
 from shardline_shard.parallel import Group
 
 NO_ROTATION = Rotation()
+
+
+def rotation_in(batch: Batch, rotation: Rotation) -> tuple[Tensor, Rotation]:
+    """Return the positions to rotate by, and how. Positions of several axes get a table with an entry for each row."""
+    embeddings, table = batch.embeddings, rotation.table
+    if embeddings is None or embeddings.offsets is None or table is None:
+        return batch.positions, rotation
+    entries = batch.positions[:, None].repeat(1, table.shape[1]).long()
+    entries[embeddings.places] += embeddings.offsets
+    rows = torch.arange(len(entries), dtype=torch.int32, device=entries.device)
+    return rows, replace(rotation, table=table.gather(0, entries))
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +37,8 @@ class Attention:
     scores: Scores
     rotation: Rotation
     cache_spec: CacheSpec
+    both_ways: bool = False
+    """Whether a row within one of the batch's spans sees all of it."""
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None) -> Tensor:
         queries = self.store(x, batch, cache)
@@ -37,11 +51,15 @@ class Attention:
     def store(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """Write the rows' keys and values to the cache, and return their queries."""
         qkv, slots = self.qkv(x, batch.adapters), batch.slots[cache.group]
-        return self.ops.rotate_and_store(qkv, batch.positions, slots, self.heads, self.rotation, cache.memory)
+        positions, rotation = rotation_in(batch, self.rotation)
+        return self.ops.rotate_and_store(qkv, positions, slots, self.heads, rotation, cache.memory)
 
     def attend(self, queries: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None) -> Tensor:
         layout = batch.layout_of(cache.group, outputs)
         mixed = self.ops.attend(queries, self.heads, self.scores, layout, cache.memory)
+        if self.both_ways and (spans := batch.spans) is not None:
+            scores, layout = replace(self.scores, causal=False), spans.layout(layout)
+            mixed[spans.rows] = self.ops.attend(queries[spans.rows], self.heads, scores, layout, cache.memory)
         return self.group.all_reduce(self.out(mixed, batch.adapters_of(outputs)))
 
 

@@ -9,13 +9,34 @@ from shardline_shard.ops.interface import Layout
 
 
 @dataclass(frozen=True, slots=True)
+class Spans:
+    """Runs of rows that attend to each other both ways. For that, each is laid out as a sequence of its own."""
+
+    rows: Tensor
+    row_starts: Tensor
+    sequences: Tensor
+    """Whose blocks each reads."""
+    stops: Tensor
+    """The position after each."""
+    max_rows: int
+
+    def layout(self, whole: Layout) -> Layout:
+        return Layout(self.row_starts, self.stops, whole.block_starts[self.sequences], whole.blocks, self.max_rows)
+
+
+@dataclass(frozen=True, slots=True)
 class Embeddings:
     """Vectors that replace the embeddings of some tokens."""
 
     places: Tensor
     """int64 `[n]`, ascending: positions in a sequence when they come from an encoder, rows when in a `Batch`."""
     values: Tensor
-    """`[n, width]`"""
+    """`[n, width]`, or a multiple of that wide: the further vectors are added to the results of the first blocks."""
+    offsets: Tensor | None = None
+    """int32 `[n, columns of the rotary table]`, where positions have several axes: how far from the row's own
+    position each column is read."""
+    spans: Spans | None = None
+    """Only in a `Batch`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +70,20 @@ class Batch:
     def layout_of(self, group: int, outputs: Outputs | None) -> Layout:
         layout = self.layouts[group]
         return layout if outputs is None else replace(layout, row_starts=outputs.row_starts)
+
+    @property
+    def spans(self) -> Spans | None:
+        return None if self.embeddings is None else self.embeddings.spans
+
+    def narrowed(self, outputs: Outputs) -> "Batch":
+        """Return a batch of these rows only, for what comes after the last layer that stores anything."""
+        return Batch(
+            token_ids=outputs.select(self.token_ids),
+            positions=outputs.select(self.positions),
+            layouts=[self.layout_of(group, outputs) for group in range(len(self.layouts))],
+            slots=[outputs.select(slots) for slots in self.slots],
+            adapters=self.adapters_of(outputs),
+        )
 
     def adapters_of(self, outputs: Outputs | None) -> Tensor | None:
         return self.adapters if outputs is None or self.adapters is None else outputs.select(self.adapters)

@@ -1,7 +1,7 @@
 """The one decoder stack. A family is a function that fills it with layers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from shardline_shard.layers.cache import CacheSpec, LayerCaches
 from shardline_shard.layers.linear import FeedForward, Mlp
 from shardline_shard.layers.mixer import Mixer
 from shardline_shard.layers.vocabulary import Vocabulary, soft_cap
-from shardline_shard.models.interface import Model, ModelSpec
+from shardline_shard.models.interface import Encoding, Model, ModelSpec, Source
 from shardline_shard.models.loader import Loader
 from shardline_shard.ops.interface import Norm, Ops
 from shardline_shard.ops.traits import traits_of
@@ -33,16 +33,25 @@ class Block:
         return [mixer.cache_spec for mixer in (self.mixer, self.cross_attention) if mixer is not None]
 
     def feed_forward(
-        self, ops: Ops, update: Tensor, residual: Tensor, adapters: Tensor | None, next_norm: Norm
+        self,
+        ops: Ops,
+        update: Tensor,
+        residual: Tensor,
+        adapters: Tensor | None,
+        next_norm: Norm,
+        extra: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Add the mixer's `update` and then the MLP's to `residual`. Return the sum under `next_norm`, and the sum."""
+        """Add the mixer's `update` and then the MLP's to `residual`. Return the sum under `next_norm`, and the sum.
+
+        `extra` is this block's entry of `Input.extras`.
+        """
         if self.mixer_output_norm is not None:
             update = ops.norm(update, self.mixer_output_norm)
         x, residual = ops.add_norm(update, residual, self.mlp_norm)
         update = self.mlp(x, adapters)
         if self.mlp_output_norm is not None:
             update = ops.norm(update, self.mlp_output_norm)
-        return ops.add_norm(update, residual, next_norm)
+        return ops.add_norm(update if extra is None else update + extra, residual, next_norm)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +68,17 @@ class Input:
         positions = None if self.positions is None else ops.embed(batch.positions, self.positions)
         hidden = self.tokens.embed(batch.token_ids, self.scale, positions)
         if batch.embeddings is not None:
-            hidden[batch.embeddings.places] = batch.embeddings.values.to(hidden.dtype)
+            hidden[batch.embeddings.places] = batch.embeddings.values[:, : hidden.shape[1]].to(hidden.dtype)
         return hidden if self.norm is None else ops.norm(hidden, self.norm)
+
+    def extras(self, ops: Ops, batch: Batch, hidden: Tensor) -> Sequence[Tensor]:
+        """Return the inputs that blocks have of their own, from the first on. `hidden` is what the call gave."""
+        embeddings, width = batch.embeddings, hidden.shape[1]
+        if embeddings is None or embeddings.values.shape[1] == width:
+            return ()
+        extras = hidden.new_zeros(len(hidden), embeddings.values.shape[1] - width)
+        extras[embeddings.places] = embeddings.values[:, width:].to(hidden.dtype)
+        return extras.split(width, dim=1)
 
 
 def can_capture(loader: Loader, blocks: Sequence[Block]) -> bool:
@@ -70,6 +88,8 @@ def can_capture(loader: Loader, blocks: Sequence[Block]) -> bool:
 
 
 class Decoder(Model):
+    encode_images: Callable[[Source], Encoding] | None = None
+
     def __init__(
         self,
         loader: Loader,
@@ -84,6 +104,9 @@ class Decoder(Model):
         self.embed, self.blocks, self.head, self.logit_cap = embed, blocks, head, logit_cap
         # Each residual sum is fused with the norm that follows it, which belongs to the next block.
         self.next_norms = [*(block.mixer_norm for block in blocks[1:]), final_norm]
+        # Blocks after this one, if there are any, read the keys and values of earlier ones.
+        last_spec = list(dict.fromkeys(block.mixer.cache_spec for block in blocks))[-1]
+        self.last_storing = next(block for block in blocks if block.mixer.cache_spec is last_spec)
         self.linears = loader.linears
         self.spec = ModelSpec(
             model_type=loader.checkpoint.config["model_type"],
@@ -95,22 +118,30 @@ class Decoder(Model):
             quantization=loader.format.name,
         )
 
+    def encode(self, source: Source, cache: LayerCaches) -> Encoding:
+        return super().encode(source, cache) if self.encode_images is None else self.encode_images(source)
+
     def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:
-        ops, last = self.ops, self.blocks[-1]
+        if batch.spans is not None and batch.outputs is not None:  # spans are laid out over all the rows
+            return batch.outputs.select(self.forward(replace(batch, outputs=None), cache))
+        ops = self.ops
         residual = self.embed(ops, batch)
+        extras = self.embed.extras(ops, batch, residual)
         x = ops.norm(residual, self.blocks[0].mixer_norm)
-        for block, next_norm in zip(self.blocks, self.next_norms, strict=True):
+        for index, (block, next_norm) in enumerate(zip(self.blocks, self.next_norms, strict=True)):
             # Once the last mixer has stored them, other rows are needed for nothing.
-            outputs = batch.outputs if block is last else None
+            outputs = batch.outputs if block is self.last_storing else None
             update = block.mixer(x, batch, cache[block.mixer.cache_spec], outputs)
             if outputs is not None:
                 residual = outputs.select(residual)
                 if len(residual) == 0:
                     return residual
+                batch, extras = batch.narrowed(outputs), [outputs.select(extra) for extra in extras]
             if (cross := block.cross_attention) is not None:
                 x, residual = ops.add_norm(update, residual, cross.norm)
-                update = cross(x, batch, cache[cross.cache_spec], outputs)
-            x, residual = block.feed_forward(ops, update, residual, batch.adapters_of(outputs), next_norm)
+                update = cross(x, batch, cache[cross.cache_spec], None)
+            extra = extras[index] if index < len(extras) else None
+            x, residual = block.feed_forward(ops, update, residual, batch.adapters, next_norm, extra)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

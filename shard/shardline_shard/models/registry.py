@@ -1,5 +1,6 @@
 """From a checkpoint's config to its lane, and to the code that loads it."""
 
+import logging
 import math
 import pkgutil
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ import torch
 
 from shardline_common.model_files import Config, read_json
 from shardline_common.settings import ShardSettings
+from shardline_common.vision.families import read_preprocessor
 from shardline_shard.models.families.llama import Llama
 from shardline_shard.models.interface import Model
 from shardline_shard.models.loader import Loader
@@ -19,6 +21,8 @@ from shardline_shard.parallel import Group
 from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.formats import weight_format
 from shardline_shard.weights.wrappers import unwrap
+
+logger = logging.getLogger(__name__)
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -32,8 +36,10 @@ FAMILIES = {
     "mixtral": "mixtures:Mixtral",
     "phi3": "phi3:Phi3",
     "qwen2": "llama:Qwen2",
+    "qwen2_5_vl_text": "qwen_vl:Qwen2Vl",
     "qwen3": "llama:Qwen3",
     "qwen3_moe": "mixtures:Qwen3Moe",
+    "qwen3_vl_text": "qwen_vl:Qwen3Vl",
     "t5": "t5:T5",
 }
 """By the type of the text model: a subclass of `Llama` in `families`, or what else maps a `Loader` to a `Model`."""
@@ -45,14 +51,20 @@ class Wrapper:
 
     text_type: str
     """Of the text model, where the config leaves it out or is flat."""
-    vision: str | None = None
-    """What in `vision` maps the `Loader` and the text model to one that sees. Without it, only text is served."""
+    tower: str | None = None
+    """Its class in `vision.towers`. Without one, only text is served."""
 
 
 WRAPPERS = {
-    "gemma3": Wrapper("gemma3_text"),
-    "idefics3": Wrapper("llama", "smolvlm:SmolVlm"),
-    "smolvlm": Wrapper("llama", "smolvlm:SmolVlm"),
+    "gemma3": Wrapper("gemma3_text", "Gemma3"),
+    "idefics3": Wrapper("llama", "Idefics3"),
+    "mistral3": Wrapper("mistral", "Mistral3"),
+    "qwen2_5_vl": Wrapper("qwen2_5_vl_text", "Qwen"),
+    "qwen3_5": Wrapper("qwen3_5_text", "Qwen"),
+    "qwen3_5_moe": Wrapper("qwen3_5_moe_text", "Qwen"),
+    "qwen3_vl": Wrapper("qwen3_vl_text", "Qwen"),
+    "qwen3_vl_moe": Wrapper("qwen3_vl_moe_text", "Qwen"),
+    "smolvlm": Wrapper("llama", "Idefics3"),
 }
 
 LACKS = {
@@ -104,8 +116,11 @@ def load_model(settings: ShardSettings, ops: Ops, group: Group) -> Model:
         config["tie_word_embeddings"] = "lm_head.weight" in checkpoint or not has_module(checkpoint, "lm_head")
     built = resolve(f"families.{FAMILIES[config['model_type']]}")(loader)
     model = built.build() if isinstance(built, Llama) else built
-    if wrapper is not None and wrapper.vision is not None:
-        model = resolve(f"vision.{wrapper.vision}")(loader, model)
+    if wrapper is not None and wrapper.tower is not None:
+        if read_preprocessor(settings.model_path):
+            resolve("vision.encoder:add_tower")(loader, model, resolve(f"vision.towers:{wrapper.tower}"))
+        else:
+            logger.warning("Serving text only, since the checkpoint has no preprocessor_config.json.")
     return model
 
 

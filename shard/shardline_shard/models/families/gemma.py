@@ -8,6 +8,7 @@ import torch
 
 from shardline_common.model_files import Config
 from shardline_common.process.errors import LaunchError
+from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.positions import rope_parameters, rotary_table
 from shardline_shard.models.decoder import Block, Decoder
 from shardline_shard.models.families.llama import Llama
@@ -34,7 +35,7 @@ class Gemma2(Llama):
     def __init__(self, loader: Loader, config: Mapping[str, Any] | None = None) -> None:
         super().__init__(loader, config)
         self.config["hidden_act"] = self.config["hidden_activation"]
-        if self.config.get("use_bidirectional_attention"):
+        if self.config.get("use_bidirectional_attention") in (True, "all"):
             raise LaunchError("This Gemma attends in both directions: it makes embeddings and cannot generate text.")
 
     def block(self, layer: str, index: int) -> Block:
@@ -90,6 +91,9 @@ class Gemma3(Gemma2):
 
     def rope(self) -> Config:
         return rope_parameters(self._rope_config("full_attention"), self.loader.settings)
+
+    def attention(self, module: str, index: int) -> Attention:
+        return replace(super().attention(module, index), both_ways=True)
 
     def rotation(self, module: str, index: int) -> Rotation:
         rotation = super().rotation(module, index)

@@ -1,0 +1,22 @@
+"""The text models of Qwen2.5-VL and Qwen3-VL. For text their three axes of position are equal, and so are one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardline_shard.models.families.llama import Qwen2, Qwen3
+from shardline_shard.models.loader import Loader
+
+
+class Qwen2Vl(Qwen2):
+    defaults = Qwen2.defaults | {"rms_norm_eps": 1e-5, "rope_theta": 1_000_000.0, "max_window_layers": 80}
+
+    def __init__(self, loader: Loader, config: Mapping[str, Any] | None = None) -> None:
+        config = dict(config or loader.config)
+        for name in ("rope_scaling", "rope_parameters"):
+            if (rope := config.get(name)) and rope.get("rope_type", rope.get("type")) == "mrope":
+                config[name] = rope | {"rope_type": "default"}
+        super().__init__(loader, config)
+
+
+class Qwen3Vl(Qwen3):
+    defaults = Qwen3.defaults | {"max_position_embeddings": 128_000, "rope_theta": 500_000.0}

@@ -1,0 +1,127 @@
+"""From a sequence's image files to the embeddings of their placeholders, a piece at a time."""
+
+import logging
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from shardline_common.process.cores import usable_cores
+from shardline_common.process.errors import LaunchError
+from shardline_common.vision.families import load_processor
+from shardline_common.vision.images import decode
+from shardline_shard.layers.batch import Embeddings
+from shardline_shard.models.decoder import Decoder
+from shardline_shard.models.interface import Encoding, Source, SourceImage
+from shardline_shard.models.loader import Loader
+from shardline_shard.models.vision.pieces import in_background, in_lockstep, in_pieces
+from shardline_shard.models.vision.tower import Tower
+
+logger = logging.getLogger(__name__)
+
+IMAGES_AT_ONCE = 2
+"""Of all requests together. It bounds the memory for pixels and activations, and lets others pass a large image."""
+PIECE_FLOPS = {"cpu": 8e9, "cuda": 2e12}
+"""About a tenth of a second on one core, and a few milliseconds on a GPU."""
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """The work on one image."""
+
+    pieces: Generator[float, None, None]
+    error: str | None = None
+
+
+class ImageEncoder:
+    def __init__(self, loader: Loader, text: Decoder, tower: Tower) -> None:
+        settings = loader.settings
+        self._tower, self._processor, self._group = tower, tower.processor, loader.group
+        self._width = text.spec.width * tower.depth
+        self._threads = settings.threads or max(1, usable_cores() // settings.local_world_size)
+        self._piece_flops = PIECE_FLOPS[tower.device.type]
+        # A block of the text model has about twelve square matrices, which the ranks share.
+        self._row_flops = 2 * 12 * len(text.blocks) * text.spec.width**2 / loader.group.size
+        self._line: list[Job] = []
+
+    def __call__(self, source: Source) -> Encoding:
+        token_id = self._processor.image_token_id
+        places = [
+            [place for place, token in enumerate(image.token_ids, image.start) if token == token_id]
+            for image in source.images
+        ]
+        counts = [len(own) for own in places]
+        values = torch.empty(sum(counts), self._width, dtype=self._tower.dtype, device=self._tower.device)
+        offsets: list[Tensor] = []
+        for image, rows in zip(source.images, values.split(counts), strict=True):
+            yield from self._in_turn(Job(in_lockstep(self._group, self._embed(image, rows, offsets))))
+            rows.copy_(self._group.all_reduce(rows))
+        all_places = torch.tensor([place for own in places for place in own])
+        return Embeddings(all_places, values, torch.cat(offsets) if offsets else None)
+
+    def _in_turn(self, job: Job) -> Generator[float, None, None]:
+        """While a job waits it works on the first in line, whose own sequence may have no turn."""
+        line = self._line
+        line.append(job)
+        try:
+            while job in line:
+                current = job if job in line[:IMAGES_AT_ONCE] else line[0]
+                try:
+                    flops = next(current.pieces, None)
+                except ValueError as error:
+                    flops, current.error = None, str(error)
+                if flops is None:
+                    line.remove(current)
+                else:
+                    yield flops / self._row_flops
+        finally:
+            job.pieces.close()
+            if job in line:
+                line.remove(job)
+        if job.error is not None:
+            raise ValueError(job.error)
+
+    def _embed(self, image: SourceImage, rows: Tensor, offsets: list[Tensor]) -> Generator[float, None, None]:
+        """Ranks take turns on the tiles, and leave zeros for the others'. A tile's result depends on no other."""
+        tiles = yield from in_background(partial(self._cut, image.data, len(rows)))
+        if (own := self._tower.offsets(tiles[0].size)) is not None:
+            offsets.append(own)
+        parts = rows.zero_().chunk(len(tiles))
+        for index in range(self._group.rank, len(tiles), self._group.size):
+            parts[index].copy_((yield from in_pieces(partial(self._run_tower, tiles[index]), self._piece_flops)))
+
+    def _cut(self, data: bytes, placeholders: int) -> list[Image]:
+        image = decode(data)
+        needed = self._processor.placeholders(image.size).count(self._processor.image_token_id)
+        if needed != placeholders:
+            raise ValueError(f"an image needs {needed} placeholders, and has {placeholders}")
+        return self._processor.tiles(image)
+
+    def _run_tower(self, tile: Image) -> Tensor:
+        with torch_threads(self._threads):
+            return self._tower(tile)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Beside the CPU kernels torch has one thread, but they are idle while the tower runs."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def add_tower(loader: Loader, text: Decoder, tower: type[Tower]) -> None:
+    """Let a text model see. One whose tower cannot be loaded goes on serving text."""
+    try:
+        text.encode_images = ImageEncoder(loader, text, tower(loader, load_processor(loader.settings.model_path)))
+    except LaunchError as error:
+        logger.warning("Serving text only. %s", error)
+    else:
+        text.spec = replace(text.spec, accepts_images=True)

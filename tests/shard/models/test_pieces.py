@@ -1,0 +1,71 @@
+"""Work that is cut into pieces."""
+
+import math
+import threading
+import weakref
+
+import pytest
+import torch
+from torch.nn import functional
+
+from shardline_shard.models.vision.pieces import in_background, in_pieces
+
+
+def finish(generator):
+    costs = []
+    try:
+        while True:
+            costs.append(next(generator))
+    except StopIteration as stop:
+        return costs, stop.value
+
+
+def test_no_piece_is_much_larger_than_asked_for_however_large_the_operations():
+    torch.manual_seed(0)
+    film, kernel, weight = torch.randn(300, 3, 2, 4, 4), torch.randn(256, 3, 2, 4, 4) / 10, torch.randn(256, 256) / 16
+    mask = torch.rand(1, 1, 300, 300) > 0.3
+
+    def work():
+        x = functional.linear(functional.conv3d(film, kernel).view(1, 300, 256), weight)
+        heads = x.view(1, 300, 2, 128).transpose(1, 2)
+        return functional.scaled_dot_product_attention(heads, heads, heads, attn_mask=mask, scale=0.01)
+
+    costs, result = finish(in_pieces(work, 4e6))
+
+    torch.testing.assert_close(result, work(), atol=1e-4, rtol=1e-4)
+    assert sum(costs) == pytest.approx(2 * 300 * 256 * (96 + 256) + 4 * 300 * 300 * 256, rel=0.01)
+    assert max(costs) <= 6e6
+
+
+def test_work_rests_between_pieces_and_ends_with_its_generator():
+    products, threads = [], threading.active_count()
+
+    def work():
+        x = torch.ones(8, 8)
+        while True:
+            products.append(weakref.ref(x))
+            x = functional.linear(x, torch.eye(8))
+
+    pieces = in_pieces(work, 20_000)
+    next(pieces)
+    done = len(products)
+    assert torch.is_grad_enabled() and products[-1]() is not None
+    pieces.close()
+
+    assert len(products) == done
+    assert products[-1]() is None
+    assert threading.active_count() <= threads
+
+
+def test_background_work_leaves_the_step_alone_and_hands_over_its_error():
+    may_end = threading.Event()
+
+    def work():
+        may_end.wait()
+        raise ValueError("damaged")
+
+    pieces = in_background(work)
+    assert next(pieces) == math.inf
+    may_end.set()
+    with pytest.raises(ValueError, match="damaged"):
+        finish(pieces)
