@@ -42,7 +42,7 @@ class InfoRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "accepts_images", "block_size", "num_blocks", "max_step_rows", "max_step_grants", "max_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "cache_groups", "other_pool_blocks")
+    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "accepts_images", "block_size", "num_blocks", "max_step_rows", "max_step_grants", "max_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "cache_groups", "other_pool_blocks", "implementation", "implementation_lacks", "pooler")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +65,9 @@ class InfoResponse(_message.Message):
     SPECULATOR_FIELD_NUMBER: _ClassVar[int]
     CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     OTHER_POOL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    IMPLEMENTATION_FIELD_NUMBER: _ClassVar[int]
+    IMPLEMENTATION_LACKS_FIELD_NUMBER: _ClassVar[int]
+    POOLER_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     addresses: _containers.RepeatedScalarFieldContainer[str]
     model_type: str
@@ -87,7 +90,20 @@ class InfoResponse(_message.Message):
     speculator: str
     cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
     other_pool_blocks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., accepts_images: bool = ..., block_size: _Optional[int] = ..., num_blocks: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., other_pool_blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+    implementation: str
+    implementation_lacks: str
+    pooler: Pooler
+    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., accepts_images: bool = ..., block_size: _Optional[int] = ..., num_blocks: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., other_pool_blocks: _Optional[_Iterable[int]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ...) -> None: ...
+
+class Pooler(_message.Message):
+    __slots__ = ("width", "whole_inputs", "only")
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_INPUTS_FIELD_NUMBER: _ClassVar[int]
+    ONLY_FIELD_NUMBER: _ClassVar[int]
+    width: int
+    whole_inputs: bool
+    only: bool
+    def __init__(self, width: _Optional[int] = ..., whole_inputs: bool = ..., only: bool = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "pool", "window", "private")
@@ -124,7 +140,7 @@ class StepRequest(_message.Message):
     def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., encoder_rows: _Optional[int] = ...) -> None: ...
 
 class Admit(_message.Message):
-    __slots__ = ("request_id", "token_ids", "prompt_length", "cached_length", "cached_blocks", "sampling", "limits", "constraint", "scoring", "adapter_slot", "source_ids", "source_blocks", "images", "other_cached_blocks", "spans")
+    __slots__ = ("request_id", "token_ids", "prompt_length", "cached_length", "cached_blocks", "sampling", "limits", "constraint", "scoring", "adapter_slot", "source_ids", "source_blocks", "images", "other_cached_blocks", "spans", "pooling")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +156,7 @@ class Admit(_message.Message):
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     OTHER_CACHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
@@ -155,7 +172,16 @@ class Admit(_message.Message):
     images: _containers.RepeatedCompositeFieldContainer[Image]
     other_cached_blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
-    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., cached_length: _Optional[int] = ..., cached_blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter_slot: _Optional[int] = ..., source_ids: _Optional[_Iterable[int]] = ..., source_blocks: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., other_cached_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+    pooling: Pooling
+    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., cached_length: _Optional[int] = ..., cached_blocks: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter_slot: _Optional[int] = ..., source_ids: _Optional[_Iterable[int]] = ..., source_blocks: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., other_cached_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
+
+class Pooling(_message.Message):
+    __slots__ = ("skip", "token_types")
+    SKIP_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_TYPES_FIELD_NUMBER: _ClassVar[int]
+    skip: int
+    token_types: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, skip: _Optional[int] = ..., token_types: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("start", "length")
@@ -258,16 +284,34 @@ class Scoring(_message.Message):
     def __init__(self, top_n_tokens: _Optional[int] = ..., raw: bool = ..., prefill_from: _Optional[int] = ..., prefill_top_n_tokens: _Optional[int] = ...) -> None: ...
 
 class Image(_message.Message):
-    __slots__ = ("data", "start", "length", "extent")
+    __slots__ = ("data", "start", "length", "extent", "text_before", "text_after", "add_special_tokens")
     DATA_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     EXTENT_FIELD_NUMBER: _ClassVar[int]
+    TEXT_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_AFTER_FIELD_NUMBER: _ClassVar[int]
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     start: int
     length: int
     extent: int
-    def __init__(self, data: _Optional[bytes] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., extent: _Optional[int] = ...) -> None: ...
+    text_before: str
+    text_after: str
+    add_special_tokens: bool
+    def __init__(self, data: _Optional[bytes] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., extent: _Optional[int] = ..., text_before: _Optional[str] = ..., text_after: _Optional[str] = ..., add_special_tokens: bool = ...) -> None: ...
+
+class ExpandRequest(_message.Message):
+    __slots__ = ("images",)
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+
+class ExpandResponse(_message.Message):
+    __slots__ = ("token_ids",)
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Grant(_message.Message):
     __slots__ = ("request_id", "max_rows", "new_blocks", "other_new_blocks", "snapshots")
@@ -304,7 +348,7 @@ class StepResponse(_message.Message):
     def __init__(self, step: _Optional[int] = ..., generations: _Optional[_Iterable[_Union[Generation, _Mapping]]] = ..., forward_ns: _Optional[int] = ..., total_ns: _Optional[int] = ...) -> None: ...
 
 class Generation(_message.Message):
-    __slots__ = ("request_id", "tokens", "top_tokens", "prefill_tokens", "computed", "finish", "error", "prefill_top_tokens", "drafts_proposed", "drafts_accepted", "grammar_wait_ns", "encoding")
+    __slots__ = ("request_id", "tokens", "top_tokens", "prefill_tokens", "computed", "finish", "error", "prefill_top_tokens", "drafts_proposed", "drafts_accepted", "grammar_wait_ns", "encoding", "vector")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -317,6 +361,7 @@ class Generation(_message.Message):
     DRAFTS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_WAIT_NS_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
+    VECTOR_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     tokens: Tokens
     top_tokens: _containers.RepeatedCompositeFieldContainer[Tokens]
@@ -329,7 +374,8 @@ class Generation(_message.Message):
     drafts_accepted: int
     grammar_wait_ns: int
     encoding: bool
-    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., prefill_tokens: _Optional[_Union[Tokens, _Mapping]] = ..., computed: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., prefill_top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., drafts_proposed: _Optional[int] = ..., drafts_accepted: _Optional[int] = ..., grammar_wait_ns: _Optional[int] = ..., encoding: bool = ...) -> None: ...
+    vector: bytes
+    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., prefill_tokens: _Optional[_Union[Tokens, _Mapping]] = ..., computed: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., prefill_top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., drafts_proposed: _Optional[int] = ..., drafts_accepted: _Optional[int] = ..., grammar_wait_ns: _Optional[int] = ..., encoding: bool = ..., vector: _Optional[bytes] = ...) -> None: ...
 
 class Tokens(_message.Message):
     __slots__ = ("ids", "logprobs")

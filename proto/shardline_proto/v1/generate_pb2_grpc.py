@@ -49,6 +49,11 @@ class GenerateStub(object):
                 request_serializer=shardline__proto_dot_v1_dot_generate__pb2.LoadAdapterRequest.SerializeToString,
                 response_deserializer=shardline__proto_dot_v1_dot_generate__pb2.LoadAdapterResponse.FromString,
                 _registered_method=True)
+        self.Expand = channel.unary_unary(
+                '/shardline.v1.Generate/Expand',
+                request_serializer=shardline__proto_dot_v1_dot_generate__pb2.ExpandRequest.SerializeToString,
+                response_deserializer=shardline__proto_dot_v1_dot_generate__pb2.ExpandResponse.FromString,
+                _registered_method=True)
 
 
 class GenerateServicer(object):
@@ -78,6 +83,14 @@ class GenerateServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Expand(self, request, context):
+        """In the stock lane only the model's own processor knows what an image becomes, so the router asks for the tokens
+        of a prompt with images. A prompt that the processor refuses fails with INVALID_ARGUMENT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GenerateServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -95,6 +108,11 @@ def add_GenerateServicer_to_server(servicer, server):
                     servicer.LoadAdapter,
                     request_deserializer=shardline__proto_dot_v1_dot_generate__pb2.LoadAdapterRequest.FromString,
                     response_serializer=shardline__proto_dot_v1_dot_generate__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'Expand': grpc.unary_unary_rpc_method_handler(
+                    servicer.Expand,
+                    request_deserializer=shardline__proto_dot_v1_dot_generate__pb2.ExpandRequest.FromString,
+                    response_serializer=shardline__proto_dot_v1_dot_generate__pb2.ExpandResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +196,33 @@ class Generate(object):
             '/shardline.v1.Generate/LoadAdapter',
             shardline__proto_dot_v1_dot_generate__pb2.LoadAdapterRequest.SerializeToString,
             shardline__proto_dot_v1_dot_generate__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Expand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Generate/Expand',
+            shardline__proto_dot_v1_dot_generate__pb2.ExpandRequest.SerializeToString,
+            shardline__proto_dot_v1_dot_generate__pb2.ExpandResponse.FromString,
             options,
             channel_credentials,
             insecure,
