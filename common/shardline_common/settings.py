@@ -173,7 +173,7 @@ class LimitFlags:
     max_top_n_tokens: int = flag(20, natural, "Alternatives for each token.")
     max_client_batch_size: int = flag(32, positive, "Prompts in one request.")
     max_reply_tokens: int = flag(
-        4_000_000, positive, "Tokens in all the answers to one request, with their alternatives and scored prompts."
+        2**22, positive, "Tokens in all the answers to one request, with their alternatives and scored prompts."
     )
     allowed_max_new_tokens: int | None = flag(
         None, positive, "A cap on max_new_tokens for the transformers-bloom-inference routes."

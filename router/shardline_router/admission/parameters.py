@@ -15,6 +15,7 @@ from shardline_router.core.request import FILTERS, Request, Sampling
 # choice, so they stand in for all that would round to zero or overflow a logit.
 _TINY, _HUGE = 1e-30, 1e30
 LONGEST_SALT = 1024
+LONGEST_STOP = 4096  # Text that may yet become a stop string is searched again with every token.
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, so the seeds of a request's choices all differ
 
 
@@ -45,6 +46,8 @@ def check_parameters(request: Request, settings: RouterSettings, limits: Limits)
 
     most, stops = settings.max_stop_sequences, len(request.stop) + len(request.stop_token_ids)
     _require(stops <= most, "stop", f"supports up to {most} stop sequences. Given: {stops}")
+    longest = max(map(len, [*request.stop, *request.stop_token_ids]), default=0)
+    _require(longest <= LONGEST_STOP, "stop", f"entries may have {LONGEST_STOP} characters or ids. Given: {longest}")
     most = settings.max_top_n_tokens
     for count in (request.top_n_tokens, request.prompt_top_n_tokens):
         _require(0 <= count <= most, "top_n_tokens", f"must be >= 0 and <= {most}. Given: {count}")

@@ -1,6 +1,7 @@
 """A request to the message that admits it: checked, tokenized and within the limits, off the event loop."""
 
 import hashlib
+import time
 from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from shardline_router.core.prompt import Parts
 from shardline_router.core.request import Prompt, Request
 from shardline_router.core.workers import Workers
 from shardline_router.grammar.checker import GrammarChecker, to_llguidance
+from shardline_router.text.endings import CUT_MARGIN_TOKENS
 from shardline_router.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -25,8 +27,6 @@ if TYPE_CHECKING:
 CHECKED_NEW_TOKENS = 1024
 SHORT_PROMPT = 16_384
 """Characters or ids that take a few milliseconds at most."""
-# Cutting a text changes only the last few of its tokens.
-CUT_MARGIN_TOKENS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,8 @@ class Validated:
     """Those of `admit`, in a form that the event loop can copy at once for each choice."""
     salts: dict[int, bytes]
     """What the prefix cache must tell apart besides token ids, by the position from which it matters."""
+    grammar_time: float = 0.0
+    """Seconds that it waited for its grammar to be checked."""
 
     def use_adapter(self, slot: int, digest: bytes) -> None:
         self.admit.adapter_slot = slot
@@ -73,7 +75,7 @@ class Validator:
             cut = self._cut_before_images(request, prepared.token_ids, prepared.images)
             request = replace(request, prompt=prepared.token_ids[cut:], truncate=None)
 
-        is_short = len(request.prompt) + len(request.continuation) <= SHORT_PROMPT
+        is_short = len(request.prompt) + len(request.continuation) + request.listed_ids <= SHORT_PROMPT
         run = self.workers.run_short if is_short else self.workers.run
         validated = await run(self._build, request)
         if prepared:
@@ -83,8 +85,10 @@ class Validator:
             salt = request.cache_salt.encode(errors="surrogatepass")
             validated.salt(hashlib.blake2s(salt, person=b"tenant").digest())
         if request.grammar is not None:
+            started = time.monotonic()
             unenforced = await self.grammars.check(validated.admit.constraint.grammar)
-            validated = replace(validated, prompt=replace(validated.prompt, unenforced=unenforced))
+            prompt = replace(validated.prompt, unenforced=unenforced)
+            validated = replace(validated, prompt=prompt, grammar_time=time.monotonic() - started)
         return validated
 
     def _add_images(self, validated: Validated, prepared: "ImagePrompt", cut: int) -> None:

@@ -18,6 +18,7 @@ Load = Callable[[int, str, str], Awaitable[None]]
 @dataclass(slots=True)
 class Slot:
     number: int
+    name: str
     users: int = 0
     filled: asyncio.Task[None] = field(init=False)
 
@@ -47,13 +48,18 @@ class Adapters:
         self._sources = AdapterSources(settings)
         self._load = load
         self._load_seconds = settings.step_timeout
-        self._size = slots
+        self.size = slots
         self._empty = list(range(slots, 0, -1))
         self._slots: OrderedDict[bytes, Slot] = OrderedDict()
+        self.waiting: list[str] = []
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
         # Apart from other threads, so that slow downloads hold up nothing else.
         self._downloads = ThreadPoolExecutor(4, "adapter-download")
+
+    @property
+    def loaded(self) -> list[str]:
+        return [slot.name for slot in self._slots.values() if slot.filled.done()]
 
     def names(self) -> list[str]:
         return self._sources.names()
@@ -75,8 +81,15 @@ class Adapters:
         found = await asyncio.to_thread(self._sources.find, name)
         if found is None:
             found = await asyncio.get_running_loop().run_in_executor(self._downloads, self._sources.download, name)
-        if not self._size:
+        if not self.size:
             raise InvalidRequest(f"adapter {name!r} cannot be loaded, as --max-loaded-adapters is 0", "adapter_id")
+        self.waiting.append(found.name)
+        try:
+            return await self._take_slot(found)
+        finally:
+            self.waiting.remove(found.name)
+
+    async def _take_slot(self, found: Found) -> Lease:
         # In order of arrival even for a loaded adapter, or a steady flow of those would never leave a slot idle.
         async with self._turn:
             while (slot := self._slots.get(found.digest) or self._assign(found)) is None:
@@ -84,7 +97,7 @@ class Adapters:
                 await self._freed.wait()
             lease = self._lease(slot, found.digest)
         try:
-            await self._until_filled(slot, name)
+            await self._until_filled(slot, found.name)
         except BaseException:
             lease.release()
             raise
@@ -100,9 +113,9 @@ class Adapters:
     def _assign(self, found: Found) -> Slot | None:
         """Start loading into an empty or idle slot, if there is one."""
         if self._empty:
-            slot = Slot(self._empty.pop())
+            slot = Slot(self._empty.pop(), found.name)
         elif idle := next((digest for digest, slot in self._slots.items() if not slot.users), None):
-            slot = Slot(self._slots.pop(idle).number)
+            slot = Slot(self._slots.pop(idle).number, found.name)
         else:
             return None
         self._slots[found.digest] = slot

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.parameters import choice_seed
 from shardline_router.admission.validation import Validated
+from shardline_router.backend.alternatives import Alternatives
 from shardline_router.core.errors import GenerationFailed
-from shardline_router.core.request import Alternative, Finish, FinishReason, PromptToken, Timings, Token, Update
+from shardline_router.core.request import Finish, FinishReason, PromptToken, Timings, Token, Update
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.telemetry.metrics import RequestMetrics
 from shardline_router.telemetry.tracing import CallSpan
@@ -32,13 +33,16 @@ class CallContext:
 
 
 class AnswerWriter:
-    def __init__(self, validated: Validated, request_index: int, index: int, context: CallContext) -> None:
-        self.sequence = Sequence(validated.admit, validated.salts, validated.token_ids)
+    def __init__(
+        self, validated: Validated, request_index: int, index: int, context: CallContext, prefill: list[PromptToken]
+    ) -> None:
+        """The answers to one request share `prefill`, and the first of them fills it."""
+        self.sequence = Sequence(validated.admit, validated.salts, validated.token_ids, validated.request.priority)
         if validated.request.sampling.temperature:
             self.sequence.seed = choice_seed(validated.request.sampling, self.sequence.seed, index)
         self.context = context
         self._request = request = validated.request
-        self._position = request_index, index
+        self.position = request_index, index
         self._special_ids = context.tokenizer.special_ids
         self._detokenizer = context.tokenizer.detokenizer(self.sequence.token_ids)
         stops = [stop for stop in request.stop if stop]
@@ -46,13 +50,15 @@ class AnswerWriter:
         self._stops = StopStrings(stops, cut=request.cut_stop) if stops and not self._reader else None
         self._stop_ids = [array("I", run) for run in request.stop_token_ids if run]
 
-        self._prefill: list[PromptToken] = []
-        if request.prompt_logprobs:
+        self._prefill = prefill
+        if index:
+            self.sequence.unscored = self.sequence.prompt_length
+        elif request.prompt_logprobs:
             first = self.sequence.token_ids[0]
             self._prefill.append(PromptToken(first, context.tokenizer.token_text(first), None))
         self._contents: list[str] = []
-        self._speculated = self._grammar_wait_ns = 0
-        self._started = self._first_token = self._last_token = 0.0
+        self._speculated = self.grammar_wait_ns = 0
+        self.started = self.first_token = self._last_token = 0.0
 
     @property
     def generated_tokens(self) -> int:
@@ -60,8 +66,8 @@ class AnswerWriter:
 
     def start(self, now: float) -> None:
         """Note an admission. Only the first counts: time lost to a preemption is inference time."""
-        if not self._started:
-            self._started = now
+        if not self.started:
+            self.started = now
             self.context.metrics.prompt_tokens.inc(self.sequence.prompt_length + self.sequence.source_length)
             self.context.metrics.cached_tokens.inc(self.sequence.cached_tokens or 0)
 
@@ -71,23 +77,23 @@ class AnswerWriter:
         if finish == pb.FINISH_REASON_ERROR:
             self.context.fail(GenerationFailed(generation.error))
             return True
-        self._grammar_wait_ns += generation.grammar_wait_ns
+        self.grammar_wait_ns += generation.grammar_wait_ns
         if not self._contents:
             self._add_prefill(generation)
         tokens, reason = self._tokens(generation, _REASONS.get(finish))
         if not tokens and not reason:
             return False
-        if not reason and self._request.max_time is not None and now - self._started >= self._request.max_time:
+        if not reason and self._request.max_time is not None and now - self.started >= self._request.max_time:
             reason = FinishReason.LENGTH
 
         metrics = self.context.metrics
         if proposed := generation.drafts_proposed:
             metrics.observe_drafts(proposed, generation.drafts_accepted)
-        update = Update(*self._position, tokens)
-        if self._first_token:
+        update = Update(*self.position, tokens)
+        if self.first_token:
             metrics.between_tokens.observe(now - self._last_token)
         else:
-            self._first_token = now
+            self.first_token = now
             metrics.first_token.observe(now - self.context.arrived)
             update.prefill = self._prefill
         self._last_token = now
@@ -116,7 +122,7 @@ class AnswerWriter:
             content = stops.add(text, shown=shown) if stops else text if shown else ""
             token = Token(token_id, text, content, logprobs[index], special, index < accepted)
             if request.top_n_tokens:
-                token.alternatives = self._alternatives(generation.top_tokens[index])
+                token.alternatives = Alternatives(generation.top_tokens[index], self.context.tokenizer)
             if self._reader:
                 # An end token can be a marker elsewhere in a reply, but here it says nothing more.
                 token.events = () if is_eos else self._reader.add(token_id, text, shown=shown)
@@ -143,17 +149,12 @@ class AnswerWriter:
         return any(len(run) <= generated and token_ids[end - len(run) : end] == run for run in self._stop_ids)
 
     def _add_prefill(self, generation: pb.Generation) -> None:
-        text_of, scored = self.context.tokenizer.token_text, generation.prefill_tokens
+        tokenizer, scored = self.context.tokenizer, generation.prefill_tokens
         self._prefill += [
-            PromptToken(token_id, text_of(token_id), logprob, self._alternatives(top))
+            PromptToken(
+                token_id, tokenizer.token_text(token_id), logprob, Alternatives(top, tokenizer) if top.ids else ()
+            )
             for token_id, logprob, top in zip(scored.ids, scored.logprobs, generation.prefill_top_tokens, strict=True)
-        ]
-
-    def _alternatives(self, top: pb.Tokens) -> list[Alternative]:
-        text_of = self.context.tokenizer.token_text
-        return [
-            Alternative(token_id, text_of(token_id), logprob, token_id in self._special_ids)
-            for token_id, logprob in zip(top.ids, top.logprobs, strict=True)
         ]
 
     def _finish(self, reason: FinishReason, tokens: list[Token], now: float) -> Finish:
@@ -166,11 +167,11 @@ class AnswerWriter:
         timings = Timings(
             total=now - arrived,
             validation=queued - arrived,
-            queue=self._started - queued,
-            inference=now - self._started,
-            first_token=self._first_token - arrived,
-            per_token=(now - self._started) / max(generated, 1),
-            grammar=self._grammar_wait_ns / 1e9,
+            queue=self.started - queued,
+            inference=now - self.started,
+            first_token=self.first_token - arrived,
+            per_token=(now - self.started) / max(generated, 1),
+            grammar=self.grammar_wait_ns / 1e9,
         )
         self.context.metrics.observe_answer(generated, timings)
         return Finish(

@@ -129,6 +129,17 @@ class Request:
     prompt_logprobs: bool = False
     prompt_top_n_tokens: int = 0
 
+    @property
+    def candidates(self) -> int:
+        """The answers that are generated."""
+        return self.best_of or self.n
+
+    @property
+    def listed_ids(self) -> int:
+        """The token ids in its parameters, which each answer takes to the shards."""
+        lists = (self.sampling.logit_bias, self.allowed_token_ids, self.eos_token_ids, self.extra_eos_token_ids)
+        return sum(map(len, lists))
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Caller:
@@ -150,7 +161,7 @@ class Prompt:
     """After truncation, with image placeholders and without the continuation."""
     max_new_tokens: int
     clamped: bool
-    """The request asked for more than `max_new_tokens`, which is all the room there is."""
+    """`max_new_tokens` is less than was asked for: it is all the room there is, in the context or in the reply."""
     unenforced: Sequence[str]
     """Keywords of the JSON schema that the grammar does not enforce."""
 

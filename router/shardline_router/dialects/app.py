@@ -30,9 +30,8 @@ def build_app(service: Service) -> web.Application:
         "LightLLM": lightllm.ROUTES,
     }
     documented = [route for section in sections.values() for route in section]
-    routes = {
-        (route.method, route.path): route for route in [*_unversioned(documented), *documented, *_aliases(settings)]
-    }
+    served = [*_unversioned(documented), *documented, *_aliases(settings)]
+    routes = {(route.method, route.path): route for route in served}
     logged_names: set[str] = set()
 
     @web.middleware

@@ -14,8 +14,6 @@ from shardline_router.http.call import Call
 # The converter is written in Python, and its time grows faster than its input.
 LONGEST_GBNF = 16_384
 _WANTED = {"regex": "a string in `value`", "lark": "a string in `value`", "choice": "a list of strings in `value`"}
-
-
 # For the OpenAPI document. The field itself takes any object, since some clients put the bare schema there.
 _NAMED_SCHEMA: dict[str, Any] = {
     "name": {"type": "string"},
@@ -23,6 +21,7 @@ _NAMED_SCHEMA: dict[str, Any] = {
     "strict": {"type": "boolean"},
     "schema": {"type": "object"},
 }
+NamedSchema = Annotated[dict[str, Any], WithJsonSchema({"type": "object", "properties": _NAMED_SCHEMA})]
 
 
 class GrammarBody(Body):
@@ -31,9 +30,7 @@ class GrammarBody(Body):
     """A pattern, a schema (or JSON text of one), a list of strings, or a Lark grammar. No schema means any object."""
     schema_: str | dict[str, Any] | None = Field(None, alias="schema")
     """LoRAX's name for `value`."""
-    json_schema: Annotated[dict[str, Any], WithJsonSchema({"type": "object", "properties": _NAMED_SCHEMA})] | None = (
-        None
-    )
+    json_schema: NamedSchema | None = None
     """OpenAI's name for `value`: an object with a `name` and the `schema`."""
 
     def to_grammar(self, name: str) -> Grammar | None:

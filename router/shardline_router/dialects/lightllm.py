@@ -131,6 +131,12 @@ class LightEvent(BaseModel):
     details: None
 
 
+class LightLoad(BaseModel):
+    current_load: float = Field(description="The share of the KV cache that running requests hold.")
+    logical_max_load: float = Field(description="The share that they may grow to. It can be above 1.")
+    dynamic_max_load: float = Field(description="The same.")
+
+
 class LightMessage(BaseModel):
     message: str
 
@@ -166,6 +172,12 @@ async def count_tokens(call: Call, body: LightText) -> web.Response:
 
 async def model_name(call: Call) -> web.Response:
     return call.json({"model_name": call.settings.model_names[0]})
+
+
+async def token_load(call: Call) -> web.Response:
+    load, info = call.service.load, call.service.info
+    most = load.most_tokens / (info.num_blocks * info.block_size)
+    return call.json({"current_load": load.cache_usage, "logical_max_load": most, "dynamic_max_load": most})
 
 
 async def health(call: Call) -> web.Response:
@@ -242,6 +254,7 @@ ROUTES = [
     ),
     _post("/tokens", count_tokens, "Count a text's tokens", body=LightText, reply=dict[str, int], generates=False),
     _probe("/get_model_name", model_name, "The model's id"),
+    Route("GET", f"{PREFIX}/token_load", token_load, "How full the cache is", reply=LightLoad, errors=ERRORS),
     _probe("/health", health, "As /health"),
     _probe("/healthz", health, "As /health"),
     _probe("/readiness", readiness, "As /health"),

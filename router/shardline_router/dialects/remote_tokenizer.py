@@ -14,6 +14,8 @@ from shardline_router.http.body import Body, Integers, by_field
 from shardline_router.http.call import Call
 from shardline_router.http.routes import Route
 
+MOST_DETOKENIZED = 2**18
+
 
 class TokenizeText(Body):
     inputs: str | None = Field(None, examples=["The ferry leaves at"])
@@ -92,6 +94,9 @@ async def tokenize(call: Call, body: TokenizeRequest) -> web.Response:
 
 async def detokenize(call: Call, body: DetokenizeRequest) -> web.Response:
     tokenizer = call.service.tokenizer
+    # A token can be a hundred times as long as its id.
+    if len(body.tokens) > (most := max(call.service.limits.max_total_tokens, MOST_DETOKENIZED)):
+        raise InvalidRequest(f"`tokens` may have {most} entries. Given: {len(body.tokens)}", "tokens")
 
     def decode() -> str:
         for id in body.tokens:

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import math
+import time
+from collections import OrderedDict
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -14,10 +16,42 @@ logger = logging.getLogger(__name__)
 # Longer than a load balancer's own idle time (60 s at AWS, 600 s at Google). If the server closed first,
 # a request that was already on its way would come back as a 502.
 IDLE_SECONDS = 620
+SPARE_DESCRIPTORS = 256
+"""For the shards' sockets, files and downloads, and for connections that are accepted in a burst."""
+WARNING_SECONDS = 60
+
+
+class Connections:
+    """Keeps the open connections below the limit on descriptors, at which nobody could get in any more."""
+
+    def __init__(self, descriptors: int) -> None:
+        self._most = descriptors - min(SPARE_DESCRIPTORS, descriptors // 2)
+        self._busy: set[Connection] = set()
+        self._idle: OrderedDict[Connection, None] = OrderedDict()  # longest idle first
+        self._next_warning = 0.0
+
+    def rest(self, connection: "Connection") -> None:
+        """Note that a connection is new, or has been answered."""
+        self._idle[connection] = None
+        if len(self._busy) + len(self._idle) <= self._most:
+            return
+        longest_idle, _ = self._idle.popitem(last=False)
+        longest_idle.force_close()
+        if time.monotonic() >= self._next_warning:
+            self._next_warning = time.monotonic() + WARNING_SECONDS
+            logger.warning("Closing the longest idle of %d connections; raise the limit on open files", self._most)
+
+    def work(self, connection: "Connection") -> None:
+        self._idle.pop(connection, None)
+        self._busy.add(connection)
+
+    def forget(self, connection: "Connection") -> None:
+        self._idle.pop(connection, None)
+        self._busy.discard(connection)
 
 
 class Connection(web.RequestHandler):
-    def __init__(self, server: web.Server, client_timeout: float) -> None:
+    def __init__(self, server: web.Server, connections: Connections, client_timeout: float) -> None:
         # Bodies are decompressed by `reading`, which limits their size and names what is wrong with them.
         super().__init__(
             server,
@@ -26,13 +60,19 @@ class Connection(web.RequestHandler):
             auto_decompress=False,
             access_log=None,  # type: ignore[arg-type]  # documented, but missing from the annotation
         )
+        self._connections = connections
         self._client_timeout = client_timeout
         self._head_deadline: asyncio.TimerHandle | None = None
         self._read_deadline: asyncio.TimerHandle | None = None
         self._request: web.Request | None = None
         self._handling = False
 
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._connections.rest(self)
+
     def connection_lost(self, exc: BaseException | None) -> None:
+        self._connections.forget(self)
         for deadline in (self._head_deadline, self._read_deadline):
             if deadline:
                 deadline.cancel()
@@ -73,10 +113,14 @@ class Connection(web.RequestHandler):
             self._head_deadline.cancel()
             self._head_deadline = None
         self._request, self._handling = request, True
+        self._connections.work(self)
         try:
             return await handler(request)
         finally:
             self._handling = False
+            self._connections.forget(self)
+            if self.transport is not None:
+                self._connections.rest(self)
 
     def _watch_reader(self, unsent_before: float) -> None:
         """Give the client more time for as long as it makes progress: a long reply on a thin line is no fault."""

@@ -1,16 +1,18 @@
 """Runs the application on a port."""
 
 import asyncio
+import resource
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import RouterSettings
-from shardline_router.http.connection import Connection, track_requests
+from shardline_router.http.connection import Connection, Connections, track_requests
 
 BACKLOG = 2048
+MOST_DESCRIPTORS = 2**20  # Linux's default ceiling, whatever the hard limit says
 
 
 @asynccontextmanager
@@ -22,9 +24,13 @@ async def serving(app: web.Application, settings: RouterSettings) -> AsyncIterat
     await runner.setup()
     server = runner.server
     assert server is not None
+    connections = Connections(_raise_descriptor_limit())
     try:
         listener = await asyncio.get_running_loop().create_server(
-            lambda: Connection(server, settings.client_timeout), settings.hostname, settings.port, backlog=BACKLOG
+            lambda: Connection(server, connections, settings.client_timeout),
+            settings.hostname,
+            settings.port,
+            backlog=BACKLOG,
         )
     except OSError as error:
         raise LaunchError(f"cannot listen on {settings.hostname}:{settings.port}: {error.strerror}") from error
@@ -33,3 +39,12 @@ async def serving(app: web.Application, settings: RouterSettings) -> AsyncIterat
     finally:
         listener.close()
         await runner.cleanup()
+
+
+def _raise_descriptor_limit() -> int:
+    """Return the limit that then holds. The usual soft one of 1,024 is for programs that call `select`."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -2,7 +2,10 @@
 
 import logging
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+from shardline_router.backend.answer import AnswerWriter
 from shardline_router.core.errors import InvalidRequest, RequestError
 from shardline_router.core.request import FILTERS, Caller, Request, Sampling, Timings
 from shardline_router.service.stream import Stream
@@ -23,7 +26,18 @@ class CallRecord:
         self._caller = caller
         self._metrics = metrics
         self.span = tracer.start_call(caller) if tracer else None
+        self.grammar_time = 0.0
+        """Seconds that the call waited for its grammars to be checked."""
+        self._adapter_time = 0.0
         metrics.count.inc()
+
+    @contextmanager
+    def waiting_for_adapter(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self._adapter_time = time.monotonic() - started
 
     def refused(self, error: RequestError) -> None:
         # The message of a refusal may quote the request, so it goes to the client alone.
@@ -34,12 +48,17 @@ class CallRecord:
 
     def abandoned(self, label: str) -> None:
         """The call ended before it was queued, and not by a refusal."""
-        self._end("Abandoned", {}, failure=label)
+        self._end("Abandoned", self._waits(()), failure=label)
 
-    def closed(self, stream: Stream) -> None:
+    def closed(self, stream: Stream, writers: Sequence[AnswerWriter]) -> None:
         fields: Fields = {
             "parameters": _describe(stream.requests[0]),
             "prompt_tokens": sum(len(prompt.token_ids) for prompt in stream.prompts),
+            "generated_tokens": sum(writer.generated_tokens for writer in writers),
+            # Later answers find in the cache what the first one computed, which does not count as a hit.
+            "cached_tokens": sum(writer.sequence.cached_tokens or 0 for writer in writers if not writer.position[1]),
+            "preemptions": sum(writer.sequence.preemptions for writer in writers),
+            **self._waits(writers),
         }
         if stream.error:
             self._end("Failed", fields | {"error": stream.error.detail}, failure="generation", level=logging.ERROR)
@@ -49,7 +68,6 @@ class CallRecord:
             return
         last = stream.finishes[-1]
         fields |= {
-            "generated_tokens": sum(finish.generated_tokens for finish in stream.finishes),
             "finish_reason": last.reason.value,
             "validation_time": round(last.timings.validation, 6),
             "queue_time": round(last.timings.queue, 6),
@@ -59,6 +77,19 @@ class CallRecord:
         if last.seed is not None:
             fields["seed"] = str(last.seed)  # It may not fit the signed integers of traces and log stores.
         self._end("Success", fields, timings=last.timings)
+
+    def _waits(self, writers: Sequence[AnswerWriter]) -> Fields:
+        """What explains a slow call, also one that its client gave up on."""
+        seconds = {
+            "adapter_time": self._adapter_time,
+            "grammar_time": self.grammar_time + max((writer.grammar_wait_ns for writer in writers), default=0) / 1e9,
+        }
+        if writers:
+            started = max(writer.started or time.monotonic() for writer in writers)
+            seconds["queue_time"] = started - writers[0].context.queued
+        if first_tokens := [writer.first_token for writer in writers if writer.first_token]:
+            seconds["time_to_first_token"] = min(first_tokens) - self._caller.arrived
+        return {name: round(value, 6) for name, value in seconds.items() if value}
 
     def _end(
         self,
@@ -95,5 +126,6 @@ def _describe(request: Request) -> str:
         "best_of": request.best_of,
         "grammar": request.grammar and type(request.grammar).__name__,
         "adapter_id": request.adapter_id,
+        "priority": request.priority or None,
     }
     return " ".join(f"{name}={value}" for name, value in parameters.items() if value is not None)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Self
 
 from shardline_common.settings import RouterSettings
+from shardline_router.admission.products import check_lists, fit_reply
 from shardline_router.admission.validation import Validated, Validator
 from shardline_router.backend.adapters import Adapters
 from shardline_router.backend.answer import AnswerWriter, CallContext
@@ -17,12 +18,13 @@ from shardline_router.chat.model import ChatModel
 from shardline_router.chat.template import ChatTemplate
 from shardline_router.core.errors import InvalidRequest, Overloaded, Phrase, RequestError, Unavailable
 from shardline_router.core.limits import derive_capacity, derive_limits
-from shardline_router.core.request import Caller, Request, Result
+from shardline_router.core.request import Caller, PromptToken, Request, Result
 from shardline_router.core.workers import Workers
 from shardline_router.grammar.checker import GrammarChecker
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.service.record import CallRecord
-from shardline_router.service.stream import Stream, count_answers
+from shardline_router.service.stream import Stream
+from shardline_router.telemetry.load import Load
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.tracing import Tracer
 from shardline_router.text.tokenizer import Tokenizer
@@ -53,7 +55,8 @@ class Service:
         self._validator = Validator(settings, info, self.limits, tokenizer, self._workers, self._grammars, self.images)
 
         scheduler = Scheduler(derive_capacity(settings, info))
-        self.metrics = Metrics(self.limits, scheduler)
+        self.load = Load(scheduler, self.adapters, settings.model_names[0])
+        self.metrics = Metrics(self.limits, self.load)
         self._tracer = Tracer(settings.otlp_endpoint, settings.otlp_service_name) if settings.otlp_endpoint else None
         self._dispatcher = Dispatcher(shards, scheduler, self.metrics, self._tracer, settings.step_timeout)
         self._taken_permits = 0
@@ -97,8 +100,11 @@ class Service:
             # Permits are free the moment a call ends; adapters and images only once the shards have let go of them.
             with ExitStack() as permits, ExitStack() as held:
                 self._take_permits(requests, permits)
+                check_lists(requests, self.settings.max_best_of)
                 validated = [await self._validator.validate(request, held) for request in requests]
-                await self._lease_adapters(validated, held)
+                validated = fit_reply(validated, self.settings.max_reply_tokens)
+                record.grammar_time = sum(each.grammar_time for each in validated)
+                await self._lease_adapters(validated, held, record)
                 if self.failure:
                     raise Unavailable(f"Model is unavailable: {self.failure}")
                 return self._enqueue(validated, caller, record, permits.pop_all(), held.pop_all())
@@ -136,7 +142,7 @@ class Service:
         most = self.settings.max_concurrent_requests
         # One for each answer, but a call with more answers than there are permits can still have the server alone.
         # A count out of range takes one, so that validation gets to name it.
-        counts = (count if 0 < count <= self.settings.max_best_of else 1 for count in map(count_answers, requests))
+        counts = (each.candidates if 0 < each.candidates <= self.settings.max_best_of else 1 for each in requests)
         wanted = min(sum(counts), most)
         if self._taken_permits + wanted > most:
             raise Overloaded
@@ -151,13 +157,14 @@ class Service:
         else:
             self._no_calls.set()
 
-    async def _lease_adapters(self, validated: Sequence[Validated], held: ExitStack) -> None:
+    async def _lease_adapters(self, validated: Sequence[Validated], held: ExitStack, record: CallRecord) -> None:
         names = {each.request.adapter_id for each in validated if each.request.adapter_id}
         if len(names) > 1:
             # Calls that each held one adapter while waiting for a slot for the next could wait for ever.
             raise InvalidRequest(f"one call can use only one adapter. Given: {sorted(names)}", "adapter_id")
         if names:
-            lease = await self.adapters.acquire(names.pop())
+            with record.waiting_for_adapter():
+                lease = await self.adapters.acquire(names.pop())
             held.callback(lease.release)
             for each in validated:
                 if each.request.adapter_id:
@@ -170,10 +177,10 @@ class Service:
 
         def on_close(stream: Stream) -> None:
             self._dispatcher.remove(writers)
+            record.closed(stream, writers)
             writers.clear()  # They refer to the stream, and should not have to wait for the cycle collector.
             self._dispatcher.after_releases(held.close)
             permits.close()
-            record.closed(stream)
 
         stream = Stream([each.request for each in validated], [each.prompt for each in validated], on_close)
         metrics = self.metrics.requests
@@ -189,6 +196,9 @@ class Service:
         for position, each in enumerate(validated):
             metrics.input_length.observe(len(each.prompt.token_ids))
             metrics.max_new_tokens.observe(each.prompt.max_new_tokens)
-            writers += [AnswerWriter(each, position, index, context) for index in range(count_answers(each.request))]
+            prefill: list[PromptToken] = []
+            writers += [
+                AnswerWriter(each, position, index, context, prefill) for index in range(each.request.candidates)
+            ]
         self._dispatcher.add(writers)
         return stream

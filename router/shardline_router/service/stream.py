@@ -8,13 +8,16 @@ from types import TracebackType
 from typing import Self
 
 from shardline_router.core.errors import GenerationFailed
-from shardline_router.core.request import Answer, Finish, Prompt, Request, Result, Update
+from shardline_router.core.request import Answer, Finish, Prompt, PromptToken, Request, Result, Token, Update
+
+MOST_UPDATES_AT_ONCE = 256
+"""A reader that has fallen behind catches up in turns with everyone else."""
 
 
 class Stream:
     """Use it in a `with` block: leaving the block cancels what is unfinished and gives back what the call holds.
 
-    Iterating yields all the updates that are ready, and raises GenerationFailed after the last if an answer failed.
+    Iterating yields the updates that are ready, and raises GenerationFailed after the last if an answer failed.
     A wait can be cancelled and repeated without loss. The buffer is bounded by `max_new_tokens`.
     """
 
@@ -27,8 +30,12 @@ class Stream:
         """In the order in which the answers ended."""
         self.error: GenerationFailed | None = None
         self._on_close: Callable[[Stream], None] | None = on_close
-        self._unfinished = sum(map(count_answers, requests))
+        self._unfinished = sum(request.candidates for request in requests)
         self._ready: list[Update] = []
+        # Only a request's first answer scores its prompt. Until it has, the updates of the others wait here.
+        self._early: dict[int, list[Update]] = {
+            index: [] for index, request in enumerate(requests) if request.prompt_logprobs or request.continuation
+        }
         self._waiter: asyncio.Future[None] | None = None
 
     @property
@@ -36,7 +43,12 @@ class Stream:
         return not self._unfinished
 
     def deliver(self, update: Update) -> None:
-        self._ready.append(update)
+        if update.request not in self._early:
+            self._ready.append(update)
+        elif update.choice:
+            self._early[update.request].append(update)
+        else:
+            self._ready += [update, *self._early.pop(update.request)]
         if update.finish:
             self.finishes.append(update.finish)
             self._unfinished -= 1
@@ -69,18 +81,26 @@ class Stream:
             if not self._unfinished:
                 raise StopAsyncIteration
             await self._wait()
-        ready, self._ready = self._ready, []
+        if len(self._ready) > MOST_UPDATES_AT_ONCE:
+            await asyncio.sleep(0)
+        ready, self._ready = self._ready[:MOST_UPDATES_AT_ONCE], self._ready[MOST_UPDATES_AT_ONCE:]
         return ready
 
     async def results(self) -> list[Result]:
         """Wait for all the answers, in place of iterating. There is one result for each request."""
-        updates: dict[tuple[int, int], list[Update]] = defaultdict(list)
+        tokens: dict[tuple[int, int], list[Token]] = defaultdict(list)
+        prefills: dict[int, Sequence[PromptToken]] = {}
+        finished: dict[tuple[int, int], Answer] = {}
         async for ready in self:
             for update in ready:
-                updates[update.request, update.choice].append(update)
+                key = update.request, update.choice
+                tokens[key] += update.tokens
+                prefill = prefills.setdefault(update.request, update.prefill)
+                if update.finish:
+                    finished[key] = Answer(tokens[key], prefill, update.finish)
         results = []
         for index, (request, prompt) in enumerate(zip(self.requests, self.prompts, strict=True)):
-            answers = [_to_answer(updates[index, choice]) for choice in range(count_answers(request))]
+            answers = [finished[index, choice] for choice in range(request.candidates)]
             if len(answers) > request.n:
                 answers.sort(key=lambda answer: -fmean([token.logprob for token in answer.tokens] or [0.0]))
             results.append(Result(prompt, answers[: request.n], answers[request.n :]))
@@ -93,13 +113,3 @@ class Stream:
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
-
-
-def count_answers(request: Request) -> int:
-    return request.best_of or request.n
-
-
-def _to_answer(updates: Sequence[Update]) -> Answer:
-    finish = updates[-1].finish
-    assert finish is not None
-    return Answer([token for update in updates for token in update.tokens], updates[0].prefill, finish)

@@ -13,7 +13,8 @@ from prometheus_client.registry import Collector
 from shardline_router.core import errors
 from shardline_router.core.limits import Limits
 from shardline_router.core.request import Timings
-from shardline_router.scheduling.scheduler import Plan, Scheduler
+from shardline_router.scheduling.scheduler import Plan
+from shardline_router.telemetry.load import Load
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 FAILURE_LABELS = ("validation", "overloaded", "generation", "incomplete", "template", "dropped")
@@ -174,25 +175,23 @@ class StepMetrics:
 
 
 class Metrics:
-    def __init__(self, limits: Limits, scheduler: Scheduler) -> None:
+    def __init__(self, limits: Limits, load: Load) -> None:
         self._registry = registry = _Registry()
         ProcessCollector(registry=registry)
         self.requests = RequestMetrics(registry, limits)
         self.steps = StepMetrics(registry)
 
+        registry.register(load)
+        scheduler = load.scheduler
         pool, running = scheduler.pool, scheduler.running
         for name, description, read in (
             ("tgi_queue_size", "Sequences waiting", lambda: len(scheduler.waiting)),
             ("tgi_batch_current_size", "Sequences running", lambda: len(running)),
-            (
-                "tgi_batch_current_max_tokens",
-                "Tokens that the running sequences may grow to",
-                lambda: sum(sequence.row_limit + 1 + sequence.source_length for sequence in running.values()),
-            ),
+            ("tgi_batch_current_max_tokens", "Tokens that running sequences may grow to", lambda: load.most_tokens),
             ("shardline_kv_blocks", "Blocks in the KV cache", lambda: pool.size),
             ("shardline_kv_blocks_used", "Blocks held by running sequences", lambda: pool.used),
             ("shardline_kv_blocks_cached", "Free blocks that still hold a prefix", lambda: pool.cached),
-            ("shardline_kv_cache_usage_ratio", "Used blocks as a share of all", lambda: pool.used / pool.size),
+            ("shardline_kv_cache_usage_ratio", "Used blocks as a share of all", lambda: load.cache_usage),
         ):
             registry.gauge(name, description).set_function(read)
 

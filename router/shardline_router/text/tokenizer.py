@@ -13,6 +13,7 @@ from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.prompt import Parts, PlainText, TokenIds
 from shardline_router.text.controls import Controls, Span
 from shardline_router.text.detokenizer import Detokenizer, Spellings
+from shardline_router.text.endings import CUT_MARGIN_TOKENS, endings
 
 
 class Tokenizer:
@@ -44,8 +45,11 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True, truncate: int | None = None) -> list[int]:
         """`truncate` keeps that many ids: the special tokens that were added, and the end of the text."""
         _check_unicode(text)
-        # Only the batch calls release the GIL.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        for ending in endings(text, truncate or len(text)):
+            # Only the batch calls release the GIL.
+            (encoding,) = self._backend.encode_batch_fast([ending], add_special_tokens=add_special_tokens)
+            if truncate and len(encoding) >= truncate + CUT_MARGIN_TOKENS:
+                break
         ids: list[int] = encoding.ids
         if truncate is None or len(ids) <= truncate:
             return ids

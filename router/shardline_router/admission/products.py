@@ -1,0 +1,52 @@
+"""Limits on what a call's parameters come to when multiplied."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shardline_router.admission.validation import CHECKED_NEW_TOKENS, Validated
+from shardline_router.core.errors import InvalidRequest, Phrase
+from shardline_router.core.request import Request
+
+MOST_LISTED_IDS = 2**21
+"""The shards get an answer's lists with its admission. This lets 16 answers bias each of 131,072 tokens."""
+
+
+def check_lists(requests: Sequence[Request], most_candidates: int) -> None:
+    total = sum(min(request.candidates, most_candidates) * request.listed_ids for request in requests)
+    if total > MOST_LISTED_IDS:
+        rule = (
+            "the ids in {logit_bias}, {allowed_token_ids} and {extra_eos_token_ids}, counted once for each answer, "
+            "must be at most {}. Given: {}"
+        )
+        raise InvalidRequest(Phrase(rule, MOST_LISTED_IDS, total), "logit_bias")
+
+
+def fit_reply(validated: Sequence[Validated], most: int) -> list[Validated]:
+    """Keep the tokens and alternatives of all the answers within `most`.
+
+    As with the context, answers are shortened if that leaves them long, and the call is refused if not.
+    """
+    scored = sum(each.request.candidates * _prompt_entries(each) for each in validated)
+    per_token = sum(each.request.candidates * (1 + each.request.top_n_tokens) for each in validated)
+    room = (most - scored) // per_token
+    for each in validated:
+        least = max(min(each.prompt.max_new_tokens, CHECKED_NEW_TOKENS), each.request.min_new_tokens)
+        if least > room:
+            rule = (
+                "a reply may hold {} tokens and alternatives (--max-reply-tokens). Given: {} for the scored prompts, "
+                "and {} for each of {} {max_new_tokens}. Ask for fewer prompts, answers, alternatives or tokens"
+            )
+            raise InvalidRequest(Phrase(rule, most, scored, per_token, each.prompt.max_new_tokens), "max_new_tokens")
+    return [each if each.prompt.max_new_tokens <= room else _shortened(each, room) for each in validated]
+
+
+def _prompt_entries(validated: Validated) -> int:
+    scoring = validated.admit.scoring
+    if not scoring.HasField("prefill_from"):
+        return 0
+    return (validated.admit.prompt_length - scoring.prefill_from) * (1 + scoring.prefill_top_n_tokens)
+
+
+def _shortened(validated: Validated, max_new_tokens: int) -> Validated:
+    validated.admit.limits.max_new_tokens = max_new_tokens
+    return replace(validated, prompt=replace(validated.prompt, max_new_tokens=max_new_tokens, clamped=True))
