@@ -1,20 +1,17 @@
 """`shardline download` against a small Hub on loopback."""
 
-import hashlib
 import json
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
 
 import pytest
 
+from tests.launcher.hub import serving_hub
 from tests.server import clean_environment
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 NEEDED = {
-    "config.json": json.dumps({"model_type": "llama", "num_attention_heads": 4}),
+    "config.json": json.dumps({"model_type": "llama", "num_attention_heads": 4, "max_position_embeddings": 64}),
     "tokenizer.json": "{}",
     "chat_template.jinja": "",
     "model.safetensors.index.json": json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}),
@@ -32,54 +29,10 @@ UNNEEDED = [
 FILES = NEEDED | {name: name for name in UNNEEDED}
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Knows owner/open and, for the bearer of the token `granted`, owner/gated."""
-
-    def do_GET(self):
-        parts = urlsplit(self.path).path.strip("/").removeprefix("api/models/").split("/", 4)
-        _, name, verb, revision, file = [*parts, "", "", ""][:5]
-        commit = COMMITS.get(revision or "main", revision)
-        if name not in ("open", "gated"):
-            self.reply(404, "", {"X-Error-Code": "RepoNotFound"})
-        elif commit not in COMMITS.values():
-            self.reply(404, "", {"X-Error-Code": "RevisionNotFound"})
-        elif verb == "tree":
-            tree = [{"type": "file", "path": path, "size": len(FILES[path]), "oid": digest(path)} for path in FILES]
-            self.reply(200, json.dumps(tree))
-        elif verb != "resolve":
-            siblings = [{"rfilename": path} for path in FILES]
-            self.reply(200, json.dumps({"id": f"owner/{name}", "sha": commit, "siblings": siblings}))
-        elif name == "gated" and self.headers["Authorization"] != "Bearer granted":
-            self.reply(401, "", {"X-Error-Code": "GatedRepo"})
-        else:
-            self.server.fetched.add(file)
-            self.reply(200, FILES[file], {"X-Repo-Commit": commit, "ETag": f'"{digest(file)}"'})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body.encode())
-
-    def log_message(self, *_):
-        pass
-
-
-def digest(path):
-    return hashlib.sha1(FILES[path].encode()).hexdigest()
-
-
 @pytest.fixture
 def hub():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched = set()
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving_hub(dict(COMMITS), dict.fromkeys(COMMITS.values(), FILES)) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -93,6 +46,7 @@ def download(hub, tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_only_what_is_needed_is_fetched_once_and_then_works_without_the_hub(download, hub, tmp_path):
     flags = ("owner/open", "--revision", "v1", "--huggingface-hub-cache", tmp_path / "cache")
     first = download(*flags)
@@ -133,6 +87,7 @@ def test_a_token_opens_a_gated_model_and_code_comes_only_when_trusted(download, 
         (["owner/open"], {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"),
         (["not/a/hub id"], {}, "neither a directory nor a Hub id"),
         (["owner/open", "--num-shard", "5"], {}, "4 attention heads"),
+        (["owner/open", "--max-total-tokens", "65"], {}, "only 64 positions"),
         (["owner/open", "--huggingface-hub-cache", "/dev/null/cache"], {}, "Cannot store"),
     ],
 )

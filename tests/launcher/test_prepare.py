@@ -36,6 +36,10 @@ def model_files(tokens="abc"):
     return {"config.json": CONFIG, "tokenizer.json": tokenizer.to_str(), "model.safetensors": "w" * 1000}
 
 
+def with_config(**keys):
+    return model_files() | {"config.json": CONFIG | keys}
+
+
 def without(name):
     return {file: content for file, content in model_files().items() if file != name}
 
@@ -51,6 +55,9 @@ def without(name):
         (without("model.safetensors"), {}, "no weights"),
         (model_files(), {"num_shard": 10}, "4 attention heads"),
         (model_files(), {"quantize": "awq"}, "already quantized"),
+        (model_files(), {"kv_cache_dtype": "fp8_e5m2"}, "needs a GPU"),
+        (with_config(max_position_embeddings=64), {"max_input_tokens": 64}, "less than the 64 positions"),
+        (with_config(n_positions=64), {"max_total_tokens": 129, "rope_factor": 2}, "only 128 positions"),
         (model_files(), {"lora_adapter_dir": "/no/such/place"}, "--lora-adapter-dir"),
         (model_files(), {"lora_adapters": ["a=/no/such/place"]}, "not a directory"),
     ],
@@ -77,6 +84,31 @@ def test_a_draft_model_must_give_each_token_the_same_id(folder, prepared):
     assert prepared(model_id=model, draft_model_id=twin).draft_model_path == twin
     with pytest.raises(LaunchError, match="different vocabularies"):
         prepared(model_id=model, draft_model_id=folder("shuffled", model_files("acb")))
+
+
+def test_a_draft_model_may_differ_in_added_tokens(folder, prepared):
+    def with_added(*tokens):
+        tokenizer = Tokenizer.from_str(model_files()["tokenizer.json"])
+        tokenizer.add_special_tokens(list(tokens))
+        return model_files() | {"tokenizer.json": tokenizer.to_str()}
+
+    model, draft = folder("model", with_added("<think>", "</think>", "<tool>")), folder("draft", with_added("<tool>"))
+
+    assert prepared(model_id=model, draft_model_id=draft).draft_model_path == draft
+    assert prepared(model_id=draft, draft_model_id=model).draft_model_path == model
+    with pytest.raises(LaunchError, match="different vocabularies"):
+        prepared(model_id=draft, draft_model_id=folder("larger", model_files("abcde")))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"), [({"r": 65}, "above --max-lora-rank 64"), ({"r": 8, "peft_type": "IA3"}, "only LORA")]
+)
+def test_download_refuses_an_adapter_that_serve_would(folder, tmp_path, config, message):
+    adapter = folder("tuned", {"adapter_config.json": config, "adapter_model.safetensors": ""})
+    options = Options(model_id=folder("model", model_files()), lora_adapters=[adapter])
+
+    with pytest.raises(LaunchError, match=message):
+        prepare.prepare(options, tmp_path, on_cpu=False, thorough=True)
 
 
 def test_medusa_heads_bring_their_base_model(folder, prepared):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,23 +40,25 @@ def prepare_command(options: Options, directory: Path, on_cpu: bool, purpose: Pu
     return Command("download", "shardline_launcher.prepare.checks", {SETTINGS_VARIABLE: json.dumps(task)})
 
 
-def shard_commands(options: Options, prepared: Prepared, directory: Path, rendezvous: str) -> list[Command]:
+def shard_settings(options: Options, prepared: Prepared) -> ShardSettings:
+    """What all shards have in common."""
     world_size = options.num_shard or 1
-    local_world_size = world_size // options.nnodes
+    return ShardSettings(
+        **_settings(_without_secrets(options), prepared),
+        world_size=world_size,
+        local_world_size=world_size // options.nnodes,
+        window_groups=True,
+    )
+
+
+def shard_commands(options: Options, prepared: Prepared, directory: Path, rendezvous: str) -> list[Command]:
+    common = shard_settings(options, prepared)
     commands = []
-    for local_rank in range(local_world_size):
-        rank = options.node_rank * local_world_size + local_rank
-        settings = ShardSettings(
-            **_settings(_without_secrets(options), prepared),
-            # Only shards that the router reaches over the network listen on it.
-            address=_socket(directory, rank) if options.node_rank == 0 else _any_port(options.master_addr),
-            rank=rank,
-            world_size=world_size,
-            local_rank=local_rank,
-            local_world_size=local_world_size,
-            rendezvous=rendezvous,
-            window_groups=True,
-        )
+    for local_rank in range(common.local_world_size):
+        rank = options.node_rank * common.local_world_size + local_rank
+        # Only shards that the router reaches over the network listen on it.
+        address = _socket(directory, rank) if options.node_rank == 0 else _any_port(options.master_addr)
+        settings = replace(common, address=address, rank=rank, local_rank=local_rank, rendezvous=rendezvous)
         commands.append(Command(f"shard {rank}", "shardline_shard", settings.to_environment()))
     return commands
 

@@ -5,53 +5,106 @@ It is a process of its own, so that a signal can end a download and the launcher
 
 import hashlib
 import json
+import logging
 import os
-from dataclasses import asdict
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
-from shardline_common.model_files import text_config
+from shardline_common.model_files import MODEL_CONFIG, text_config
 from shardline_common.process import lifeline, logs
 from shardline_common.process.errors import LaunchError
 from shardline_common.process.memory import available_memory
 from shardline_common.settings import QUANTIZED_CHECKPOINTS, SETTINGS_VARIABLE, Options, Prepared
-from shardline_launcher.config.plan import PREPARED_FILE
+from shardline_launcher.config.plan import PREPARED_FILE, shard_settings
+from shardline_launcher.prepare import sizes
 from shardline_launcher.prepare.download import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     MEDUSA_WEIGHTS,
-    MODEL_CONFIG,
     MODEL_WEIGHTS,
     Repository,
 )
+from shardline_launcher.prepare.hub import HubError
+from shardline_launcher.prepare.tokenizer import find_tokenizer, read_tokenizer
 
-_HEAD_COUNT_KEYS = ("num_attention_heads", "n_head", "num_heads", "n_heads")
-_BYTES_PER_WEIGHT = {"float32": 4, "float16": 2, "bfloat16": 2}
+logger = logging.getLogger(__name__)
+
+Opener = Callable[..., Repository]
 
 
-def prepare(options: Options, directory: Path, on_cpu: bool) -> Prepared:
-    """Files that have to be made go in `directory`. With `on_cpu`, the weights must fit this machine's memory."""
+@dataclass(frozen=True)
+class Survey:
+    """The repositories that the flags name, with their small files on disk and checked."""
+
+    model: Repository
+    draft: Repository | None
+    medusa: Repository | None
+    adapters: dict[str, Repository]
+    prepared: Prepared
+    """True once the weights are fetched."""
+
+    def weights(self) -> list[tuple[Repository, tuple[str, ...]]]:
+        """Each repository, with the formats to look for in it."""
+        wanted: list[tuple[Repository, tuple[str, ...]]] = [(each, ADAPTER_WEIGHTS) for each in self.adapters.values()]
+        wanted += [(each, MODEL_WEIGHTS) for each in (self.model, self.draft) if each]
+        if self.medusa:
+            wanted.append((self.medusa, MEDUSA_WEIGHTS))
+        return wanted
+
+
+def prepare(options: Options, directory: Path, on_cpu: bool, thorough: bool = False) -> Prepared:
+    """Files that have to be made go in `directory`. With `on_cpu`, the weights must fit this machine's memory.
+
+    Asking the shard's code about the configs takes seconds. Unless `thorough`, that is done only before a download,
+    since the shards are about to ask it anyway.
+    """
+    try:
+        return _fetch(survey(options, directory, on_cpu), options, on_cpu, thorough)
+    except HubError as error:
+        # The small files of a new commit may have come, and its weights not.
+        try:
+            prepared = _fetch(survey(options, directory, on_cpu, online=False), options, on_cpu, thorough)
+        except LaunchError:
+            raise error from None
+        logger.warning("Using the cached copy of %s, commit %s. %s", options.model_id, prepared.model_sha, error)
+        return prepared
+
+
+def _fetch(found: Survey, options: Options, on_cpu: bool, thorough: bool) -> Prepared:
+    missing = [file for each, formats in found.weights() for file in each.missing(each.weights(formats))]
+    if thorough or missing:
+        choose_lane(found, options)
+    if on_cpu:
+        check_memory(found.model, options)
+    for repository, formats in found.weights():
+        repository.fetch_weights(formats)
+    return found.prepared
+
+
+def survey(options: Options, directory: Path, on_cpu: bool, online: bool = True) -> Survey:
+    """Fetch no weights, and raise LaunchError for what the small files already rule out."""
     _check_local_paths(options)
-    named = Repository.open(options.model_id, options.revision, code=options.trust_remote_code)
-    model, medusa = _find_base_model(named, options)
+    if on_cpu and options.kv_cache_dtype != "auto" and not options.disable_custom_kernels:
+        raise LaunchError("--kv-cache-dtype needs a GPU; the CPU kernels keep the cache in the model's own type.")
+    open_ = partial(Repository.open, code=options.trust_remote_code, online=online)
+    named = open_(options.model_id, options.revision)
+    model, medusa = _find_base_model(named, options, open_)
     config = model.read_json(MODEL_CONFIG)
     _check_model(model, config, options)
-    tokenizer = _find_tokenizer(model, directory / "tokenizer.json", options)
-    draft = _open_draft(options, tokenizer, directory) if options.draft_model_id else None
-    adapters = _fetch_adapters(options.lora_adapters)
-
+    tokenizer = find_tokenizer(model, directory / "tokenizer.json", options.trust_remote_code)
+    draft = None
+    if options.draft_model_id:
+        draft = open_(*_split_revision(options.draft_model_id))
+        _check_draft(draft, config, tokenizer, directory, options)
+    adapters = _open_adapters(options, online)
     if options.weights_cache_override:
+        model.remember()  # Nothing more is needed of it.
         model = _with_weights_from(model, Path(options.weights_cache_override), directory / "merged")
-    weights = model.fetch_weights(MODEL_WEIGHTS)
-    if on_cpu:
-        _check_memory(model.name, config, weights, options)
-    if draft:
-        draft.fetch_weights(MODEL_WEIGHTS)
-    if medusa:
-        medusa.fetch_weights(MEDUSA_WEIGHTS)
-    return Prepared(
+    prepared = Prepared(
         model_path=str(model.path),
         tokenizer_path=str(tokenizer),
         model_sha=named.sha,
@@ -59,8 +112,27 @@ def prepare(options: Options, directory: Path, on_cpu: bool) -> Prepared:
         config_digest=hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12],
         draft_model_path=str(draft.path) if draft else None,
         medusa_path=str(medusa.path) if medusa else None,
-        lora_adapters=adapters,
+        lora_adapters={name: str(adapter.path) for name, adapter in adapters.items()},
     )
+    return Survey(model, draft, medusa, adapters, prepared)
+
+
+def choose_lane(found: Survey, options: Options) -> str:
+    """Return the model's lane, or raise what the shards would on reading the configs."""
+    from shardline_shard.models import registry  # It brings torch.
+    from shardline_shard.weights import peft
+
+    settings = shard_settings(options, found.prepared)
+    lane = registry.choose_lane(settings)
+    if found.draft:
+        alone = replace(settings, model_path=str(found.draft.path), world_size=1, rope_scaling=None, rope_factor=None)
+        registry.choose_lane(alone)
+    for name, adapter in found.adapters.items():
+        try:
+            peft.read_config(adapter.path / ADAPTER_CONFIG)
+        except ValueError as error:
+            raise LaunchError(f"The adapter {name} cannot be served: {error}.") from None
+    return lane
 
 
 def _check_local_paths(options: Options) -> None:
@@ -72,7 +144,7 @@ def _check_local_paths(options: Options) -> None:
         raise LaunchError(f"--weights-cache-override {options.weights_cache_override} is not a directory.")
 
 
-def _find_base_model(named: Repository, options: Options) -> tuple[Repository, Repository | None]:
+def _find_base_model(named: Repository, options: Options, open_: Opener) -> tuple[Repository, Repository | None]:
     """Return the model to serve and, if the repository holds Medusa heads for it, the repository."""
     config = named.read_json(MODEL_CONFIG)
     if "medusa_num_heads" not in config:
@@ -81,14 +153,14 @@ def _find_base_model(named: Repository, options: Options) -> tuple[Repository, R
         raise LaunchError(f"{named.name} holds Medusa heads, which cannot be combined with --draft-model-id.")
     if not config.get("base_model_name_or_path"):
         raise LaunchError(f"{named.name} holds Medusa heads, but its config.json has no base_model_name_or_path.")
-    return Repository.open(config["base_model_name_or_path"], code=options.trust_remote_code), named
+    return open_(config["base_model_name_or_path"]), named
 
 
 def _check_model(model: Repository, config: dict[str, Any], options: Options) -> None:
     if "model_type" not in config:
         raise LaunchError(f"{model.name} is not supported: its config.json has no model_type.")
     text = text_config(config)
-    heads = next((text[key] for key in _HEAD_COUNT_KEYS if isinstance(text.get(key), int)), None)
+    heads = sizes.head_count(text)
     if heads is not None and options.num_shard is not None and options.num_shard > heads:
         raise LaunchError(
             f"{model.name} has {heads} attention heads, so it cannot be split into {options.num_shard} shards. "
@@ -100,55 +172,56 @@ def _check_model(model: Repository, config: dict[str, Any], options: Options) ->
             f"--quantize {options.quantize} needs a checkpoint that is already quantized, and the config.json of "
             f"{model.name} has no quantization_config. To quantize on load, use --quantize int8."
         )
+    _check_length(model, text, options)
 
 
-def _find_tokenizer(model: Repository, converted: Path, options: Options) -> Path:
-    """Return the checkpoint's tokenizer.json, or write one to `converted` from the files it has."""
-    if "tokenizer.json" in model.files:
-        return model.path / "tokenizer.json"
-    if not any(file.endswith((".model", ".spm", ".tiktoken")) or file.startswith("vocab.") for file in model.files):
-        raise LaunchError(f"{model.name} has no tokenizer: expected tokenizer.json or a SentencePiece model.")
-    from transformers import AutoTokenizer  # It takes seconds to import, and few checkpoints need it.
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model.path, trust_remote_code=options.trust_remote_code)
-        tokenizer.backend_tokenizer.save(str(converted))
-    except Exception as error:  # Each tokenizer class fails in its own way.
-        raise LaunchError(f"{model.name} has no tokenizer.json, and converting its tokenizer failed: {error}") from None
-    return converted
-
-
-def _open_draft(options: Options, tokenizer: Path, directory: Path) -> Repository:
-    draft = Repository.open(*_split_revision(str(options.draft_model_id)), code=options.trust_remote_code)
-    target_vocabulary = _read_vocabulary(tokenizer)
-    draft_vocabulary = _read_vocabulary(_find_tokenizer(draft, directory / "draft-tokenizer.json", options))
-    if draft_vocabulary != target_vocabulary:
-        shared = len(draft_vocabulary.items() & target_vocabulary.items())
+def _check_length(model: Repository, text: Mapping[str, Any], options: Options) -> None:
+    positions = sizes.most_positions(text, options)
+    if positions is None:
+        return
+    if (options.max_total_tokens or 0) > positions:
         raise LaunchError(
-            f"The draft model {draft.name} and {options.model_id} have different vocabularies: {len(draft_vocabulary)} "
-            f"and {len(target_vocabulary)} tokens, {shared} of them alike. Choose a draft model of the same family."
+            f"--max-total-tokens is {options.max_total_tokens}, but {model.name} has only {positions} positions."
         )
-    return draft
+    if (options.max_input_tokens or 0) >= positions:
+        raise LaunchError(
+            f"--max-input-tokens is {options.max_input_tokens}, but must be less than the {positions} positions "
+            f"of {model.name}."
+        )
 
 
-def _read_vocabulary(tokenizer: Path) -> dict[str, int]:
-    try:
-        return dict(Tokenizer.from_file(str(tokenizer)).get_vocab())
-    except Exception as error:  # tokenizers raises nothing more specific.
-        raise LaunchError(f"Cannot read {tokenizer}: {error}") from None
+def _check_draft(
+    draft: Repository, config: Mapping[str, Any], tokenizer: Path, directory: Path, options: Options
+) -> None:
+    """The vocabularies may differ in added tokens, as a family's sizes often do. Drafts of those are just wrong."""
+    if bool(draft.read_json(MODEL_CONFIG).get("is_encoder_decoder")) != bool(config.get("is_encoder_decoder")):
+        raise LaunchError("The model and the draft model must both be encoder-decoder models, or neither.")
+    ours = read_tokenizer(tokenizer)
+    theirs = read_tokenizer(find_tokenizer(draft, directory / "draft-tokenizer.json", options.trust_remote_code))
+    added = ours.get_added_tokens_decoder().keys() | theirs.get_added_tokens_decoder().keys()
+    ours_by_token, theirs_by_token = ours.get_vocab(), theirs.get_vocab()
+    differing = ours_by_token.items() ^ theirs_by_token.items()
+    if any(token_id not in added for _, token_id in differing):
+        shared = len(ours_by_token.items() & theirs_by_token.items())
+        raise LaunchError(
+            f"The draft model {draft.name} and {options.model_id} have different vocabularies: {len(theirs_by_token)} "
+            f"and {len(ours_by_token)} tokens, {shared} of them alike. Choose a draft model of the same family."
+        )
 
 
-def _fetch_adapters(entries: list[str]) -> dict[str, str]:
-    adapters: dict[str, str] = {}
-    for entry in entries:
+def _open_adapters(options: Options, online: bool) -> dict[str, Repository]:
+    adapters: dict[str, Repository] = {}
+    for entry in options.lora_adapters:
         alias, _, source = entry.rpartition("=")
         source, revision = _split_revision(source)
         name = alias or source
         if name in adapters:
             raise LaunchError(f"--lora-adapters names {name!r} twice.")
-        adapter = Repository.open(source, revision, config=ADAPTER_CONFIG)
-        adapter.fetch_weights(ADAPTER_WEIGHTS)
-        adapters[name] = str(adapter.path)
+        adapters[name] = Repository.open(source, revision, config=ADAPTER_CONFIG, online=online)
+        config = adapters[name].read_json(ADAPTER_CONFIG)
+        rank = config.get("r")
+        if isinstance(rank, int) and rank > options.max_lora_rank and not config.get("rank_pattern"):
+            raise LaunchError(f"The adapter {name} has rank {rank}, above --max-lora-rank {options.max_lora_rank}.")
     return adapters
 
 
@@ -167,22 +240,21 @@ def _with_weights_from(model: Repository, weights: Path, merged: Path) -> Reposi
 
     links = {path.name: path for path in model.path.iterdir() if not holds_weights(path)}
     links |= {path.name: path.absolute() for path in weights.iterdir() if holds_weights(path)}
+    shutil.rmtree(merged, ignore_errors=True)
     merged.mkdir()
     for name, target in links.items():
         (merged / name).symlink_to(target)
     return Repository(str(weights), merged, links.keys(), pipeline_tag=model.pipeline_tag)
 
 
-def _check_memory(name: str, config: dict[str, Any], weights: list[Path], options: Options) -> None:
+def check_memory(model: Repository, options: Options) -> None:
     """Refuse weights that cannot fit, which the kernel would otherwise answer by killing a shard without a word."""
-    needed = sum(path.stat().st_size for path in weights) / options.nnodes
-    if "quantization_config" not in config:
-        stored = _BYTES_PER_WEIGHT.get(config.get("dtype") or config.get("torch_dtype") or "", 4)
-        needed *= (1 if options.quantize == "int8" else _BYTES_PER_WEIGHT.get(options.dtype, stored)) / stored
+    stored = model.count_bytes(model.weights())
+    needed = sizes.weight_bytes(stored, text_config(model.read_json(MODEL_CONFIG)), options) / options.nnodes
     available = available_memory()
     if needed > available:
         raise LaunchError(
-            f"Too little memory: the weights of {name} need {needed / 1e9:.1f} GB, and {available / 1e9:.1f} GB "
+            f"Too little memory: the weights of {model.name} need {needed / 1e9:.1f} GB, and {available / 1e9:.1f} GB "
             "is available. Use a smaller model or --quantize int8, or give the server more memory."
         )
 
@@ -193,7 +265,7 @@ def main() -> None:
     options, directory = Options(**task["options"]), Path(task["directory"])
     logs.configure(options, "download")
     with lifeline.reporting_failure():
-        prepared = prepare(options, directory, task["on_cpu"])
+        prepared = prepare(options, directory, task["on_cpu"], thorough=task["purpose"] == "download")
     (directory / PREPARED_FILE).write_text(json.dumps(asdict(prepared)))
 
 

@@ -1,33 +1,25 @@
 """Checkpoints on disk: a local directory as it is, or the files of a Hub repository that serving needs."""
 
-import glob
 import logging
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-import huggingface_hub as hub
-from huggingface_hub import constants, errors
-
-from shardline_common.model_files import read_json
+from shardline_common.model_files import MODEL_CONFIG, IncompleteWeights, read_json, weight_files
 from shardline_common.process.errors import LaunchError
+from shardline_launcher.prepare.hub import HubError, Remote, is_offline
 
 logger = logging.getLogger(__name__)
 
-MODEL_CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
-# Best first. Repositories often hold the same weights in several formats.
-MODEL_WEIGHTS = (
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-)
+# A model's weights may be in shards, so they are not known by one name. The others are listed best first.
+MODEL_WEIGHTS = ()
 MEDUSA_WEIGHTS = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_HUB_TIMEOUT = 10.0
+# sentence-transformers keeps each module after the encoder in a folder such as 1_Pooling or 2_Dense.
+_MODULE_FOLDER = re.compile(r"\d+_\w+")
 
 
 @dataclass
@@ -37,13 +29,21 @@ class Repository:
     name: str
     path: Path
     files: Collection[str]
-    revision: str | None = None
     sha: str | None = None
     pipeline_tag: str | None = None
-    online: bool = False
+    remote: Remote | None = None
+    """Where missing files come from. Without it, all of `files` are in `path`."""
 
     @classmethod
-    def open(cls, name: str, revision: str | None = None, *, code: bool = False, config: str = MODEL_CONFIG) -> Self:
+    def open(
+        cls,
+        name: str,
+        revision: str | None = None,
+        *,
+        code: bool = False,
+        config: str = MODEL_CONFIG,
+        online: bool = True,
+    ) -> Self:
         """Find a directory or a Hub id that holds `config`. Without the Hub, what the cache has is used."""
         local = Path(name).expanduser()
         if local.is_dir():
@@ -51,77 +51,123 @@ class Repository:
         elif name.startswith(("/", ".", "~")) or local.exists():
             raise LaunchError(f"{name} is not a directory. Give a checkpoint's directory or a Hub id.")
         else:
-            repository = cls._open_hub(name, revision, config)
+            repository = cls._open_hub(Remote.find(name, revision, _is_complete), code, online and not is_offline())
         if config not in repository.files:
             raise LaunchError(f"{name} has no {config}. {_explain_layout(repository.files, config)}")
-        repository._fetch(small_files(repository.files, code), progress=False)
         return repository
 
     @classmethod
-    def _open_hub(cls, name: str, revision: str | None, config: str) -> Self:
-        try:
-            with _explaining(name, revision):
-                info = hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT)
-        except LaunchError as error:
-            cached = _find_cached(name, revision, config)
-            if cached is None:
-                raise
-            if not constants.HF_HUB_OFFLINE:
-                logger.warning("Using the cached copy of %s. %s", name, error)
-            return cls(name, cached, _list(cached), revision, cached.name)
-        path = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots", str(info.sha))
+    def _open_hub(cls, remote: Remote, code: bool, online: bool) -> Self:
+        snapshots = remote.snapshots()
+        complete = next(filter(_is_complete, snapshots), None)
+        if online:
+            try:
+                return cls._open_online(remote, code, patient=complete is None)
+            except HubError as error:
+                if complete is None:
+                    raise
+                logger.warning("Using the cached copy of %s, commit %s. %s", remote.name, complete.name, error)
+        elif not snapshots:
+            raise remote.not_cached()
+        elif complete and complete != snapshots[0]:
+            logger.warning("Using the last complete copy of %s, commit %s.", remote.name, complete.name)
+        cached = complete or snapshots[0]  # With an incomplete one, the refusal can say what is missing.
+        return cls(remote.name, cached, _list(cached), cached.name)
+
+    @classmethod
+    def _open_online(cls, remote: Remote, code: bool, patient: bool) -> Self:
+        info = remote.describe(patient)
+        path = remote.snapshot(str(info.sha))
         files = {sibling.rfilename for sibling in info.siblings or ()}
-        return cls(name, path.absolute(), files, revision, info.sha, info.pipeline_tag, online=True)
+        if path.is_dir():
+            files |= _list(path)  # TGI leaves there the safetensors that it made of pickles.
+        repository = cls(remote.name, path, files, info.sha, info.pipeline_tag, remote)
+        repository._fetch(small_files(files, code))
+        return repository
 
     def read_json(self, file: str) -> dict[str, Any]:
         return read_json(self.path / file)
 
-    def fetch_weights(self, formats: Collection[str]) -> list[Path]:
+    def weights(self, formats: Collection[str] = MODEL_WEIGHTS) -> list[str]:
+        """Choose the files of one set of weights, whether or not they are on disk."""
+        try:
+            return _choose_weights(self.path, self.files, formats)
+        except IncompleteWeights as error:
+            from_cache = self.sha and not self.remote
+            advice = " The cached copy may be incomplete: run `shardline download`." if from_cache else ""
+            raise LaunchError(f"{self.name} {error.reason}.{advice}") from None
+
+    def missing(self, files: Collection[str]) -> list[str]:
+        return [file for file in files if not (self.path / file).is_file()]
+
+    def count_bytes(self, files: Collection[str]) -> int:
+        """The size of files, of which the Hub is asked about those that are not on disk."""
+        missing = self.missing(files)
+        total = sum((self.path / file).stat().st_size for file in files if file not in missing)
+        if missing and self.remote:
+            total += sum(self.remote.sizes(str(self.sha), missing))
+        return total
+
+    def fetch_weights(self, formats: Collection[str] = MODEL_WEIGHTS) -> list[Path]:
         """Download the weights in the first of `formats` that the repository has, and return their files."""
-        entry = next((file for file in formats if file in self.files), None)
-        if entry is None:
-            advice = (
-                "" if self.online or not self.sha else " The cached copy may be incomplete: run `shardline download`."
-            )
-            raise LaunchError(f"{self.name} has no weights: expected one of {', '.join(formats)}.{advice}")
-        files = (
-            sorted(set(self.read_json(entry).get("weight_map", {}).values())) if entry.endswith(".json") else [entry]
-        )
-        if missing := [file for file in files if file not in self.files]:
-            raise LaunchError(f"{self.name} is incomplete: {entry} names {missing[0]}, which is not in {self.path}.")
-        self._fetch(files, progress=True)
+        files = self.weights(formats)
+        if missing := self.missing(files):
+            logger.info("Downloading %s", self.name, extra={"files": len(missing)})
+        self._fetch(files)
+        self.remember()
         return [self.path / file for file in files]
 
-    def _fetch(self, files: Collection[str], progress: bool) -> None:
-        if not self.online:
-            return
+    def remember(self) -> None:
+        """Make this the copy to use without the Hub."""
+        if self.remote:
+            self.remote.remember(str(self.sha))
+
+    def _fetch(self, files: Collection[str]) -> None:
         # A complete cache is not written to, so it can be mounted read-only.
-        if all(_find_cached(self.name, self.revision, file) == self.path for file in files):
-            return
-        if progress:
-            logger.info("Downloading %s", self.name, extra={"files": len(files)})
-        with _explaining(self.name, self.revision):
-            patterns = [glob.escape(file) for file in files]
-            path = hub.snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
-        if Path(path).name != self.sha:
-            raise LaunchError(f"{self.name} changed on the Hub during the download. Start again, or pin --revision.")
+        if self.remote and (missing := self.missing(files)):
+            self.remote.download(str(self.sha), missing)
 
 
 def small_files(files: Collection[str], code: bool) -> list[str]:
     """Choose configuration, templates and one form of the tokenizer."""
-    suffixes = {".json", ".jinja", *([".py"] if code else [])}
+    suffixes = {".json", ".jinja"}
     unneeded = {"trainer_state.json", "tf_model.h5.index.json", "flax_model.msgpack.index.json"}
+    if code:
+        suffixes.add(".py")
     if "tokenizer.json" in files:
-        unneeded.add("vocab.json")
+        unneeded |= {"vocab.json", "tekken.json"}
     else:
         suffixes |= {".model", ".spm", ".txt", ".tiktoken"}
-    return sorted(
-        str(path)
-        for path in map(PurePosixPath, files)
-        if str(path.parent) in (".", "additional_chat_templates")
-        and path.suffix in suffixes
-        and path.name not in unneeded
-    )
+    chosen = []
+    for path in map(PurePosixPath, sorted(files)):
+        folder = str(path.parent)
+        is_read = folder in (".", "additional_chat_templates") or _MODULE_FOLDER.fullmatch(folder)
+        if is_read and path.suffix in suffixes and path.name not in unneeded:
+            chosen.append(str(path))
+    return chosen
+
+
+def _choose_weights(directory: Path, files: Collection[str], formats: Collection[str]) -> list[str]:
+    if formats:
+        if found := [file for file in formats if file in files]:
+            return found[:1]
+        raise IncompleteWeights(f"has no weights: expected one of {', '.join(formats)}", directory)
+    chosen = [str(path.relative_to(directory)) for path in weight_files(directory, files)]
+    for path in map(PurePosixPath, sorted(files)):
+        if path.suffix == ".safetensors" and _MODULE_FOLDER.fullmatch(str(path.parent)):
+            chosen.append(str(path))
+    return chosen
+
+
+def _is_complete(snapshot: Path) -> bool:
+    """Whether a snapshot holds a whole model, adapter or set of Medusa heads."""
+    try:
+        files = _list(snapshot)
+        if ADAPTER_CONFIG in files and files.intersection(ADAPTER_WEIGHTS):
+            return True
+        return MODEL_CONFIG in files and bool(files.intersection(MEDUSA_WEIGHTS) or weight_files(snapshot, files))
+    except LaunchError:
+        return False
 
 
 def _list(directory: Path) -> set[str]:
@@ -131,15 +177,6 @@ def _list(directory: Path) -> set[str]:
         raise LaunchError(f"Cannot read {directory}: {error.strerror}.") from None
 
 
-def _find_cached(name: str, revision: str | None, file: str) -> Path | None:
-    """The cached snapshot that holds `file`."""
-    try:
-        path = hub.try_to_load_from_cache(name, file, revision=revision)
-    except errors.HFValidationError:
-        return None
-    return Path(path).absolute().parents[file.count("/")] if isinstance(path, str) else None
-
-
 def _explain_layout(files: Collection[str], config: str) -> str:
     if config == ADAPTER_CONFIG:
         return "It is not a LoRA adapter in PEFT's layout."
@@ -147,39 +184,6 @@ def _explain_layout(files: Collection[str], config: str) -> str:
         return "It is an adapter: give its base model as --model-id, and the adapter in --lora-adapters."
     if any(file.endswith(".gguf") for file in files):
         return "GGUF files are not supported: use the checkpoint they were made from."
+    if "params.json" in files:
+        return "It is in Mistral's or Meta's own layout: use a copy in the layout of transformers."
     return "It is not a checkpoint in the layout of transformers."
-
-
-@contextmanager
-def _explaining(name: str, revision: str | None) -> Iterator[None]:
-    """Turn the Hub client's exceptions into messages that say what to do."""
-    try:
-        yield
-    except errors.HFValidationError:
-        raise LaunchError(f"{name!r} is neither a directory nor a Hub id of the form owner/name.") from None
-    except errors.GatedRepoError:
-        raise LaunchError(
-            f"{name} is gated. Accept its terms at {constants.ENDPOINT}/{name}, and set HF_TOKEN to your token."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise LaunchError(f"{name} has no revision {revision!r}. Check --revision.") from None
-    except errors.OfflineModeIsEnabled:
-        wanted = f"{name}@{revision}" if revision else name
-        raise LaunchError(
-            f"{wanted} is not in the cache at {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE forbids downloading it."
-        ) from None
-    except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        if status in (401, 403, 404):
-            raise LaunchError(
-                f"{name} is not a directory, and was not found on the Hub (status {status}). "
-                "Check the spelling; a private or gated model needs HF_TOKEN."
-            ) from None
-        raise LaunchError(f"The Hub answered {status} for {name}. Try again later.") from None
-    except Exception as error:  # The client's transport has exceptions of its own, which vary with its version.
-        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
-            raise LaunchError(
-                f"Cannot store {name} in {constants.HF_HUB_CACHE}: {error.strerror}. "
-                "Choose another place with --huggingface-hub-cache."
-            ) from None
-        raise LaunchError(f"Cannot download {name} from {constants.ENDPOINT}: {error}") from None

@@ -46,7 +46,7 @@ class Update:
 
 def read_adapter(directory: Path) -> dict[str, Update]:
     """Return the update of each module that the adapter changes, by the module's name."""
-    config = _read_config(directory / "adapter_config.json")
+    config = read_config(directory / "adapter_config.json")
     halves: dict[str, dict[str, Tensor]] = {}
     for name, tensor in _read_tensors(directory).items():
         if (match := TENSOR_NAME.fullmatch(name)) is None:
@@ -59,7 +59,8 @@ def read_adapter(directory: Path) -> dict[str, Update]:
     return {module: _update(module, pair, config) for module, pair in halves.items()}
 
 
-def _read_config(file: Path) -> dict[str, Any]:
+def read_config(file: Path) -> dict[str, Any]:
+    """Raises ValueError for an adapter that its config rules out."""
     try:
         config = read_json(file)
     except UnreadableFile as error:
