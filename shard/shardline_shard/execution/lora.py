@@ -2,14 +2,16 @@
 
 import math
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
-from shardline_shard.layers.linear import Part
+from shardline_shard.layers.linear import Linear, Part
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import LoraBank, Ops
 from shardline_shard.weights.peft import Update, read_adapter
@@ -23,7 +25,9 @@ TURN_SECONDS = 1.0
 @dataclass(frozen=True, slots=True)
 class Target:
     part: Part
-    bank: LoraBank
+    down: Tensor
+    up: Tensor
+    """As in `LoraBank`."""
 
 
 class Adapters:
@@ -37,28 +41,32 @@ class Adapters:
         self._slots, self._max_rank, self._dtype = settings.max_loaded_adapters, settings.max_lora_rank, ops.dtype
         self._targets: list[Target] = []
         self._turn = threading.Lock()
-        parts = [part for linear in model.linears for part in linear.parts]
-        # A row for each bank, so that one write switches a slot in all of them.
-        self._ranks = torch.zeros(len(parts), self._slots + 1, dtype=torch.int32, device=ops.device)
-        self._scales = torch.zeros(len(parts), self._slots + 1, device=ops.device)
-        widths = [width for part in parts for width in (len(part.inputs), sum(map(len, part.outputs)))]
+        # A row for each target, so that one write switches a slot in all of them.
+        shape = sum(len(linear.parts) for linear in model.linears), self._slots + 1
+        self._ranks = torch.zeros(shape, dtype=torch.int32, device=ops.device)
+        self._scales = torch.zeros(shape, device=ops.device)
+        for matrices in sorted({linear.matrices for linear in model.linears}):
+            self._add_banks(ops, [linear for linear in model.linears if linear.matrices == matrices], matrices)
+        self._shapes = {text_name(target.part.name): target.part.shape for target in self._targets}
+
+    def _add_banks(self, ops: Ops, linears: Sequence[Linear], matrices: int) -> None:
+        """The matrices of a stack share a bank, in which each has a run of slots."""
+        slots = self._slots + 1
+        banked = [(linear, parts) for linear in linears for parts in linear.parts_by_columns()]
+        widths = [width for _, parts in banked for width in parts[0].widths]
         try:
-            halves = iter(ops.allocate_lora(self._slots + 1, self._max_rank, widths))
+            halves = iter(ops.allocate_lora(matrices * slots, self._max_rank, widths))
         except (OSError, RuntimeError) as error:
             raise LaunchError(
                 f"too little memory for {self._slots} adapters of rank {self._max_rank}: {error}. "
                 "Lower --max-loaded-adapters or --max-lora-rank"
             ) from error
-        for linear in model.linears:
-            start = 0
-            for part in linear.parts:
-                index = len(self._targets)
-                bank = LoraBank(next(halves), next(halves), self._ranks[index], self._scales[index])
-                self._targets.append(Target(part, bank))
-                stop = start + bank.up.shape[2]
-                linear.lora.append((slice(start, stop), bank))
-                start = stop
-        self._shapes = {text_name(target.part.module): target.part.shape for target in self._targets}
+        for linear, parts in banked:
+            rows = slice(len(self._targets), len(self._targets) + matrices)
+            bank = LoraBank(next(halves), next(halves), self._ranks[rows].flatten(), self._scales[rows].flatten())
+            self._targets += map(Target, parts, bank.down.split(slots), bank.up.split(slots))
+            start = linear.lora[-1][0].stop if linear.lora else 0
+            linear.lora.append((slice(start, start + bank.up.shape[2]), bank))
 
     def load(self, slot: int, name: str, path: str) -> None:
         """Fill a slot that no sequence uses, from any thread. For a bad adapter, empty it and raise ValueError."""
@@ -81,11 +89,12 @@ class Adapters:
             raise ValueError(f"adapter {name!r} cannot be served: {error}") from error
         ranks, scales = [0] * len(self._targets), [0.0] * len(self._targets)
         for index, target in enumerate(self._targets):
-            if (update := updates.get(text_name(target.part.module))) is not None:
+            if (update := updates.get(text_name(target.part.name))) is not None:
                 ranks[index], scales[index] = len(update.down), update.scale
-                target.bank.down[slot, : ranks[index]] = update.down[:, target.part.columns]
+                by_input, by_output = (target.up, target.down) if target.part.backwards else (target.down, target.up)
+                by_input[slot, : ranks[index]] = update.down[:, target.part.columns]
                 # Transposing the source instead would take torch three times as long.
-                target.bank.up[slot, : ranks[index]].T.copy_(update.up[target.part.rows])
+                by_output[slot, : ranks[index]].T.copy_(update.up[target.part.rows])
         self._scales[:, slot] = torch.tensor(scales)
         self._ranks[:, slot] = torch.tensor(ranks)
 

@@ -52,10 +52,11 @@ class KeysAndValues(CacheSpec):
 
     @property
     def shape(self) -> Hashable:
-        return self.heads.kv, self.heads.width
+        return self.heads.kv, self.heads.width, self.heads.latent
 
     def block_bytes(self, ops: Ops, dtype: torch.dtype) -> int:
-        return 2 * self.heads.kv * self.heads.width * ops.block_size * dtype.itemsize
+        vectors = self.heads.kv if self.heads.latent else 2 * self.heads.kv
+        return vectors * self.heads.width * ops.block_size * dtype.itemsize
 
     def allocate(self, ops: Ops, blocks: int, dtype: torch.dtype) -> Cache:
         return ops.allocate_cache(blocks, self.heads, dtype)

@@ -35,6 +35,14 @@ class Part:
     """Small and sensitive, so not quantized on load."""
     expert: int | None = None
     """Which matrix to read, if `module` is a stack of experts. `shape` is that of one."""
+    backwards: bool = False
+    """Applied as its transpose, from outputs to inputs."""
+
+    @property
+    def name(self) -> str:
+        """What an adapter calls it: an expert of a stack is named as if it were a module."""
+        owner, _, leaf = self.module.rpartition(".")
+        return self.module if self.expert is None else f"{owner}.{self.expert}.{leaf}"
 
     @property
     def rows(self) -> slice | Tensor:
@@ -45,6 +53,12 @@ class Part:
     @property
     def columns(self) -> slice:
         return slice(self.inputs.start, self.inputs.stop)
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Of the rows that it takes, and of those that it gives."""
+        inputs, outputs = len(self.inputs), sum(map(len, self.outputs))
+        return (outputs, inputs) if self.backwards else (inputs, outputs)
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +71,13 @@ class Linear:
     activation: Activation | None = None
     lora: list[tuple[slice, LoraBank]] = field(default_factory=list)
     """Low-rank updates, each with the output columns that it adds to."""
+    matrices: int = 1
+    """More than 1 if `weight` is a stack, which its layer runs. `parts` then has those of each matrix in turn."""
+
+    def parts_by_columns(self) -> list[Sequence[Part]]:
+        """For each run of output columns, the part that makes it in each matrix."""
+        each = len(self.parts) // self.matrices
+        return [self.parts[index::each] for index in range(each)]
 
     def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
         if adapters is None or not self.lora:

@@ -1,43 +1,54 @@
 """A mixture of experts."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from shardline_shard.layers.linear import FeedForward, Linear
+from shardline_shard.ops.interface import ExpertLora, Routing
 from shardline_shard.parallel import Group
-
-
-def mix_experts(
-    experts: Sequence[FeedForward], x: Tensor, chosen: Tensor, weights: Tensor, adapters: Tensor | None
-) -> Tensor:
-    """Run each expert once, on all rows that chose it. `chosen` and `weights` are `[rows, active experts]`."""
-    order = chosen.flatten().argsort(stable=True)
-    counts = chosen.flatten().bincount(minlength=len(experts)).tolist()
-    groups = zip(experts, (order // chosen.shape[1]).split(counts), weights.take(order).split(counts), strict=True)
-    out = torch.zeros_like(x, dtype=torch.float32)
-    # A row adds up its experts in the order of their numbers, whichever rows are beside it.
-    for expert, rows, weight in groups:
-        if len(rows):
-            update = expert(x[rows], None if adapters is None else adapters[rows])
-            out.index_add_(0, rows, update * weight[:, None].float())
-    return out.to(x.dtype)
 
 
 @dataclass(frozen=True, slots=True)
 class Experts:
     """Each rank holds a slice of every expert, so the load is even whatever the routing."""
 
+    up: Linear
+    down: Linear
+
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, adapters: Tensor | None) -> Tensor:
+        """Return this rank's part of the sum. `chosen` and `weights` are as from `Ops.route`."""
+        up, down = self.up, self.down
+        assert up.activation is not None
+        lora = None
+        if adapters is not None and up.lora:
+            lora = ExpertLora([bank for _, bank in up.lora], down.lora[0][1], adapters)
+        return up.ops.experts(x, chosen, weights, up.weight, down.weight, up.activation, lora)
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
     group: Group
     router: Linear
-    experts: Sequence[FeedForward]
-    active: int
-    renormalize: bool
+    routing: Routing
+    experts: Experts
+    shared: FeedForward | None = None
+    """An expert that every row goes through. It returns this rank's part of the sum."""
+    shared_gate: Linear | None = None
+    """The logit of the shared expert's weight."""
+    latent: tuple[Linear, Linear] | None = None
+    """Into the experts' own width, and back."""
 
-    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        scores = self.router(x, adapters).float()
-        best, chosen = scores.topk(self.active, dim=1)
-        weights = best.softmax(dim=1) if self.renormalize else scores.softmax(dim=1).gather(1, chosen)
-        return self.group.all_reduce(mix_experts(self.experts, x, chosen, weights, adapters))
+    def __call__(self, x: Tensor, adapters: Tensor | None, routed_by: Tensor | None = None) -> Tensor:
+        """The router reads `routed_by`, if that is not `x`."""
+        ops = self.router.ops
+        chosen, weights = ops.route(self.router(x if routed_by is None else routed_by, adapters), self.routing)
+        if self.latent is None:
+            out = self.experts(x, chosen, weights, adapters)
+        else:
+            narrow, widen = self.latent
+            out = widen(self.experts(narrow(x, adapters), chosen, weights, adapters), adapters)
+        if self.shared is not None:
+            gate = None if self.shared_gate is None else self.shared_gate(x, adapters)
+            out = ops.add(out, self.shared(x, adapters), gate)
+        return self.group.all_reduce(out)

@@ -21,7 +21,7 @@ from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.formats import WeightFormat, concatenate, runs
 from shardline_shard.weights.stacks import Expert, Tensors
 
-ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu"]] = {
+ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -29,6 +29,7 @@ ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu"]] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 

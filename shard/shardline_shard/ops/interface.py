@@ -5,7 +5,7 @@ dimension is dense, but an input may be a slice of columns of a wider tensor. In
 result depends on no other row, except through the cache. An op returns new tensors unless it says otherwise.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -14,6 +14,8 @@ from torch import Tensor
 
 Packed: TypeAlias = Any
 """A back end's own form of a `Weight`. Only the back end that made it looks inside."""
+Stack: TypeAlias = Any
+"""A back end's own form of several `Weight`s of one shape: a mixture's experts, or one for each attention head."""
 Cache: TypeAlias = Any
 """A back end's own form of one layer's keys and values."""
 FP4 = torch.float4_e2m1fn_x2
@@ -68,9 +70,13 @@ class Weight:
 
 @dataclass(frozen=True, slots=True)
 class Activation:
-    function: Literal["silu", "gelu", "gelu_tanh", "relu"]
+    function: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
     gated: bool = False
     """Map `[gate | up]`, each half of the columns, to `function(gate) * up`."""
+    sharpness: float = 1.0
+    """Of SiLU, which is `x * sigmoid(sharpness * x)`."""
+    limit: float | None = None
+    """Gate as gpt-oss does: `function(min(gate, limit)) * (clamp(up, -limit, limit) + 1)`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +96,12 @@ class Heads:
     query: int
     kv: int
     width: int
+    latent: int = 0
+    """If not 0, there is one key for all queries and no value: the key's last `latent` columns serve as that."""
+
+    @property
+    def value_width(self) -> int:
+        return self.latent or self.width
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +128,8 @@ class Scores:
     """float32 `[query heads]`: adds `slope * (key position - query position)`."""
     distance_bias: Tensor | None = None
     """float32 `[query heads, 2 * d + 1]`: adds entry `d + clamp(key position - query position, -d, d)`."""
+    sinks: Tensor | None = None
+    """float32 `[query heads]`: the final score of one more key, which every query sees and whose value is 0."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +163,37 @@ class LoraBank:
     """int32 `[slots]`: how many leading rows of `down[slot]` and `up[slot]` count."""
     scales: Tensor
     """float32 `[slots]`"""
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How a row's logits, one for each expert, choose and weigh its experts."""
+
+    active: int
+    function: Literal["softmax", "sigmoid"] = "softmax"
+    """Makes scores of the logits. A chosen expert's weight starts as its score."""
+    renormalize: bool = True
+    """Divide the weights by their sum, to which `eps` is added if they are sigmoids."""
+    eps: float = 1e-20
+    scale: float = 1.0
+    scales: Tensor | None = None
+    """float32 `[experts]`. The weights are multiplied by these and by `scale` at the end."""
+    bias: Tensor | None = None
+    """float32 `[experts]`: added to the scores for choosing, but not for weighing."""
+    groups: int = 1
+    kept_groups: int = 1
+    """Of `groups` equal runs of experts, only these can be chosen from: those whose best two have the highest sum."""
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertLora:
+    """Adapters of experts. A stack's bank has all slots of its first matrix, then those of the next, and so on."""
+
+    up: Sequence[LoraBank]
+    """One for all columns, or one for each half."""
+    down: LoraBank
+    slots: Tensor
+    """`[rows]`"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,6 +235,38 @@ class Ops(Protocol):
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
 
+    def add(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
+        """`x + y`, or with `gate`, `[rows, 1]`, `x + y * sigmoid(gate)`."""
+
+    def pack_experts(self, weights: Iterable[Weight]) -> Stack:
+        """`pack` for matrices of one shape."""
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Return each row's experts and their float32 weights, both `[rows, active]`.
+
+        Best first, and the lower number first among equals. A row gets distinct experts whatever it holds.
+        """
+
+    def experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        up: Stack,
+        down: Stack,
+        activation: Activation,
+        lora: ExpertLora | None = None,
+    ) -> Tensor:
+        """Return each row's weighted sum of `down[e](activation(up[e](row)))` over its experts `e`."""
+
+    def linear_by_head(
+        self, x: Tensor, stack: Stack, lora: LoraBank | None = None, slots: Tensor | None = None
+    ) -> Tensor:
+        """Cut the rows into a head for each matrix, and multiply each by its own. The bank is as in `ExpertLora`.
+
+        Of a head that is wider than its matrix's inputs, the first columns stay as they are, before the product.
+        """
+
     def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
         """Make room for the halves of `LoraBank`s: `[slots, rank, width]` for each width, in the order of their use.
 
@@ -221,8 +298,13 @@ class Ops(Protocol):
         `heads.query` may be 0, to store only. `qkv` may be overwritten.
         """
 
+    def store_latents(
+        self, keys: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: Cache
+    ) -> None:
+        """Fill a latent cache. `key_norm` is for the latent columns, and all others turn. `keys` may be overwritten."""
+
     def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: Cache) -> Tensor:
-        """Map `[rows, query heads * width]` to the same shape."""
+        """Map `[rows, query heads * width]` to `[rows, query heads * value width]`."""
 
     def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
         """Pick a token for each row of float32 logits: int32 `[rows]`. The lower id wins a tie.

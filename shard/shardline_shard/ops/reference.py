@@ -1,6 +1,6 @@
 """Every op in plain torch, on any device: the definition of correct, and the slow path."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardline_shard.ops import reference_experts
 from shardline_shard.ops.interface import (
     FP4,
     Activation,
+    ExpertLora,
     Heads,
     Layout,
     LoraBank,
     Norm,
     Rotation,
+    Routing,
     SamplingRows,
     Scores,
     Weight,
@@ -30,6 +33,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
 }
 
 
@@ -65,6 +69,14 @@ def _scaled(table: Tensor, supers: Tensor | None) -> Tensor:
         return table.float()
     scaled: Tensor = table.float().unflatten(1, (supers.shape[1], -1)) * supers[..., None]
     return scaled.flatten(1)
+
+
+def dense(weight: Weight) -> Tensor:
+    """The same, with the inputs in the order in which they arrive."""
+    matrix = dequantize(weight)
+    if weight.order is None:
+        return matrix
+    return matrix.new_zeros(len(matrix), int(weight.order.max()) + 1).index_add_(1, weight.order, matrix)
 
 
 def mix(bits: Tensor) -> Tensor:
@@ -133,11 +145,50 @@ class ReferenceOps:
         return out if activation is None else self.activate(out, activation)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        function = FUNCTIONS[activation.function]
+        def function(x: Tensor) -> Tensor:
+            if activation.sharpness == 1:
+                return FUNCTIONS[activation.function](x)
+            return x * torch.sigmoid(activation.sharpness * x)
+
         if not activation.gated:
             return function(x)
         gate, up = x.chunk(2, dim=1)
+        if (limit := activation.limit) is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
         return function(gate) * up
+
+    def add(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
+        return x + (y if gate is None else y * gate.sigmoid())
+
+    def pack_experts(self, weights: Iterable[Weight]) -> list[Weight]:
+        return [self.pack(weight) for weight in weights]
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return reference_experts.route(logits, routing)
+
+    def experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        up: list[Weight],
+        down: list[Weight],
+        activation: Activation,
+        lora: ExpertLora | None = None,
+    ) -> Tensor:
+        return reference_experts.mix_experts(self, x, chosen, weights, up, down, activation, lora)
+
+    def linear_by_head(
+        self, x: Tensor, stack: list[Weight], lora: LoraBank | None = None, slots: Tensor | None = None
+    ) -> Tensor:
+        first, results = stack[0], []
+        inputs = first.shape[1] if first.order is None else int(first.order.max()) + 1
+        for index, (head, matrix) in enumerate(zip(x.chunk(len(stack), dim=1), stack, strict=True)):
+            product = self.linear(head[:, -inputs:], matrix)
+            if lora is not None and slots is not None:
+                self.add_lora(product, head[:, -inputs:], lora, index * (len(lora.ranks) // len(stack)) + slots)
+            results += [head[:, :-inputs], product]
+        return torch.cat(results, dim=1)
 
     def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
         return [torch.empty(slots, rank, width, dtype=self.dtype, device=self.device) for width in widths]
@@ -167,8 +218,8 @@ class ReferenceOps:
         return self.norm(total, norm), total
 
     def allocate_cache(self, blocks: int, heads: Heads, dtype: torch.dtype) -> KeysAndValues:
-        both = torch.empty(2, blocks * self.block_size, heads.kv, heads.width, dtype=dtype, device=self.device)
-        return KeysAndValues(both[0], both[1])
+        keys = torch.empty(blocks * self.block_size, heads.kv, heads.width, dtype=dtype, device=self.device)
+        return KeysAndValues(keys, keys[..., -heads.latent :] if heads.latent else torch.empty_like(keys))
 
     def rotate_and_store(
         self, qkv: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: KeysAndValues
@@ -189,8 +240,19 @@ class ReferenceOps:
         cache.values[slots] = values.float().clamp(-limit, limit).to(cache.values.dtype)
         return rotate(queries, rotation.query_norm).flatten(1)
 
+    def store_latents(
+        self, keys: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: KeysAndValues
+    ) -> None:
+        assert rotation.table is not None and rotation.key_norm is not None
+        cos, sin = rotation.table[positions].chunk(2, dim=1)
+        first, second = keys[:, : -heads.latent].chunk(2, dim=1)
+        latents = self.norm(keys[:, -heads.latent :], rotation.key_norm)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, latents], dim=1).to(keys.dtype)
+        limit = torch.finfo(cache.keys.dtype).max
+        cache.keys[slots] = rotated[:, None].float().clamp(-limit, limit).to(cache.keys.dtype)
+
     def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: KeysAndValues) -> Tensor:
-        out = torch.zeros_like(queries)
+        out = queries.new_zeros(len(queries), heads.query * heads.value_width)
         row_starts, block_starts = layout.row_starts.tolist(), layout.block_starts.tolist()
         for index, length in enumerate(layout.lengths.tolist()):
             rows = slice(row_starts[index], row_starts[index + 1])
@@ -209,7 +271,10 @@ class ReferenceOps:
                 part = slice(start, min(start + QUERY_SLICE, rows.stop))
                 products = torch.einsum("qhw,khw->hqk", queries[part].float().unflatten(1, (heads.query, -1)), keys)
                 own_positions = torch.arange(part.start, part.stop, device=self.device) + (length - rows.stop)
-                weights = self._adjust(products, positions - own_positions[:, None], scores).softmax(dim=-1)
+                adjusted = self._adjust(products, positions - own_positions[:, None], scores)
+                if scores.sinks is not None:
+                    adjusted = torch.cat([adjusted, scores.sinks[:, None, None].expand(-1, adjusted.shape[1], 1)], 2)
+                weights = adjusted.softmax(dim=-1)[..., :length]
                 out[part] = torch.einsum("hqk,khw->qhw", weights, values).flatten(1).to(out.dtype)
         return out
 

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
-from shardline_shard.ops.cuda import checks
-from shardline_shard.ops.interface import Activation, Heads
+from shardline_shard.ops.cuda import checks, expert_checks
+from shardline_shard.ops.interface import Activation, Heads, Routing
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -30,6 +30,22 @@ def activation(function, gated):
     return partial(checks.check_activation, width=2200, activation=Activation(function, gated))
 
 
+def routing(experts, biased=False, **options):
+    return partial(expert_checks.check_routing, experts=experts, routing=Routing(**options), biased=biased)
+
+
+def experts(rows, shape, activation, **options):
+    return partial(
+        expert_checks.check_experts, rows=rows, experts=(5, 2), shape=shape, activation=activation, **options
+    )
+
+
+def latent_attention(heads, **options):
+    return partial(expert_checks.check_latent_attention, shapes=SMALL, heads=Heads(*heads), **options)
+
+
+CLAMPED = Activation("silu", gated=True, sharpness=1.702, limit=0.8)
+
 CASES = {
     "rms norm": (BF16, partial(checks.check_norm, width=4096, centered=False)),
     "layer norm": (F32, partial(checks.check_norm, width=1001, centered=True)),
@@ -38,11 +54,11 @@ CASES = {
     "gelu": (F16, activation("gelu", gated=False)),
     "relu": (F32, activation("relu", gated=False)),
     "attention, groups of 7": (BF16, attention((14, 2, 128), MIXED, turning=128, centered=False)),
-    "attention, e4m3 and ALiBi": (BF16, attention((3, 1, 64), MIXED, cache_dtype=E4M3, alibi=True)),
+    "attention, e4m3 and ALiBi": (BF16, attention((3, 1, 64), MIXED, cache_dtype=E4M3, alibi=True, sinks=True)),
     "attention, e5m2 and distance bias": (F16, attention((2, 2, 80), cache_dtype=E5M2, causal=False, reach=6)),
     "attention, window and soft cap": (F16, attention((2, 1, 256), [(20, 140), (1, 99)], window=30, soft_cap=2.0)),
     "attention, wide heads": (BF16, attention((1, 1, 512))),
-    "attention, partly rotated": (F32, attention((2, 1, 24), MIXED, turning=12, centered=True)),
+    "attention, partly rotated": (F32, attention((2, 1, 24), MIXED, turning=12, centered=True, sinks=True)),
     "unquantized matrix": (F32, matrix(None, (42, 1100), [1, 3], extras=True)),
     "int8": (BF16, matrix(torch.int8, (80, 400), [1, 2, 20, 40, 70, 140])),
     "int4 in groups": (F16, matrix(torch.uint8, (80, 384), [1, 5, 130], groups=3, extras=True)),
@@ -56,6 +72,17 @@ CASES = {
         partial(checks.check_lora, slots=[2, 1] * 7 + [0, 3, 3, 1], ranks=[0, 64, 5, 16], shape=(304, 400)),
     ),
     "adapters of a high rank": (F32, partial(checks.check_lora, slots=[1, 0, 2], ranks=[0, 130, 3], shape=(50, 70))),
+    "latent attention": (BF16, latent_attention((3, 1, 576, 512))),
+    "latent attention, e4m3": (F32, latent_attention((2, 1, 30, 24), cache_dtype=E4M3)),
+    "softmax routing": (BF16, routing(40, active=3, renormalize=False)),
+    "grouped routing": (F32, routing(30, True, active=4, function="sigmoid", scale=2.5, groups=6, kept_groups=2)),
+    "experts": (BF16, experts([1, 50], (80, 48), Activation("silu", gated=True))),
+    "experts in MXFP4": (BF16, experts([3, 50], (96, 64), CLAMPED, kind="mxfp4")),
+    "experts with adapters": (
+        F32,
+        experts([3], (40, 24), Activation("relu2"), kind=torch.int8, extras=True, adapters=True),
+    ),
+    "heads": (F32, partial(expert_checks.check_heads, rows=[3], heads=3, shape=(40, 24), kept=6)),
     "sampling": (F32, partial(checks.check_sampling, vocabulary=20011, masked=False)),
     "sampling under a mask": (F32, partial(checks.check_sampling, vocabulary=259, masked=True)),
 }

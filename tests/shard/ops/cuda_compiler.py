@@ -70,7 +70,7 @@ def main(capability):
         dtype, check = CASES[case]
         check(checks.Inputs(make_ops(dtype), seed=0))
     case = "another batch"
-    for name in ("attention, groups of 7", "int8", "adapters"):
+    for name in ("attention, groups of 7", "int8", "adapters", "experts"):
         for check in other_batches(name):
             check(ShiftedInputs(make_ops(BF16), seed=0))
     for check in other_batches("sampling"):

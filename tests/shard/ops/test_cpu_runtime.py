@@ -56,16 +56,16 @@ def test_wrong_tensors_are_refused_before_a_kernel_reads_them():
 )
 def test_arguments_are_matched_to_the_compiled_struct_by_name_and_type(wrong, message):
     kernels, x, out = CpuOps(torch.float32).kernels, torch.randn(2, 8), torch.zeros(2, 8)
-    relu = kernels.record("Activation", gated=False, function="relu")
+    relu = kernels.record("Activation", gated=False, function="relu", sharpness=1, limit=0)
     fields = {"activation": relu, "x": x, "width": 8, "out": out, "rows": 2}  # not in the struct's order
     kernels.call("Activate", **fields)
     assert torch.equal(out, x.relu())
     with pytest.raises(TypeError, match=message):
         kernels.call("Activate", **fields | wrong)
     with pytest.raises(TypeError, match=r"needs \['gated'\]"):
-        kernels.record("Activation", function="relu")
+        kernels.record("Activation", function="relu", sharpness=1, limit=0)
     with pytest.raises(TypeError, match=r"expected one of .*'silu'"):
-        kernels.record("Activation", function="swish", gated=False)
+        kernels.record("Activation", function="swish", gated=False, sharpness=1, limit=0)
 
 
 @pytest.mark.parametrize(

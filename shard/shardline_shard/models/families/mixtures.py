@@ -1,33 +1,30 @@
 """Mixtures of experts: Mixtral and Qwen3-MoE."""
 
-from dataclasses import replace
-
-from shardline_shard.layers.linear import FeedForward, Part
-from shardline_shard.layers.moe import Experts
+from shardline_shard.layers.linear import FeedForward
+from shardline_shard.layers.moe import Mixture
+from shardline_shard.models.experts import ExpertShape, load_mixture
 from shardline_shard.models.families.llama import Llama, Mistral, Qwen3
 from shardline_shard.models.loader import activation
-from shardline_shard.parallel import Group
+from shardline_shard.ops.interface import Routing
 
 
-def load_experts(model: Llama, module: str, names: tuple[str, str, str], inner: int, renormalize: bool) -> Experts:
-    """`names` are those of an expert's gate, up and down projections."""
-    loader, config, width = model.loader, model.config, model.width
+def softmax_mixture(
+    model: Llama, module: str, inner: int, *, renormalize: bool, shared_inner: int | None = None
+) -> Mixture:
+    config = model.config
     count = config.get("num_experts") or config["num_local_experts"]
-    router = loader.linear([Part(f"{module}.gate", (count, width), [range(count)], range(width), exact=True)])
-    gated = activation(config["hidden_act"], gated=True)
-    modules = ([f"{module}.experts.{index}.{name}" for name in names] for index in range(count))
-    experts = [loader.mlp([gate, up], down, width, inner, gated) for gate, up, down in modules]
-    # The ranks add up once, after mixing, so an expert works as if it were alone.
-    unjoined = [replace(expert, group=Group()) for expert in experts]
-    return Experts(loader.group, router, unjoined, config["num_experts_per_tok"], renormalize)
+    shape = ExpertShape(count, model.width, inner, activation(config["hidden_act"], gated=True))
+    routing = Routing(config["num_experts_per_tok"], renormalize=renormalize)
+    return load_mixture(model.loader, module, shape, routing, shared_inner=shared_inner)
 
 
 class Mixtral(Mistral):
     defaults = Mistral.defaults | {"rms_norm_eps": 1e-5, "rope_theta": 1_000_000.0, "sliding_window": None}
 
     def mlp(self, layer: str, index: int) -> FeedForward:
-        inner = self.config["intermediate_size"]
-        return load_experts(self, f"{layer}.block_sparse_moe", ("w1", "w3", "w2"), inner, renormalize=True)
+        renamed = f"{layer}.mlp.gate.weight" in self.loader.checkpoint  # as transformers 5 has it in memory
+        module = f"{layer}.mlp" if renamed else f"{layer}.block_sparse_moe"
+        return softmax_mixture(self, module, self.config["intermediate_size"], renormalize=True)
 
 
 class Qwen3Moe(Qwen3):
@@ -40,5 +37,5 @@ class Qwen3Moe(Qwen3):
         config = self.config
         if index in (config.get("mlp_only_layers") or ()) or (index + 1) % config["decoder_sparse_step"]:
             return super().mlp(layer, index)
-        names = ("gate_proj", "up_proj", "down_proj")
-        return load_experts(self, f"{layer}.mlp", names, config["moe_intermediate_size"], config["norm_topk_prob"])
+        inner = config["moe_intermediate_size"]
+        return softmax_mixture(self, f"{layer}.mlp", inner, renormalize=config["norm_topk_prob"])

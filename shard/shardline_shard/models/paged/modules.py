@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardline_shard.layers.linear import FeedForward, Linear, Part
-from shardline_shard.layers.moe import mix_experts
 from shardline_shard.layers.vocabulary import Vocabulary
 from shardline_shard.models.loader import Loader, shifted
 from shardline_shard.models.paged.attention import ForwardPass
 from shardline_shard.models.paged.stock import is_quantized
+from shardline_shard.ops.reference_experts import for_each_expert
 from shardline_shard.parallel import Group, split_range
 
 ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -87,7 +87,10 @@ def replace_experts(loader: Loader, step: ForwardPass, name: str, module: Any) -
         return lambda x, _: down(gate(up(x)))
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return group.all_reduce(mix_experts(experts, hidden_states, top_k_index, top_k_weights, None))
+        def run(number: int, rows: Tensor) -> Tensor:
+            return experts[number](hidden_states[rows], None)
+
+        return group.all_reduce(for_each_expert(run, len(experts), hidden_states, top_k_index, top_k_weights))
 
     experts = [expert(*pair) for pair in zip(module.gate_up_proj.detach(), module.down_proj.detach(), strict=True)]
     module.gate_up_proj = module.down_proj = None  # `gate` keeps the module alive

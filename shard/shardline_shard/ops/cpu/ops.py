@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -15,11 +15,13 @@ from shardline_shard.ops.cpu.memory import Buffers, reserve
 from shardline_shard.ops.cpu.native import TYPES, Kernels
 from shardline_shard.ops.interface import (
     Activation,
+    ExpertLora,
     Heads,
     Layout,
     LoraBank,
     Norm,
     Rotation,
+    Routing,
     SamplingRows,
     Scores,
     Weight,
@@ -34,6 +36,16 @@ class Pages:
     """One layer's keys and values, laid out as `kernels/cache.h` describes."""
 
     memory: Tensor
+    record: Record
+
+
+@dataclass(frozen=True, slots=True)
+class Matrices:
+    """A stack."""
+
+    each: list[Matrix]
+    table: Tensor
+    """Their records, end to end."""
     record: Record
 
 
@@ -105,6 +117,95 @@ class CpuOps:
         self._call("Activate", rows=count, width=width, out=out, x=x, activation=self._activation(activation))
         return out
 
+    def add(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
+        _expect(y, *x.shape)
+        out = self._result(*x.shape)
+        self._call("Add", rows=x.shape[0], width=x.shape[1], out=out, x=x, y=y, gate=gate)
+        return out
+
+    def pack_experts(self, weights: Iterable[Weight]) -> Matrices:
+        each = [self.pack(weight) for weight in weights]
+        if len(shapes := {(matrix.outputs, matrix.inputs) for matrix in each}) != 1:
+            raise ValueError(f"the matrices of a stack must have one shape, not {shapes}")
+        table = torch.frombuffer(bytearray().join(matrix.record.words for matrix in each), dtype=torch.uint8)
+        record = self.kernels.record("Stack", matrices=table, count=len(each), inputs=each[0].inputs)
+        return Matrices(each, table, record)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        count, experts = logits.shape
+        chosen, weights = self._result(count, routing.active).view(int32), self._result(count, routing.active)
+        self._call(
+            "Route",
+            rows=count,
+            experts=experts,
+            active=routing.active,
+            chosen=chosen,
+            weights=weights,
+            logits=logits,
+            sigmoid=routing.function == "sigmoid",
+            renormalize=routing.renormalize,
+            eps=routing.eps,
+            scale=routing.scale,
+            scales=routing.scales,
+            bias=routing.bias,
+            groups=routing.groups,
+            kept_groups=routing.kept_groups,
+        )
+        return chosen, weights
+
+    def experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        up: Matrices,
+        down: Matrices,
+        activation: Activation,
+        lora: ExpertLora | None = None,
+    ) -> Tensor:
+        count, active = chosen.shape
+        _expect(x, count, up.each[0].inputs)
+        _expect(weights, count, active)
+        out = self._result(count, down.each[0].outputs)
+        self._call(
+            "Experts",
+            rows=count,
+            active=active,
+            out=out,
+            x=x,
+            chosen=chosen,
+            weights=weights,
+            up=up.record,
+            down=down.record,
+            activation=self._activation(activation),
+            slots=lora and lora.slots,
+            slots_each=len(lora.down.ranks) // len(down.each) if lora else 0,
+            up_lora=lora and self._bank(lora.up[0]),
+            second_up_lora=self._bank(lora.up[1]) if lora and len(lora.up) > 1 else None,
+            down_lora=lora and self._bank(lora.down),
+        )
+        return out
+
+    def linear_by_head(
+        self, x: Tensor, stack: Matrices, lora: LoraBank | None = None, slots: Tensor | None = None
+    ) -> Tensor:
+        count, heads, first = x.shape[0], len(stack.each), stack.each[0]
+        kept = max(0, x.shape[1] // heads - first.inputs)
+        _expect(x, count, heads * (kept + first.inputs))
+        out = self._result(count, heads * (kept + first.outputs))
+        self._call(
+            "LinearByHead",
+            rows=count,
+            kept=kept,
+            out=out,
+            x=x,
+            stack=stack.record,
+            slots=lora and slots,
+            slots_each=len(lora.ranks) // heads if lora else 0,
+            lora=lora and self._bank(lora),
+        )
+        return out
+
     def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
         """Each rank of a slot is one row through all banks. An adapter then fills whole huge pages, and a step reads
         it as a few streams that run on from layer to layer."""
@@ -117,26 +218,7 @@ class CpuOps:
         count, outputs, inputs = slots.shape[0], bank.up.shape[2], bank.down.shape[2]
         _expect(out, count, outputs)
         _expect(x, count, inputs)
-        if any(half.dtype is not self.dtype or half.stride(2) != 1 for half in (bank.down, bank.up)):
-            raise TypeError(f"adapters must have dense {self.dtype} rows")
-        self._call(
-            "AddLora",
-            rows=count,
-            outputs=outputs,
-            inputs=inputs,
-            out=out,
-            x=x,
-            type=TYPES[self.dtype],
-            down=bank.down,
-            down_slot_stride=bank.down.stride(0),
-            down_stride=bank.down.stride(1),
-            up=bank.up,
-            up_slot_stride=bank.up.stride(0),
-            up_stride=bank.up.stride(1),
-            ranks=bank.ranks,
-            scales=bank.scales,
-            slots=slots,
-        )
+        self._call("AddLora", rows=count, out=out, x=x, bank=self._bank(bank), slots=slots)
 
     def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
         if weight.reordered:
@@ -172,8 +254,11 @@ class CpuOps:
 
     def allocate_cache(self, blocks: int, heads: Heads, dtype: torch.dtype) -> Pages:
         padded_width = heads.width + -heads.width % 16
-        memory = torch.from_numpy(reserve(blocks * heads.kv * 2 * self.block_size * padded_width * dtype.itemsize))
-        record = self.kernels.record("Cache", type=TYPES[dtype], data=memory, kv_heads=heads.kv, width=heads.width)
+        pages = blocks * heads.kv * (1 if heads.latent else 2)
+        memory = torch.from_numpy(reserve(pages * self.block_size * padded_width * dtype.itemsize))
+        record = self.kernels.record(
+            "Cache", type=TYPES[dtype], data=memory, kv_heads=heads.kv, width=heads.width, latent=heads.latent
+        )
         return Pages(memory, record)
 
     def rotate_and_store(
@@ -196,9 +281,24 @@ class CpuOps:
         )
         return qkv[:, : heads.query * heads.width]
 
+    def store_latents(
+        self, keys: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: Pages
+    ) -> None:
+        _expect(keys, slots.shape[0], heads.width)
+        self._call(
+            "StoreLatents",
+            rows=slots.shape[0],
+            keys=keys,
+            positions=positions,
+            slots=slots,
+            table=rotation.table,
+            norm=self._norm(rotation.key_norm, heads.latent),
+            cache=cache.record,
+        )
+
     def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: Pages) -> Tensor:
-        out = self._result(queries.shape[0], heads.query * heads.width)
-        _expect(queries, *out.shape)
+        out = self._result(queries.shape[0], heads.query * heads.value_width)
+        _expect(queries, out.shape[0], heads.query * heads.width)
         self._call(
             "Attend",
             rows=out.shape[0],
@@ -211,6 +311,7 @@ class CpuOps:
             causal=scores.causal,
             window=scores.window or 0,
             alibi=scores.alibi,
+            sinks=scores.sinks,
             distance_bias=scores.distance_bias,
             reach=0 if scores.distance_bias is None else scores.distance_bias.shape[1] // 2,
             sequences=layout.lengths.shape[0],
@@ -286,7 +387,31 @@ class CpuOps:
     def _activation(self, activation: Activation | None) -> Record | None:
         if activation is None:
             return None
-        return self.kernels.record("Activation", function=activation.function, gated=activation.gated)
+        return self.kernels.record(
+            "Activation",
+            function=activation.function,
+            gated=activation.gated,
+            sharpness=activation.sharpness,
+            limit=activation.limit or 0,
+        )
+
+    def _bank(self, bank: LoraBank) -> Record:
+        if any(half.dtype is not self.dtype or half.stride(2) != 1 for half in (bank.down, bank.up)):
+            raise TypeError(f"adapters must have dense {self.dtype} rows")
+        return self.kernels.record(
+            "Bank",
+            outputs=bank.up.shape[2],
+            inputs=bank.down.shape[2],
+            type=TYPES[self.dtype],
+            down=bank.down,
+            down_slot_stride=bank.down.stride(0),
+            down_stride=bank.down.stride(1),
+            up=bank.up,
+            up_slot_stride=bank.up.stride(0),
+            up_stride=bank.up.stride(1),
+            ranks=bank.ranks,
+            scales=bank.scales,
+        )
 
     def _norm(self, norm: Norm | None, width: int) -> Record | None:
         if norm is None:

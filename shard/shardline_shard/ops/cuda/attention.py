@@ -79,19 +79,27 @@ def accumulate(mixed, best, mass, scores, value):
     return mixed, new_best, mass * decay + tl.sum(weights, 1)
 
 
+@triton.jit
+def sink_mass(sinks, heads, best):
+    """Relative to the `best` score. A sink enters once, when all keys are in."""
+    return tl.exp2(tl.load(sinks + heads) * LOG2_E - best)
+
+
 @triton.jit(
     do_not_specialize=["row_starts", "lengths", "block_starts", "blocks", "sequences", "few_rows", "behind", "ahead"]
 )
 def attention_kernel(
     out, log_masses, queries, keys, values, query_stride, row_starts, lengths, block_starts, blocks, sequences,
-    few_rows, behind, ahead, scale, soft_cap, alibi, distance_bias, reach,
-    GROUP: tl.constexpr, WIDTH: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    PAIRS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    few_rows, behind, ahead, scale, soft_cap, alibi, distance_bias, reach, sinks,
+    GROUP: tl.constexpr, WIDTH: tl.constexpr, EXTRA: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    PAIRS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, EXTRA_COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """The grid is KV heads by tiles by splits. A query sees `behind` keys before its own, and `ahead` after it.
 
     With `log_masses`, serve the sequences of at most `few_rows` rows, and write each split's result for
     `merge_kernel`. Without, serve the others.
+
+    In a latent cache, a key is `EXTRA` columns and then its value, which is `WIDTH` wide and is read once.
     """
     take_turn(EARLY)
     SPLIT: tl.constexpr = log_masses is not None
@@ -113,9 +121,13 @@ def attention_kernel(
     rows, heads = pairs // GROUP, kv_head * GROUP + pairs % GROUP
     columns = tl.arange(0, COLUMNS)[None, :]
     inside = (rows < count) & (columns < WIDTH)
-    query = tl.load(queries + (first_row + rows).to(tl.int64) * query_stride + heads * WIDTH + columns, inside, 0.0)
+    query_starts = queries + (first_row + rows).to(tl.int64) * query_stride + heads * (EXTRA + WIDTH)
+    query = tl.load(query_starts + EXTRA + columns, inside, 0.0)
     if keys.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:
         query = query.to(tl.float16)  # fp8 widens to float16 in one step, and to bfloat16 in three
+    if EXTRA > 0:
+        extras = tl.arange(0, EXTRA_COLUMNS)[None, :]
+        extra_query = tl.load(query_starts + extras, (rows < count) & (extras < EXTRA), 0.0).to(query.dtype)
 
     positions = length - count + rows
     oldest = tl.maximum(length - count + tile * PAIRS // GROUP - behind, 0)
@@ -132,12 +144,17 @@ def attention_kernel(
     for start in range(begin, end, KEYS):
         places = start + tl.arange(0, KEYS)
         block = tl.load(table + places // BLOCK_SIZE, places < end, 0)
-        offsets = cache_offsets(block, kv_head, places % BLOCK_SIZE, kv_heads, BLOCK_SIZE, WIDTH)[:, None] + columns
+        offsets = cache_offsets(block, kv_head, places % BLOCK_SIZE, kv_heads, BLOCK_SIZE, EXTRA + WIDTH)[:, None]
         # Slots that are unwritten, or behind the window, are never loaded: a weight of 0 would not cancel a NaN.
-        written = ((places >= oldest) & (places < end))[:, None] & (columns < WIDTH)
-        key = widen(tl.load(keys + offsets, written, 0.0), query.dtype)
-        value = widen(tl.load(values + offsets, written, 0.0), query.dtype)
-        products = tl.dot(query, tl.trans(key), input_precision="ieee")
+        written = ((places >= oldest) & (places < end))[:, None]
+        value = widen(tl.load(values + offsets + columns, written & (columns < WIDTH), 0.0), query.dtype)
+        if EXTRA > 0:
+            key = widen(tl.load(keys + offsets + extras, written & (extras < EXTRA), 0.0), query.dtype)
+            products = tl.dot(extra_query, tl.trans(key), input_precision="ieee")
+            products = tl.dot(query, tl.trans(value), products, input_precision="ieee")
+        else:
+            key = widen(tl.load(keys + offsets + columns, written & (columns < WIDTH), 0.0), query.dtype)
+            products = tl.dot(query, tl.trans(key), input_precision="ieee")
         scores = to_scores(products, places[None, :] - positions, heads, scale, soft_cap, alibi, distance_bias, reach)
         # Every tile is masked: a branch between the products would send the scores through shared memory.
         visible = (places[None, :] >= positions - behind) & (places[None, :] < tl.minimum(positions + ahead + 1, end))
@@ -151,12 +168,14 @@ def attention_kernel(
         inside &= (best != float("-inf"))[:, None]
     else:
         targets = (first_row + rows) * (kv_heads * GROUP) + heads
+        if sinks is not None:
+            mass += sink_mass(sinks, tl.reshape(heads, PAIRS), best)
     tl.store(out + targets.to(tl.int64) * WIDTH + columns, mixed * (1.0 / mass)[:, None], inside)
 
 
 @triton.jit(do_not_specialize=["row_starts", "few_rows", "splits"])
 def merge_kernel(
-    out, parts, log_masses, row_starts, few_rows, splits,
+    out, parts, log_masses, row_starts, few_rows, splits, sinks,
     WIDTH: tl.constexpr, SPLITS: tl.constexpr, AT_ONCE: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Average the splits of one sequence and query head by their masses. One without keys has written no part."""
@@ -179,14 +198,17 @@ def merge_kernel(
             written = (log_mass != float("-inf")) & (columns < WIDTH)[None, :]
             part = tl.load(parts + (source + split) * WIDTH + columns[None, :], written, 0.0)
             merged += part * tl.exp2(log_mass - most)
-        mean = tl.sum(merged, 0) / tl.sum(tl.exp2(all_masses - most), 0)
-        tl.store(out + ((first_row + row) * heads + head) * WIDTH + columns, mean, columns < WIDTH)
+        mass = tl.sum(tl.exp2(all_masses - most), 0)
+        if sinks is not None:
+            mass += sink_mass(sinks, head, most)
+        tl.store(out + ((first_row + row) * heads + head) * WIDTH + columns, tl.sum(merged, 0) / mass, columns < WIDTH)
 
 
 def attend(
     queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: PagedCache, hardware: Hardware
 ) -> Tensor:
-    out = queries.new_empty(queries.shape)
+    width, extra = heads.value_width, heads.width - heads.value_width
+    out = queries.new_empty(len(queries), heads.query * width)
     sequences, group = len(layout.lengths), heads.query // heads.kv
     few_rows = min(layout.max_rows, FEW_ROWS)
     if not (len(queries) and sequences and few_rows):
@@ -201,23 +223,23 @@ def attend(
             UNLIMITED if scores.window is None else min(scores.window - 1, UNLIMITED),
             0 if scores.causal else UNLIMITED,
             float(scores.scale), None if scores.soft_cap is None else float(scores.soft_cap),
-            alibi, bias, 0 if bias is None else bias.shape[1] // 2,
-            GROUP=group, WIDTH=heads.width, BLOCK_SIZE=BLOCK_SIZE,
-            PAIRS=tile.pairs, KEYS=tile.keys, COLUMNS=padded(heads.width), num_warps=tile.warps, num_stages=tile.stages,
+            alibi, bias, 0 if bias is None else bias.shape[1] // 2, scores.sinks,
+            GROUP=group, WIDTH=width, EXTRA=extra, BLOCK_SIZE=BLOCK_SIZE, PAIRS=tile.pairs, KEYS=tile.keys,
+            COLUMNS=padded(width), EXTRA_COLUMNS=padded(extra), num_warps=tile.warps, num_stages=tile.stages,
             **early(hardware),
         )  # fmt: skip
 
-    small, large = attention_tiles(heads.width, queries.dtype, bias is not None)
+    small, large = attention_tiles(width, queries.dtype, bias is not None)
     if layout.max_rows > few_rows:
         launch(large, len(queries) * group // large.pairs + sequences, 1, out, None)
     # Two at least: even in a full batch, one sequence may hold most of the keys.
     splits = max(2, hardware.splits(sequences * heads.kv, MOST_SPLITS))
     log_masses = queries.new_empty(min(len(queries), sequences * few_rows), heads.query, splits, dtype=torch.float32)
-    parts = log_masses.new_empty(*log_masses.shape, heads.width)
+    parts = log_masses.new_empty(*log_masses.shape, width)
     launch(small, sequences * ceil_div(few_rows * group, small.pairs), splits, parts, log_masses)
     merge_kernel[sequences, heads.query](
-        out, parts, log_masses, layout.row_starts, few_rows, splits,
-        WIDTH=heads.width, SPLITS=MOST_SPLITS, AT_ONCE=SPLITS_AT_ONCE, COLUMNS=padded(heads.width),
-        num_warps=ceil_div(SPLITS_AT_ONCE * padded(heads.width), 1024), **early(hardware),
+        out, parts, log_masses, layout.row_starts, few_rows, splits, scores.sinks,
+        WIDTH=width, SPLITS=MOST_SPLITS, AT_ONCE=SPLITS_AT_ONCE, COLUMNS=padded(width),
+        num_warps=ceil_div(SPLITS_AT_ONCE * padded(width), 1024), **early(hardware),
     )  # fmt: skip
     return out

@@ -1,24 +1,28 @@
 """`Ops` on the Triton kernels."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from shardline_shard.ops.cuda import attention, lora, pointwise, sampling
-from shardline_shard.ops.cuda.cache import BLOCK_SIZE, PagedCache, rotate_and_store
+from shardline_shard.ops.cuda.cache import BLOCK_SIZE, PagedCache, rotate_and_store, store_latents
+from shardline_shard.ops.cuda.experts import Matrices, linear_by_head, mix_experts
 from shardline_shard.ops.cuda.graphs import GraphRecorder
 from shardline_shard.ops.cuda.matrix import Matrix, embed
 from shardline_shard.ops.cuda.products import multiply
+from shardline_shard.ops.cuda.routing import route
 from shardline_shard.ops.cuda.tiles import Hardware
 from shardline_shard.ops.interface import (
     Activation,
+    ExpertLora,
     Heads,
     Layout,
     LoraBank,
     Norm,
     Rotation,
+    Routing,
     SamplingRows,
     Scores,
     Weight,
@@ -57,6 +61,32 @@ class TritonOps:
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return pointwise.activate(x, activation, self.hardware)
 
+    def add(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
+        return pointwise.add(x, y, gate)
+
+    def pack_experts(self, weights: Iterable[Weight]) -> Matrices:
+        return Matrices.pack(list(weights), self.device, self.dtype, self.hardware)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return route(logits, routing)
+
+    def experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        up: Matrices,
+        down: Matrices,
+        activation: Activation,
+        lora: ExpertLora | None = None,
+    ) -> Tensor:
+        return mix_experts(x, chosen, weights, up, down, activation, lora, self.hardware)
+
+    def linear_by_head(
+        self, x: Tensor, stack: Matrices, lora: LoraBank | None = None, slots: Tensor | None = None
+    ) -> Tensor:
+        return linear_by_head(x, stack, lora, slots, self.hardware)
+
     def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
         return [torch.empty(slots, rank, width, dtype=self.dtype, device=self.device) for width in widths]
 
@@ -73,13 +103,18 @@ class TritonOps:
         return pointwise.add_norm(x, residual, norm, self.hardware)
 
     def allocate_cache(self, blocks: int, heads: Heads, dtype: torch.dtype) -> PagedCache:
-        both = torch.empty(2, blocks, heads.kv, BLOCK_SIZE, heads.width, dtype=dtype, device=self.device)
-        return PagedCache(both[0], both[1])
+        keys = torch.empty(blocks, heads.kv, BLOCK_SIZE, heads.width, dtype=dtype, device=self.device)
+        return PagedCache(keys, keys[..., -heads.latent :] if heads.latent else torch.empty_like(keys))
 
     def rotate_and_store(
         self, qkv: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: PagedCache
     ) -> Tensor:
         return rotate_and_store(qkv, positions, slots, heads, rotation, cache, self.hardware)
+
+    def store_latents(
+        self, keys: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: PagedCache
+    ) -> None:
+        store_latents(keys, positions, slots, heads, rotation, cache)
 
     def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: PagedCache) -> Tensor:
         return attention.attend(queries, heads, scores, layout, cache, self.hardware)

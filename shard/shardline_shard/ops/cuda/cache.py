@@ -119,3 +119,40 @@ def rotate_and_store(
         FP8_MANTISSA=mantissa, BLOCK_SIZE=BLOCK_SIZE, PAIRS=pairs, COLUMNS=padded(heads.width), **early(hardware),
     )  # fmt: skip
     return queries
+
+
+@triton.jit
+def store_vector(start, x, WIDTH: tl.constexpr, FP8_MANTISSA: tl.constexpr):
+    columns = tl.arange(0, x.shape[1])[None, :]
+    if FP8_MANTISSA is not None:
+        x = narrow(x, FP8_MANTISSA)
+    tl.store(start + columns, x, columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["positions", "slots"])
+def store_latents_kernel(
+    cache, keys, positions, slots, table, stride, table_stride, weight, bias, eps, CENTERED: tl.constexpr,
+    TURNING: tl.constexpr, LATENT: tl.constexpr, FP8_MANTISSA: tl.constexpr,
+    TURNING_COLUMNS: tl.constexpr, LATENT_COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.full((1, 1), 0, tl.int64) + tl.program_id(0)
+    start, present = keys + row * stride, row >= 0
+    angles = table + tl.load(positions + row).to(tl.int64) * table_stride
+    turned = load_rotated(start, present, angles, None, None, eps, False, TURNING // 2, TURNING, TURNING_COLUMNS)
+    latent = load_rotated(start + TURNING, present, None, weight, bias, eps, CENTERED, 0, LATENT, LATENT_COLUMNS)
+    target = cache + tl.load(slots + row).to(tl.int64) * (TURNING + LATENT)
+    store_vector(target, turned, TURNING, FP8_MANTISSA)
+    store_vector(target + TURNING, latent, LATENT, FP8_MANTISSA)
+
+
+def store_latents(
+    keys: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: PagedCache
+) -> None:
+    assert rotation.table is not None
+    mantissa, turning = MANTISSA_BITS.get(cache.keys.dtype), heads.width - heads.latent
+    store_latents_kernel[(len(keys),)](
+        cache.keys.view(torch.uint8) if mantissa else cache.keys, keys, positions.contiguous(), slots.contiguous(),
+        rotation.table, row_stride(keys), row_stride(rotation.table), *norm_arguments(rotation.key_norm),
+        TURNING=turning, LATENT=heads.latent, FP8_MANTISSA=mantissa,
+        TURNING_COLUMNS=padded(turning), LATENT_COLUMNS=padded(heads.latent),
+    )  # fmt: skip

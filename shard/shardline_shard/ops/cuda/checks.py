@@ -11,6 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from shardline_shard.ops.cuda.expert_checks import check_experts, check_latent_attention, check_routing
 from shardline_shard.ops.cuda.tiles import ceil_div
 from shardline_shard.ops.interface import (
     Activation,
@@ -20,6 +21,7 @@ from shardline_shard.ops.interface import (
     Norm,
     Ops,
     Rotation,
+    Routing,
     SamplingRows,
     Scores,
     Weight,
@@ -152,6 +154,7 @@ def check_attention(
     soft_cap: float | None = None,
     alibi: bool = False,
     reach: int = 0,
+    sinks: bool = False,
 ) -> list[Tensor]:
     """Store sequences of `(rows, length)` in a cache full of NaN, and attend to them, with two rows of padding.
 
@@ -171,7 +174,9 @@ def check_attention(
 
     slopes = inputs.floats(heads.query, scale=0.1).abs() if alibi else None
     bias = inputs.floats(heads.query, 2 * reach + 1) if reach else None
-    scores = Scores(heads.width**-0.5, causal, window, soft_cap, slopes, bias)
+    scores = Scores(
+        heads.width**-0.5, causal, window, soft_cap, slopes, bias, 2 + inputs.floats(heads.query) if sinks else None
+    )
     rows = sum(rows for rows, _ in shapes)
     queries = inputs.activations(rows + 2, heads.query * heads.width)
     return [rotated, ops.attend(queries, heads, scores, layout, cache)[:rows]]
@@ -206,6 +211,7 @@ START_UP_CHECKS: dict[str, Check] = {
         soft_cap=5.0,
         alibi=True,
         reach=16,
+        sinks=True,
     ),
     "unquantized weights": partial(check_matrix, rows=[1], shape=(96, 256)),
     "int8 weights": partial(check_matrix, rows=[1, 3, 140], shape=(96, 256), dtype=torch.int8),
@@ -213,6 +219,11 @@ START_UP_CHECKS: dict[str, Check] = {
     "fp8 weights": partial(check_matrix, rows=[3], shape=(96, 256), dtype=torch.float8_e4m3fn),
     "weights in blocks": partial(check_blocks, rows=[1, 3], shape=(32, 256), kinds=["nvfp4", "q5_k"]),
     "adapters": partial(check_lora, slots=[1] * 14 + [0, 2, 1, 2], ranks=[0, 64, 5], shape=(160, 256)),
+    "latent attention": partial(check_latent_attention, shapes=MIXED_BATCH, heads=Heads(4, 1, 144, latent=128)),
+    "routing": partial(check_routing, experts=64, routing=Routing(4, "sigmoid", groups=4, kept_groups=2), biased=True),
+    "experts": partial(
+        check_experts, rows=[1, 40], experts=(4, 2), shape=(128, 64), activation=Activation("silu", gated=True)
+    ),
     "sampling": partial(check_sampling, vocabulary=9001, masked=False),
     "sampling under a mask": partial(check_sampling, vocabulary=9001, masked=True),
 }

@@ -77,24 +77,32 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, hardware: Hardware)
 
 @triton.jit
 def activate_kernel(
-    out, source, stride, width, FUNCTION: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr
-):
+    out, source, stride, width, sharpness, limit,
+    FUNCTION: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
     take_turn(EARLY)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < width
     x = tl.load(source + row * stride + columns, inside, 0.0).to(tl.float32)
+    if limit is not None:
+        x = tl.minimum(x, limit)
     if FUNCTION == "silu":
-        x = x / (1.0 + tl.exp(-x))
+        x = x / (1.0 + tl.exp(-sharpness * x))
     elif FUNCTION == "gelu":
         x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     elif FUNCTION == "gelu_tanh":
         x = 0.5 * x * (1.0 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))
+    elif FUNCTION == "relu2":
+        x *= tl.maximum(x, 0.0)
     else:
         tl.static_assert(FUNCTION == "relu")
         x = tl.maximum(x, 0.0)
     if GATED:
-        x *= tl.load(source + row * stride + width + columns, inside, 0.0).to(tl.float32)
+        up = tl.load(source + row * stride + width + columns, inside, 0.0).to(tl.float32)
+        if limit is not None:
+            up = tl.minimum(tl.maximum(up, -limit), limit) + 1.0
+        x *= up
     tl.store(out + row * width + columns, x, inside)
 
 
@@ -102,7 +110,28 @@ def activate(x: Tensor, activation: Activation, hardware: Hardware) -> Tensor:
     rows, width = len(x), x.shape[1] // (2 if activation.gated else 1)
     out = x.new_empty(rows, width)
     activate_kernel[rows, ceil_div(width, ACTIVATION_COLUMNS)](
-        out, x, row_stride(x), width, FUNCTION=activation.function, GATED=activation.gated, COLUMNS=ACTIVATION_COLUMNS,
-        **early(hardware),
+        out, x, row_stride(x), width, float(activation.sharpness), activation.limit and float(activation.limit),
+        FUNCTION=activation.function, GATED=activation.gated, COLUMNS=ACTIVATION_COLUMNS, **early(hardware),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def add_kernel(out, x, y, gate, x_stride, y_stride, gate_stride, width, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < width
+    added = tl.load(y + row * y_stride + columns, inside, 0.0).to(tl.float32)
+    if gate is not None:
+        added /= 1.0 + tl.exp(-tl.load(gate + row * gate_stride).to(tl.float32))
+    total = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32) + added
+    tl.store(out + row * width + columns, total, inside)
+
+
+def add(x: Tensor, y: Tensor, gate: Tensor | None) -> Tensor:
+    out = x.new_empty(x.shape)
+    add_kernel[len(x), ceil_div(x.shape[1], ACTIVATION_COLUMNS)](
+        out, x, y, gate, row_stride(x), row_stride(y), 0 if gate is None else row_stride(gate), x.shape[1],
+        COLUMNS=ACTIVATION_COLUMNS,
     )  # fmt: skip
     return out

@@ -19,7 +19,9 @@ struct Bundle {
     Index head, sequence, first_row, first_position, queries;
 };
 
-// A softmax-weighted sum in the making is `width` floats of sums, then these.
+Index value_width(const Cache& cache) { return cache.latent ? cache.latent : cache.width; }
+
+// A softmax-weighted sum in the making is `value_width` floats of sums, then these.
 struct Softmax {
     float peak, total;
 };
@@ -39,10 +41,10 @@ public:
           length(call.lengths[bundle.sequence]),
           blocks(call.blocks + call.block_starts[bundle.sequence]) {}
 
-    static Index state_size(const Attend& call) { return Pages<T>(call.cache).width + 16; }
+    static Index state_size(const Attend& call) { return Pages<T>(call.cache).value_width + 16; }
 
     // Attend to spans from `first` up to `end`, and leave a state for each query.
-    void attend(Index first, Index end, Rows<float> states) const {
+    void attend(Index first, Index end, Rows<float> states) {
         static thread_local Scratch query_memory, part_memory;
         const Rows<Factor> queries{query_memory.take<Factor>(bundle.queries * pages.width), pages.width};
         const Rows<float> parts{part_memory.take<float>(TILE * states.stride), states.stride};
@@ -52,6 +54,7 @@ public:
             softmax_of(states[q]) = {-INFINITY, 0};
         }
         for (Index span = first; span < end; span++) {
+            if (call.cache.latent) lay_out_latents(span);
             for (Index q = 0; q < bundle.queries; q += TILE) {
                 const Index count = std::min<Index>(TILE, bundle.queries - q);
                 const Index from = std::max(span * SPAN, first_key(q) / BLOCK * BLOCK);
@@ -68,23 +71,27 @@ public:
         Softmax &old = softmax_of(state), added = softmax_of(part);
         if (added.total == 0) return;
         if (old.total == 0) {
-            for (Index i = 0; i < pages.width; i += LANES) store(state + i, load(part + i));
+            for (Index i = 0; i < pages.value_width; i += LANES) store(state + i, load(part + i));
             old = added;
             return;
         }
         const float peak = std::max(old.peak, added.peak);
         const Floats a = exp(splat(old.peak - peak)), b = exp(splat(added.peak - peak));
-        for (Index i = 0; i < pages.width; i += LANES)
+        for (Index i = 0; i < pages.value_width; i += LANES)
             store(state + i, multiply_add(load(state + i), a, load(part + i) * b));
         old = {peak, old.total * a[0] + added.total * b[0]};
     }
 
     void write_out(Rows<float> states) const {
+        const Index width = value_width(call.cache);
         for (Index q = 0; q < bundle.queries; q++) {
-            float* out = call.out[row_of(q)] + head_of(q) * call.cache.width;
-            const float total = softmax_of(states[q]).total;
-            for_vectors(call.cache.width, [&](Index i, int count) INLINED {
-                store(out + i, total == 0 ? Floats{} : load(states[q] + i) * (1 / total), count);
+            float* out = call.out[row_of(q)] + head_of(q) * width;
+            const Softmax softmax = softmax_of(states[q]);
+            // A sink enters once, now that all spans are merged.
+            const float sink = call.sinks ? exp(splat(std::min(call.sinks[head_of(q)] - softmax.peak, 80.0f)))[0] : 0;
+            const float factor = 1 / (softmax.total + sink);
+            for_vectors(width, [&](Index i, int count) INLINED {
+                store(out + i, softmax.total == 0 ? Floats{} : load(states[q] + i) * factor, count);
             });
         }
     }
@@ -95,7 +102,24 @@ private:
     Index position_of(Index q) const { return bundle.first_position + q / group; }
     Index first_key(Index q) const { return call.window ? std::max<Index>(0, position_of(q) + 1 - call.window) : 0; }
     Index end_key(Index q) const { return call.causal ? std::min(length, position_of(q) + 1) : length; }
-    Softmax& softmax_of(float* state) const { return *reinterpret_cast<Softmax*>(state + pages.width); }
+    Softmax& softmax_of(float* state) const { return *reinterpret_cast<Softmax*>(state + pages.value_width); }
+
+    // Copy a span's latents from the layout of keys to that of values. All the bundle's queries share the cost.
+    void lay_out_latents(Index span) {
+        static thread_local Scratch memory;
+        latents = memory.take<T>(SPAN * pages.value_width);
+        const Index latent = call.cache.latent, first = call.cache.width - latent, stride = pages.value_width;
+        const Index end = std::min((span + 1) * SPAN, end_key(bundle.queries - 1));
+        for (Index key = span * SPAN; key < end; key += BLOCK) {
+            const T* page = pages.keys(blocks[key / BLOCK], bundle.head);
+            T* values = latents + key % SPAN * stride;
+            for (Index i = 0; i < latent; i++) {
+                const T* column = page + (first + i) / DEPTH * DEPTH * BLOCK + (first + i) % DEPTH;
+                UNROLLED for (int p = 0; p < BLOCK; p++)
+                    values[(p / DEPTH * stride + i) * DEPTH + p % DEPTH] = column[p * DEPTH];
+            }
+        }
+    }
 
     template <int R>
     void attend_tile(Index q, Rows<Factor> queries, Index from, Index to, Rows<float> parts) const {
@@ -107,9 +131,9 @@ private:
         }
         for (int r = 0; r < R; r++) softmax_of(parts[r]) = weigh(q + r, from, to, scores[r], weights[r]);
         Index column = 0;
-        for (; column + STRIDE <= pages.width; column += STRIDE)
+        for (; column + STRIDE <= pages.value_width; column += STRIDE)
             multiply_values<R, BREADTH>(weights[0], from, to, column, parts);
-        for (; column < pages.width; column += LANES) multiply_values<R, 1>(weights[0], from, to, column, parts);
+        for (; column < pages.value_width; column += LANES) multiply_values<R, 1>(weights[0], from, to, column, parts);
     }
 
     // The FIRST tile to read a span fetches the values and the next keys from memory as it goes.
@@ -123,13 +147,14 @@ private:
             keys[v] = keys_at(first + v * LANES, end);
             later[v] = keys_at(first + v * LANES + std::max(STRIDE, 2 * BLOCK), length);
         }
+        const Index to_values = pages.size - BLOCK * pages.width;
         Floats sums[R][BREADTH] = {};
         for (Index i = 0; i < pages.width; i += DEPTH) {
             typename Math::Operand operands[BREADTH];
             UNROLLED for (int v = 0; v < BREADTH; v++) {
                 operands[v] = Math::operand(keys[v] + i * BLOCK);
                 if (FIRST && v * LANES % BLOCK == 0) {
-                    prefetch(keys[v] + (pages.width + i) * BLOCK);
+                    prefetch(keys[v] + to_values + i * BLOCK);
                     prefetch(later[v] + i * BLOCK);
                 }
             }
@@ -188,7 +213,8 @@ private:
                 UNROLLED for (int v = 0; v < V; v++) sums[r][v] = multiply_add(operands[v], factor, sums[r][v]);
             }
         };
-        const auto values_at = [&](size_t key) {
+        const auto values_at = [&](size_t key) -> const T* {
+            if (latents) return latents + key % SPAN * pages.value_width + column * DEPTH;
             return pages.values(blocks[key / BLOCK], bundle.head) + key % BLOCK * pages.width + column * DEPTH;
         };
         const Index whole = to / DEPTH * DEPTH;
@@ -197,7 +223,7 @@ private:
             const Factor *weight = weights + key - from, *end = weight + std::min<Index>(BLOCK, whole - key);
             do {
                 add(values, weight, [](auto operand) { return operand; });
-                values += DEPTH * pages.width;
+                values += DEPTH * pages.value_width;
             } while ((weight += DEPTH) < end);
         }
         // The other half of a last pair may hold NaN, which a weight of 0 would not cancel.
@@ -212,11 +238,13 @@ private:
     const Pages<T> pages;
     const Index group, length;
     const int32_t* const blocks;
+    T* latents = nullptr;  // the values of the current span, if the cache has none
 };
 
 // Head by head, so that sequences with a common prefix find its keys still in the processor's cache.
 std::vector<Bundle> bundles_of(const Attend& call) {
-    const Index group = call.query_heads / call.cache.kv_heads, most_rows = std::max<Index>(1, BUNDLE / group);
+    const Index group = call.query_heads / call.cache.kv_heads;
+    const Index most_rows = std::max<Index>(1, (call.cache.latent ? 3 * BUNDLE : BUNDLE) / group);
     std::vector<Bundle> bundles;
     for (Index head = 0; head < call.cache.kv_heads; head++) {
         for (Index s = 0; s < call.sequences; s++) {
@@ -241,7 +269,7 @@ void attend_all(Pool& pool, const Attend& call) {
     }
     if (spans <= 1 || count >= 4 * pool.threads()) {
         return pool.run(count, [&](Index b) {
-            const Attention<T> attention(call, bundles[b]);
+            Attention<T> attention(call, bundles[b]);
             const Rows<float> states{scratch.take<float>(queries * size), size};
             attention.attend(0, ceil_div(call.lengths[bundles[b].sequence], SPAN), states);
             attention.write_out(states);
@@ -269,6 +297,6 @@ void attend_all(Pool& pool, const Attend& call) {
 template <>
 void execute(Pool& pool, const Attend& call) {
     for (Index row = call.row_starts[call.sequences]; row < call.rows; row++)
-        std::fill_n(call.out[row], call.query_heads * call.cache.width, 0.0f);
+        std::fill_n(call.out[row], call.query_heads * value_width(call.cache), 0.0f);
     with_type(call.cache.type, [&](auto type) { attend_all<decltype(type)>(pool, call); });
 }

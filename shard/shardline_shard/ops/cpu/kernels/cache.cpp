@@ -3,19 +3,33 @@
 
 #include "pointwise.h"
 
+// clang-format off
+KERNEL(StoreLatents,
+    Index rows;
+    Rows<float> keys;  // changed in place
+    const int32_t* positions;
+    const int32_t* slots;
+    Rows<const float> table;
+    Norm norm;
+    Cache cache;
+);
+// clang-format on
+
 namespace {
 
-void rotate(const RotateAndStore& call, Index row, float* head, const Norm& norm) {
-    if (norm.weight) normalize(head, head, call.cache.width, norm);
-    if (!call.table.data) return;
-    const float* angles = call.table[call.positions[row]];
-    const Index n = call.turning;
+// Turn the first `n` pairs of columns.
+void turn(float* head, const float* angles, Index n) {
     for_vectors(n, [&](Index i, int count) INLINED {
         const Floats cos = load(angles + i, count), sin = load(angles + n + i, count);
         const Floats first = load(head + i, count), second = load(head + n + i, count);
         store(head + i, first * cos - second * sin, count);
         store(head + n + i, second * cos + first * sin, count);
     });
+}
+
+void rotate(const RotateAndStore& call, Index row, float* head, const Norm& norm) {
+    if (norm.weight) normalize(head, head, call.cache.width, norm);
+    if (call.table.data) turn(head, call.table[call.positions[row]], call.turning);
 }
 
 template <class T>
@@ -29,6 +43,7 @@ void store_head(const Cache& cache, Index slot, Index head, const float* key, co
         T narrow[LANES];
         store(narrow, load(key + i, cache.width - i));
         for (int j = 0; j < LANES; j += DEPTH) std::memcpy(keys + (i + j) * BLOCK, narrow + j, DEPTH * sizeof(T));
+        if (cache.latent) continue;
         store(narrow, load(value + i, cache.width - i));
         for (int j = 0; j < LANES; j++) values[(i + j) * DEPTH] = narrow[j];
     }
@@ -50,5 +65,17 @@ void execute(Pool& pool, const RotateAndStore& call) {
                 store_head<decltype(type)>(call.cache, call.slots[row], head, key, key + kv_heads * width);
             });
         }
+    });
+}
+
+template <>
+void execute(Pool& pool, const StoreLatents& call) {
+    const Index turning = call.cache.width - call.cache.latent;
+    pool.for_rows(call.rows, 8 * call.cache.width, [&](Index row) {
+        float* key = call.keys[row];
+        turn(key, call.table[call.positions[row]], turning / 2);
+        normalize(key + turning, key + turning, call.cache.latent, call.norm);
+        with_type(call.cache.type,
+                  [&](auto type) { store_head<decltype(type)>(call.cache, call.slots[row], 0, key, nullptr); });
     });
 }

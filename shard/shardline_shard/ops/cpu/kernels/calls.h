@@ -53,11 +53,12 @@ KERNEL(Pack,
     Rows<const char> scales, mins;  // that go into the panels; see blocks.h
 );
 
-ENUMERATION(Function, NONE, SILU, GELU, GELU_TANH, RELU);
+ENUMERATION(Function, NONE, SILU, GELU, GELU_TANH, RELU, RELU2);
 
 RECORD(Activation,
     Function function;
     Index gated;
+    double sharpness, limit;  // a limit of 0 is off
 );
 
 KERNEL(Linear,
@@ -84,10 +85,8 @@ KERNEL(Activate,
     Activation activation;
 );
 
-KERNEL(AddLora,
-    Index rows, outputs, inputs;
-    Rows<float> out;
-    Rows<const float> x;
+RECORD(Bank,
+    Index outputs, inputs;
     Type type;
     const void* down;
     Index down_slot_stride, down_stride;
@@ -95,6 +94,13 @@ KERNEL(AddLora,
     Index up_slot_stride, up_stride;
     const int32_t* ranks;
     const float* scales;
+);
+
+KERNEL(AddLora,
+    Index rows;
+    Rows<float> out;
+    Rows<const float> x;
+    Bank bank;
     const int32_t* slots;
 );
 
@@ -117,7 +123,7 @@ KERNEL(Normalize,
 RECORD(Cache,
     Type type;
     char* data;
-    Index kv_heads, width;
+    Index kv_heads, width, latent;
 );
 
 KERNEL(RotateAndStore,
@@ -139,6 +145,7 @@ KERNEL(Attend,
     double scale, soft_cap;  // a cap or a window of 0 is off
     Index causal, window;
     const float* alibi;
+    const float* sinks;
     Rows<const float> distance_bias;
     Index reach;
     Index sequences;

@@ -115,7 +115,7 @@ void Multiplication::finish(const Tile& tile, Index first_row, Index rows, Index
         for (Index r = 0; r < rows; r++) {
             float* out = outs[first_row + r] + column + v;
             const Floats sum = load(tile.sums + r * PANEL + v) + bias;
-            store(out, up ? load(out) * sum : activate(activation.function, sum), count);
+            store(out, up ? load(out) * behind_gate(activation, sum) : activate(activation, sum), count);
         }
     }
 }

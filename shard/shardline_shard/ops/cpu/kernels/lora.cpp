@@ -45,32 +45,34 @@ INLINE void project_up(Rows<float> out, Rows<float> reduced, Rows<const T> up, I
 template <class T, int R>
 void add_rows(const AddLora& call, Index first) {
     static thread_local Scratch scratch;
-    const Index slot = call.slots[first], rank = call.ranks[slot], stride = round_up(rank, BREADTH);
-    const Rows<const T> down{static_cast<const T*>(call.down) + slot * call.down_slot_stride, call.down_stride};
-    const Rows<const T> up{static_cast<const T*>(call.up) + slot * call.up_slot_stride, call.up_stride};
+    const Bank& bank = call.bank;
+    const Index slot = call.slots[first], rank = bank.ranks[slot], stride = round_up(rank, BREADTH);
+    const Rows<const T> down{static_cast<const T*>(bank.down) + slot * bank.down_slot_stride, bank.down_stride};
+    const Rows<const T> up{static_cast<const T*>(bank.up) + slot * bank.up_slot_stride, bank.up_stride};
     const Rows<float> reduced{scratch.take<float>(R * stride), stride}, out{call.out[first], call.out.stride};
-    project_down<T, R>(reduced, {call.x[first], call.x.stride}, down, rank, call.inputs, call.scales[slot]);
+    project_down<T, R>(reduced, {call.x[first], call.x.stride}, down, rank, bank.inputs, bank.scales[slot]);
     Index column = 0;
-    for (; column + BREADTH * LANES <= call.outputs; column += BREADTH * LANES)
+    for (; column + BREADTH * LANES <= bank.outputs; column += BREADTH * LANES)
         project_up<T, R, BREADTH>(out, reduced, up, rank, column, LANES);
-    for (; column < call.outputs; column += LANES)
-        project_up<T, R, 1>(out, reduced, up, rank, column, std::min<Index>(LANES, call.outputs - column));
+    for (; column < bank.outputs; column += LANES)
+        project_up<T, R, 1>(out, reduced, up, rank, column, std::min<Index>(LANES, bank.outputs - column));
 }
 
 }  // namespace
 
 template <>
 void execute(Pool& pool, const AddLora& call) {
+    const Bank& bank = call.bank;
     std::vector<std::pair<Index, Index>> tasks;
     for (Index first = 0, end; first < call.rows; first = end) {
         for (end = first + 1; end < std::min(call.rows, first + ROWS) && call.slots[end] == call.slots[first];) end++;
-        if (call.ranks[call.slots[first]]) tasks.emplace_back(first, end - first);
+        if (bank.ranks[call.slots[first]]) tasks.emplace_back(first, end - first);
     }
     pool.run(tasks.size(), [&](Index task) {
         const Index first = tasks[task].first;
         with_constant<ROWS>(tasks[task].second, [&](auto rows) {
-            if (call.type == Type::BF16) add_rows<Bf16, rows>(call, first);
-            else if (call.type == Type::F16) add_rows<Half, rows>(call, first);
+            if (bank.type == Type::BF16) add_rows<Bf16, rows>(call, first);
+            else if (bank.type == Type::F16) add_rows<Half, rows>(call, first);
             else add_rows<float, rows>(call, first);
         });
     });

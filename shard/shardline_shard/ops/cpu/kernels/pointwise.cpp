@@ -40,8 +40,9 @@ void execute(Pool& pool, const Activate& call) {
     pool.for_rows(call.rows, call.width, [&](Index row) {
         const float* x = call.x[row];
         for_vectors(call.width, [&](Index i, int count) INLINED {
-            const Floats y = activate(call.activation.function, load(x + i, count));
-            store(call.out[row] + i, call.activation.gated ? y * load(x + call.width + i, count) : y, count);
+            Floats y = activate(call.activation, load(x + i, count));
+            if (call.activation.gated) y *= behind_gate(call.activation, load(x + call.width + i, count));
+            store(call.out[row] + i, y, count);
         });
     });
 }

@@ -29,8 +29,22 @@ INLINE Floats activate(Function function, Floats x) {
         case Function::GELU: return x * normal_cdf(x);
         case Function::GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
         case Function::RELU: return max(Floats{}, x);
+        case Function::RELU2: return max(Floats{}, x) * x;
         default: return x;
     }
+}
+
+// Of an activation without a gate, or of the gate.
+INLINE Floats activate(const Activation& activation, Floats x) {
+    if (activation.limit) x = min(splat(float(activation.limit)), x);
+    if (activation.function == Function::SILU) return x * sigmoid(x * float(activation.sharpness));
+    return activate(activation.function, x);
+}
+
+// What an activated gate multiplies.
+INLINE Floats behind_gate(const Activation& activation, Floats up) {
+    const Floats limit = splat(float(activation.limit));
+    return activation.limit ? max(-limit, min(limit, up)) + 1.0f : up;
 }
 
 // `out` may be `x`.
