@@ -20,6 +20,7 @@ from shardline_shard.execution.staging import embeddings_of
 from shardline_shard.execution.transfer import upload
 from shardline_shard.parallel import Group
 from shardline_shard.sampling.logprobs import score_prompt
+from shardline_shard.sampling.pooler import pool
 from shardline_shard.sampling.sampler import NOT_FINITE, Draw, Sampler
 from shardline_shard.speculation.drafter import Drafter
 
@@ -148,7 +149,7 @@ class Engine:
         for admit in request.admit:
             # A copy, or the sequence would keep the whole request alive, with the images of others.
             sequence = self._sequences[admit.request_id] = Sequence(pb.Admit.FromString(admit.SerializeToString()))
-            sequence.check(self.runner.model.spec.vocab_size)
+            sequence.check(self.runner.model.spec)
             cache.open(sequence)
             if sequence.finish:
                 continue
@@ -210,6 +211,12 @@ class Engine:
         end = rows = 0
         for chunk in chunks:
             sequence, outputs = chunk.sequence, chunk.outputs
+            if sequence.memo.error:
+                sequence.fail(sequence.memo.error)
+                end += outputs
+                continue
+            if chunk.pooled and self._sampler is not None:
+                self._pool(step.outcomes[sequence], sequence, hidden[end : end + outputs])
             if chunk.scored:
                 prefill = score_prompt(model, ops, chunk, hidden[end : end + outputs], self._sampler is not None)
                 if not all(math.isfinite(sample.logprob) for sample in prefill):
@@ -231,6 +238,15 @@ class Engine:
             step.decode_rows = rows if len(sampled_rows) == rows else 0
             step.hidden = hidden if len(sampled_rows) == end else hidden[upload(np.array(sampled_rows), ops.device)]
             step.logits = model.logits(step.hidden)
+
+    def _pool(self, outcome: Outcome, sequence: Sequence, states: Tensor) -> None:
+        spec = self.runner.model.spec.pooling
+        assert spec is not None
+        vector = pool(spec, states, skipped=sequence.prompt_length - len(states)).numpy()
+        if np.isfinite(vector).all():
+            outcome.vector = vector.astype("<f4").tobytes()
+        else:
+            sequence.fail("the model's vector is not finite. Try a wider --dtype")
 
     @staticmethod
     def _record(outcome: Outcome, chunk: Chunk, samples: list[Sample]) -> None:

@@ -30,6 +30,7 @@ class Outcome:
     drafts_accepted: int = 0
     finish: pb.FinishReason = pb.FINISH_REASON_UNFINISHED
     error: str = ""
+    vector: bytes = b""
 
 
 def add_generation(response: pb.StepResponse, outcome: Outcome) -> None:
@@ -45,6 +46,7 @@ def add_generation(response: pb.StepResponse, outcome: Outcome) -> None:
         generation.encoding = True
     if outcome.finish:
         generation.finish, generation.error = outcome.finish, outcome.error
+        generation.vector = outcome.vector
 
 
 def _write(samples: list[Sample], tokens: pb.Tokens, top_tokens: "RepeatedCompositeFieldContainer[pb.Tokens]") -> None:

@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
@@ -60,7 +60,8 @@ class Runner:
         self._staging.write(chunks, padded or shape, carried)
         self.staged_ns = time.perf_counter_ns()
         if padded is None:
-            return self.model.forward(self._staging.batch(shape, embeddings), self.cache.layers)
+            batch = replace(self._staging.batch(shape, embeddings), memos=[chunk.sequence.memo for chunk in chunks])
+            return self.model.forward(batch, self.cache.layers)
         hidden = self._recording(padded)()
         if shape.outputs == shape.rows:
             return hidden[: shape.rows]

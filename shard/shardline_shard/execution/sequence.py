@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_shard.layers.batch import Embeddings
-from shardline_shard.models.interface import Source, SourceImage
+from shardline_shard.layers.batch import Embeddings, Memo
+from shardline_shard.models.interface import ModelSpec, Source, SourceImage
 
 ON_DEVICE = -1
 """Stands in a chunk for a token that the last step chose, and that the host has not read yet."""
@@ -40,11 +40,18 @@ class Sequence:
         self._prefill_from = admit.scoring.prefill_from if admit.scoring.HasField("prefill_from") else None
 
         images = [
-            SourceImage(image.data, image.start, self.tokens[image.start : image.start + image.length])
+            source_image(image, self.tokens[image.start : image.start + image.length])
             for image in admit.images
             if image.start + image.length > admit.cached_length
         ]
-        self.source = Source(list(admit.source_ids), array("i", admit.source_blocks), images, admit.adapter_slot)
+        self.memo = Memo(admit.pooling.token_types)
+        scored_from = None if self._prefill_from is None else self._prefill_from - 1
+        source_blocks = array("i", admit.source_blocks)
+        self.source = Source(list(admit.source_ids), source_blocks, images, admit.adapter_slot, scored_from, self.memo)
+        self.pooled = 0
+        """How many of the prompt's last rows make its vector."""
+        if admit.HasField("pooling"):
+            self.pooled = self.prompt_length - admit.pooling.skip if self.spans else 1
         self.gaps = [
             (image.start + image.length, image.length - image.extent) for image in admit.images if image.extent
         ]
@@ -72,20 +79,37 @@ class Sequence:
 
     def chunk(self, start: int, token_ids: "array[int]", samples: int) -> "Chunk":
         """Return these rows, marking those whose prompt logprobs the request asks for."""
+        if self.pooled and start + len(token_ids) == self.prompt_length:
+            return Chunk(self, start, token_ids, pooled=self.pooled)
         if self._prefill_from is None:
             return Chunk(self, start, token_ids, samples)
         scored = range(max(start, self._prefill_from - 1), min(start + len(token_ids), self.prompt_length - 1))
         return Chunk(self, start, token_ids, samples, scored)
 
-    def check(self, vocabulary: int) -> None:
-        """Fail on an id that would otherwise index outside a tensor, and so end the rank."""
-        admit = self.admit
+    def check(self, spec: ModelSpec) -> None:
+        """Fail on what would otherwise end the rank, such as an id that indexes outside a tensor."""
+        admit, vocabulary, pooling = self.admit, spec.vocab_size, spec.pooling
+        if not admit.HasField("pooling"):
+            if pooling is not None and pooling.only:
+                self.fail("this model only pools")
+        elif pooling is None or self.room or self.pooled < 1:
+            self.fail("pooling needs a model that has it, a token to pool, and no new tokens")
+        elif self.spans != ([range(self.prompt_length)] if pooling.whole_inputs else []):
+            self.fail("an input must be one span if the model pools whole inputs, and else have none")
+        elif len(self.memo.token_types) not in (0, self.prompt_length):
+            self.fail("token_types must have one entry for each token")
         named = admit.sampling.logit_bias, admit.constraint.allowed_token_ids, admit.limits.eos_token_ids
         if (highest := max(chain(self.tokens, self.source.token_ids, *named))) >= vocabulary:
             self.fail(f"token id {highest} is outside the vocabulary of {vocabulary}")
 
     def fail(self, error: str) -> None:
         self.finish, self.error = pb.FINISH_REASON_ERROR, error
+
+
+def source_image(image: pb.Image, token_ids: "array[int] | tuple[()]" = ()) -> SourceImage:
+    return SourceImage(
+        image.data, image.start, token_ids, image.text_before, image.text_after, image.add_special_tokens
+    )
 
 
 @dataclass(slots=True)
@@ -101,6 +125,8 @@ class Chunk:
     scored: range = range(0)
     """The positions of the rows that give a wanted logprob to the prompt token after them."""
     drafts: list[int] = field(default_factory=list)
+    pooled: int = 0
+    """How many of the last rows make the sequence's vector."""
 
     def add_drafts(self, drafts: list[int]) -> None:
         self.drafts = drafts
@@ -119,4 +145,4 @@ class Chunk:
     @property
     def outputs(self) -> int:
         """How many of the last rows need their hidden states."""
-        return self.stop - self.scored.start if self.scored else self.samples
+        return self.stop - self.scored.start if self.scored else self.samples or self.pooled

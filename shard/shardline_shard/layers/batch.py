@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -51,6 +52,17 @@ class Outputs:
         return values.index_select(0, self.rows)
 
 
+@dataclass(slots=True)
+class Memo:
+    """What a model is told of one sequence, and what it keeps of it outside the cache until its release."""
+
+    token_types: Sequence[int] = ()
+    """For a pair of texts: one for each token."""
+    kept: Any = None
+    error: str = ""
+    """Set by a model that cannot go on with this sequence, and can with the others."""
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """Rows of all sequences end to end. Tensors are int32, on the model's device, and `[rows]` long."""
@@ -66,6 +78,8 @@ class Batch:
     adapters: Tensor | None = None
     """The adapter slot of each row; None if all use the base model."""
     embeddings: Embeddings | None = None
+    memos: Sequence[Memo] = ()
+    """One for each sequence, unless the step is recorded."""
 
     def layout_of(self, group: int, outputs: Outputs | None) -> Layout:
         layout = self.layouts[group]

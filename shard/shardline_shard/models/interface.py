@@ -2,16 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from shardline_shard.layers.batch import Batch, Embeddings
+from shardline_shard.layers.batch import Batch, Embeddings, Memo
 from shardline_shard.layers.cache import CacheSpec, LayerCaches
 from shardline_shard.layers.linear import Linear
+from shardline_shard.layers.projection import Projection
 
 Encoding = Generator[float, None, Embeddings | None]
 """Encoder work in pieces. After each it yields about how many rows of a forward pass would have taken as long."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolingSpec:
+    """How an input's final hidden states become one vector."""
+
+    modes: Sequence[str]
+    projections: Sequence[Projection]
+    width: int
+    whole_inputs: bool
+    """An input's rows must all be in one step."""
+    only: bool
+    """The model has no logits."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,6 +44,7 @@ class ModelSpec:
     """Set for encoder-decoder models."""
     accepts_images: bool = False
     quantization: str = ""
+    pooling: PoolingSpec | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +54,10 @@ class SourceImage:
     start: int
     token_ids: Sequence[int]
     """The placeholders that stand for it, from position `start` on."""
+    text_before: str = ""
+    text_after: str = ""
+    add_special_tokens: bool = False
+    """These three give the prompt to a model that tokenizes it itself, as the protocol's `Image` describes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +69,9 @@ class Source:
     """Cache blocks with room for `token_ids`."""
     images: Sequence[SourceImage] = ()
     adapter_slot: int = 0
+    scored_from: int | None = None
+    """The first position whose logits are wanted, if that is not the prompt's last."""
+    memo: Memo = field(default_factory=Memo)
 
 
 class Model(ABC):
@@ -58,6 +80,10 @@ class Model(ABC):
     spec: ModelSpec
     linears: Sequence[Linear] = ()
     """Every matrix that an adapter may change."""
+
+    def expand(self, images: Sequence[SourceImage]) -> list[int]:
+        """Return the tokens of a prompt with images, from any thread. Bad input raises ValueError."""
+        raise ValueError("this model's placeholders are the router's to write")
 
     def encode(self, source: Source, cache: LayerCaches) -> Encoding:
         """Write a source's keys and values to its blocks, or return the embeddings of its images.

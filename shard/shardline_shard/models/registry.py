@@ -5,17 +5,19 @@ import math
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardline_common.model_files import Config, read_json
+from shardline_common import model_files
+from shardline_common.model_files import Config, read_config
+from shardline_common.pooling import ENCODERS, Pooling, read_pooling
 from shardline_common.settings import ShardSettings
 from shardline_common.vision.families import read_preprocessor
 from shardline_shard.models.families.llama import Llama
 from shardline_shard.models.interface import Model
 from shardline_shard.models.loader import Loader
+from shardline_shard.models.pooling import add_pooling
 from shardline_shard.ops.interface import Ops
 from shardline_shard.parallel import Group
 from shardline_shard.weights.checkpoint import Checkpoint
@@ -41,6 +43,7 @@ FAMILIES = {
     "qwen3_moe": "mixtures:Qwen3Moe",
     "qwen3_vl_text": "qwen_vl:Qwen3Vl",
     "t5": "t5:T5",
+    **dict.fromkeys(ENCODERS, "bert:Bert"),
 }
 """By the type of the text model: a subclass of `Llama` in `families`, or what else maps a `Loader` to a `Model`."""
 
@@ -69,7 +72,7 @@ WRAPPERS = {
 
 LACKS = {
     "native": "",
-    "paged": "recorded steps and answers that are bit-identical in any batch",
+    "paged": "recorded steps, and answers that are bit-identical in any batch",
     "stock": "batched steps, the prefix cache, drafts, adapters and sharding",
 }
 
@@ -80,23 +83,29 @@ def resolve(name: str) -> Any:
 
 
 def text_config(config: Mapping[str, Any]) -> Config:
-    """Return the settings of the text model, with its own `model_type`."""
+    """Return the settings of a listed wrapper's text model, with its own `model_type`; or any other config as it is."""
     if (wrapper := WRAPPERS.get(config["model_type"])) is None:
         return Config(config)
-    if not (text := config.get("text_config")):
-        return Config(config, model_type=wrapper.text_type)
-    return Config({"model_type": wrapper.text_type, **text})
+    text = model_files.text_config(config)
+    if text.get("model_type") in (None, config["model_type"]):
+        text["model_type"] = wrapper.text_type
+    return text
+
+
+def is_native(config: Config, pooling: Pooling | None) -> bool:
+    """An encoder with a head that generates is not."""
+    return config["model_type"] in FAMILIES and (config["model_type"] not in ENCODERS or pooling is not None)
 
 
 def choose_lane(settings: ShardSettings) -> str:
     """Return a key of `LACKS`, or raise `LaunchError` with the reason. No weights are read.
 
-    It goes by `model_path`, `world_size`, `quantize`, `trust_remote_code` and the rotary settings. A model that fails
-    the paged lane's check against transformers, which needs the weights, is served in the stock lane after all.
+    A model that fails the paged lane's check against transformers, which needs the weights, is served in the stock
+    lane after all.
     """
-    config = Config(read_json(Path(settings.model_path) / "config.json"))
+    config = read_config(settings.model_path)
     weight_format(config, settings.quantize)
-    if text_config(config)["model_type"] in FAMILIES:
+    if is_native(text_config(config), read_pooling(settings.model_path)):
         return "native"
     lane: str = resolve("paged:choose_lane")(settings, config)
     return lane
@@ -104,24 +113,39 @@ def choose_lane(settings: ShardSettings) -> str:
 
 def load_model(settings: ShardSettings, ops: Ops, group: Group) -> Model:
     """Load this rank's share of the model in `settings.model_path`, or raise `LaunchError` with the reason."""
-    checkpoint = Checkpoint(settings.model_path)
-    config, wrapper = text_config(checkpoint.config), WRAPPERS.get(checkpoint.config["model_type"])
+    checkpoint, pooling = Checkpoint(settings.model_path), read_pooling(settings.model_path)
+    config = text_config(checkpoint.config)
     loader = Loader(settings, ops, group, checkpoint, weight_format(checkpoint.config, settings.quantize), config)
-    if config["model_type"] not in FAMILIES:
-        model: Model = resolve("paged:load")(loader)
-        return model
-    if wrapper is not None:
+    if pooling is not None:
+        allow_headless(loader)
+    model: Model = load_native(loader) if is_native(config, pooling) else resolve("paged:load")(loader)
+    if pooling is not None:
+        add_pooling(model, loader, pooling)
+    return model
+
+
+def load_native(loader: Loader) -> Model:
+    checkpoint, config = loader.checkpoint, loader.config
+    if (wrapper := WRAPPERS.get(checkpoint.config["model_type"])) is not None:
         unwrap(checkpoint)
         # Wrappers differ in where they say that the head is tied, and in their default. The files cannot be wrong.
         config["tie_word_embeddings"] = "lm_head.weight" in checkpoint or not has_module(checkpoint, "lm_head")
     built = resolve(f"families.{FAMILIES[config['model_type']]}")(loader)
-    model = built.build() if isinstance(built, Llama) else built
+    model: Model = built.build() if isinstance(built, Llama) else built
     if wrapper is not None and wrapper.tower is not None:
-        if read_preprocessor(settings.model_path):
+        if read_preprocessor(loader.settings.model_path):
             resolve("vision.encoder:add_tower")(loader, model, resolve(f"vision.towers:{wrapper.tower}"))
         else:
             logger.warning("Serving text only, since the checkpoint has no preprocessor_config.json.")
     return model
+
+
+def allow_headless(loader: Loader) -> None:
+    """A decoder that embeds is saved without its head, and then without the prefix of its body."""
+    if has_module(loader.checkpoint, "embed_tokens"):
+        loader.checkpoint.alias("model.", stored_as="")
+    if not has_module(loader.checkpoint, "lm_head"):
+        loader.config["tie_word_embeddings"] = True
 
 
 def has_module(checkpoint: Checkpoint, module: str) -> bool:

@@ -1,5 +1,6 @@
 """From settings and a model to an engine, for a cache of a given size."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +25,8 @@ from shardline_shard.speculation.interface import Speculator
 from shardline_shard.speculation.medusa import MedusaSpeculator, load_heads, make_local
 from shardline_shard.speculation.ngram import NgramSpeculator
 
+logger = logging.getLogger(__name__)
+
 FP8_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 DEFAULT_DRAFTS = 15
 # For a model that has no limit of its own.
@@ -39,6 +42,10 @@ class Assembly:
         self.settings, self.model, self.ops, self.group = settings, model, ops, group
         self.traits = traits_of(ops)
         self.drafts = DEFAULT_DRAFTS if settings.speculate is None else settings.speculate
+        if model.spec.implementation == "stock" or (model.spec.pooling is not None and model.spec.pooling.only):
+            if settings.speculate or settings.draft_model_path or settings.medusa_path:
+                logger.warning("Speculation is off: this model cannot verify drafts")
+            self.drafts = 0
         self._draft_model: Model | None = None
         self._heads = []
         if self.drafts and settings.draft_model_path is not None:
@@ -56,6 +63,8 @@ class Assembly:
     def _load_draft_model(self, path: str) -> Model:
         alone = replace(self.settings, model_path=path, rank=0, world_size=1, rope_scaling=None, rope_factor=None)
         draft = load_model(alone, self.ops, Group())
+        if draft.spec.implementation == "stock":
+            raise LaunchError("The draft model runs in the stock lane, where its guesses could not be undone.")
         if (draft.spec.decoder_start_token_id is None) != (self.model.spec.decoder_start_token_id is None):
             raise LaunchError("the model and the draft model must both be encoder-decoder models, or neither")
         return draft
@@ -65,6 +74,8 @@ class Assembly:
         rows = settings.max_batch_prefill_tokens or self.traits.step_rows
         positions = self.model.spec.max_positions
         length = settings.max_total_tokens or positions or DEFAULT_LENGTH
+        if (pooling := self.model.spec.pooling) is not None and pooling.whole_inputs:
+            rows = settings.max_batch_prefill_tokens or max(rows, min(length, DEFAULT_LENGTH))
         return Capacity(
             rows=rows,
             sequences=min(settings.max_batch_size, rows),

@@ -74,6 +74,8 @@ def serve(settings: ShardSettings) -> None:
         "%s back end (%s), %s, KV cache of %d tokens",
         *(info.backend, info.instruction_set, info.quantization or info.dtype, tokens),
     )
+    lacks = f", which lacks {info.implementation_lacks}" if info.implementation_lacks else ""
+    logger.info("Serving %s in the %s lane%s", info.model_type, info.implementation, lacks)
     lifeline.report_ready()
     try:
         service.ended.result()

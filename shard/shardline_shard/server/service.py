@@ -11,10 +11,13 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_proto.v1 import generate_pb2_grpc as rpc
 from shardline_shard.engine.engine import Engine
 from shardline_shard.engine.overlap import run_overlapped
+from shardline_shard.execution.sequence import source_image
+from shardline_shard.models.registry import LACKS
 from shardline_shard.ops.select import device_name
 from shardline_shard.ops.traits import use_device
 
 SECRET_METADATA = "x-shardline-secret"
+LONGEST_DETAILS = 500  # They travel in a header, and may quote a prompt.
 BREAK_NOTICE_SECONDS = 0.2
 SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # images
@@ -35,6 +38,9 @@ class RouterLost(Exception):
 def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
     spec, ops, capacity = engine.runner.model.spec, engine.runner.ops, engine.runner.capacity
     cache = engine.runner.cache
+    pooler = None
+    if spec.pooling is not None:
+        pooler = pb.Pooler(width=spec.pooling.width, whole_inputs=spec.pooling.whole_inputs, only=spec.pooling.only)
     return pb.InfoResponse(
         protocol_version=pb.PROTOCOL_VERSION,
         model_type=spec.model_type,
@@ -56,6 +62,9 @@ def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
         backend=ops.name,
         instruction_set=ops.instruction_set,
         quantization=spec.quantization,
+        implementation=spec.implementation,
+        implementation_lacks=LACKS[spec.implementation],
+        pooler=pooler,
         speculator="" if engine.drafter is None else engine.drafter.speculator.name,
     )
 
@@ -127,6 +136,14 @@ class GenerateService(rpc.GenerateServicer):
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         return pb.LoadAdapterResponse()
+
+    def Expand(self, request: pb.ExpandRequest, context: grpc.ServicerContext) -> pb.ExpandResponse:
+        self._enter(context)
+        try:
+            token_ids = self._engine.runner.model.expand([source_image(image) for image in request.images])
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:LONGEST_DETAILS])
+        return pb.ExpandResponse(token_ids=token_ids)
 
 
 def make_server(service: GenerateService, address: str) -> tuple[grpc.Server, int]:

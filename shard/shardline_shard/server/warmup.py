@@ -31,6 +31,11 @@ def made_up(runner: Runner, request_id: int, length: int, source_length: int = 1
     if runner.model.spec.decoder_start_token_id is not None:
         admit.source_ids.extend([0] * source_length)
         admit.source_blocks.extend([0] * -(-source_length // runner.ops.block_size))
+    if (pooling := runner.model.spec.pooling) is not None and pooling.only:
+        spans = [pb.Span(length=length)] if pooling.whole_inputs else []
+        admit.MergeFrom(pb.Admit(pooling=pb.Pooling(), spans=spans))
+        admit.ClearField("limits")
+        admit.ClearField("scoring")
     return admit
 
 
