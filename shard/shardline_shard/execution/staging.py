@@ -81,9 +81,8 @@ class Staging:
         self._write("positions", positions, shape.rows)
         for number, chunk in enumerate(chunks):
             for start, size in chunk.sequence.gaps:
-                self._arrays["positions"][
-                    row_starts[number] + max(start - chunk.start, 0) : row_starts[number + 1]
-                ] -= size
+                own = self._arrays["positions"][row_starts[number] : row_starts[number + 1]]
+                own[max(start - chunk.start, 0) :] -= size
         if shape.adapters:
             self._write("adapters", np.array([chunk.sequence.adapter_slot for chunk in chunks])[owners], shape.rows)
         if shape.outputs < shape.rows:

@@ -46,7 +46,7 @@ def test_work_rests_between_pieces_and_ends_with_its_generator():
             products.append(weakref.ref(x))
             x = functional.linear(x, torch.eye(8))
 
-    pieces = in_pieces(work, 20_000)
+    pieces = in_pieces(work, 40_000)
     next(pieces)
     done = len(products)
     assert torch.is_grad_enabled() and products[-1]() is not None

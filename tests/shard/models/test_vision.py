@@ -1,11 +1,15 @@
 """Idefics3 in the engine, against transformers."""
 
+import threading
+
 import peft
 import pytest
 import torch
 import transformers
 
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.models.vision import encoder
+from tests.checkpoints import edit_tensors
 from tests.harness import Shards, request
 from tests.vision import (
     encoded,
@@ -74,3 +78,64 @@ def test_an_image_that_does_not_fit_its_placeholders_fails_alone(tmp_path):
 
     assert "placeholders" in failed.error
     assert together.content == alone.content
+
+
+def towers_at_work():
+    return sum(thread.name == "tower" for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_images_are_spread_over_steps_two_at_a_time_and_stop_with_their_requests(ranks, tmp_path, monkeypatch):
+    monkeypatch.setattr(encoder, "HOST_PIECE_FLOPS", 1e6)
+    prompt = prompt_for(tiny_vision_checkpoint(tmp_path))
+    admits = [request(prompt.token_ids, 1, images=prompt.images, request_id=number) for number in range(1, 5)]
+    stream = request([5], 2000)
+
+    def step(numbers, **fields):
+        grants = [pb.Grant(request_id=number, max_rows=1) for number in numbers]
+        return shards.step(pb.StepRequest(grants=grants, encoder_rows=2, **fields)).generations
+
+    with Shards(tmp_path, ranks, max_total_tokens=1024) as shards:
+        first = [pb.Grant(request_id=0, max_rows=1, new_blocks=range(64))]
+        shards.step(pb.StepRequest(admit=[stream, *admits], grants=first))
+        most = 0
+        for _ in range(40):
+            streamed, *others = step(range(5))
+            assert len(streamed.tokens.ids) == 1
+            assert all(generation.encoding for generation in others)
+            most = max(most, towers_at_work())
+        assert ranks < most <= ranks * encoder.IMAGES_AT_ONCE
+
+        # Those who wait in line get on, although those before them have no grants.
+        line = shards.engines[0].runner.model.encode_images._line
+        waiting = line[0]
+        while waiting in line:
+            step([3, 4])
+        step([], release=range(5))
+        assert towers_at_work() == 0
+
+        (answer,) = shards.generate([request(prompt.token_ids, 8, images=prompt.images)])
+    assert answer.ids == stock_answer(tmp_path, TEXT, FILES, 8)[1]
+
+
+@pytest.mark.parametrize("lacks", ["preprocessor_config.json", "connector"])
+def test_a_checkpoint_that_cannot_see_serves_text_and_says_why(lacks, tmp_path, caplog):
+    path = tiny_vision_checkpoint(tmp_path)
+    (path / lacks).unlink(missing_ok=True)
+    edit_tensors(path, lambda tensors: {name: tensor for name, tensor in tensors.items() if lacks not in name})
+
+    with Shards(path) as shards:
+        assert not shards.info.accepts_images
+        assert len(shards.generate([request([5, 6, 7], 3)])[0].ids) == 3
+    assert "text only" in caplog.text and lacks in caplog.text
+
+
+def test_an_image_that_the_memory_has_no_room_for_fails_alone(tmp_path, monkeypatch):
+    prompt = prompt_for(tiny_vision_checkpoint(tmp_path))
+    monkeypatch.setattr(encoder, "available_memory", lambda: 1000)
+
+    with Shards(tmp_path) as shards:
+        failed, text = shards.generate([request(prompt.token_ids, images=prompt.images), request([5, 6, 7], 3)])
+
+    assert "send a smaller one" in failed.error
+    assert len(text.ids) == 3

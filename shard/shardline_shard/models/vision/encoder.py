@@ -12,21 +12,26 @@ from torch import Tensor
 
 from shardline_common.process.cores import usable_cores
 from shardline_common.process.errors import LaunchError
+from shardline_common.process.memory import available_memory
 from shardline_common.vision.families import load_processor
-from shardline_common.vision.images import decode
+from shardline_common.vision.images import Size, decode
 from shardline_shard.layers.batch import Embeddings
 from shardline_shard.models.decoder import Decoder
 from shardline_shard.models.interface import Encoding, Source, SourceImage
 from shardline_shard.models.loader import Loader
 from shardline_shard.models.vision.pieces import in_background, in_lockstep, in_pieces
 from shardline_shard.models.vision.tower import Tower
+from shardline_shard.ops.traits import traits_of, use_device
 
 logger = logging.getLogger(__name__)
 
 IMAGES_AT_ONCE = 2
 """Of all requests together. It bounds the memory for pixels and activations, and lets others pass a large image."""
-PIECE_FLOPS = {"cpu": 8e9, "cuda": 2e12}
+HOST_PIECE_FLOPS = 8e9
+ACCELERATOR_PIECE_FLOPS = 2e12
 """About a tenth of a second on one core, and a few milliseconds on a GPU."""
+THREAD_ROW_FLOPS = 1.2e8
+"""The most that counts as one row, for each thread. A tower need not be as coarse as a large model's prompts are."""
 
 
 @dataclass(slots=True, eq=False)
@@ -43,9 +48,13 @@ class ImageEncoder:
         self._tower, self._processor, self._group = tower, tower.processor, loader.group
         self._width = text.spec.width * tower.depth
         self._threads = settings.threads or max(1, usable_cores() // settings.local_world_size)
-        self._piece_flops = PIECE_FLOPS[tower.device.type]
         # A block of the text model has about twelve square matrices, which the ranks share.
         self._row_flops = 2 * 12 * len(text.blocks) * text.spec.width**2 / loader.group.size
+        self._piece_flops = ACCELERATOR_PIECE_FLOPS
+        self._on_host = not traits_of(loader.ops).is_accelerator
+        if self._on_host:
+            self._row_flops = min(self._row_flops, THREAD_ROW_FLOPS * self._threads)
+            self._piece_flops = HOST_PIECE_FLOPS
         self._line: list[Job] = []
 
     def __call__(self, source: Source) -> Encoding:
@@ -90,9 +99,20 @@ class ImageEncoder:
         tiles = yield from in_background(partial(self._cut, image.data, len(rows)))
         if (own := self._tower.offsets(tiles[0].size)) is not None:
             offsets.append(own)
+        if self._on_host:
+            self._check_memory(tiles[0].size)
         parts = rows.zero_().chunk(len(tiles))
         for index in range(self._group.rank, len(tiles), self._group.size):
             parts[index].copy_((yield from in_pieces(partial(self._run_tower, tiles[index]), self._piece_flops)))
+
+    def _check_memory(self, size: Size) -> None:
+        """A GPU that runs out raises an error, but the host would end the process."""
+        needed = self._tower.working_bytes(size) * min(len(self._line), IMAGES_AT_ONCE)
+        if needed > (available := available_memory()):
+            raise ValueError(
+                f"encoding an image of {size[0]}x{size[1]} pixels needs {needed >> 20} MiB of memory, and "
+                f"{available >> 20} MiB are free; send a smaller one"
+            )
 
     def _cut(self, data: bytes, placeholders: int) -> list[Image]:
         image = decode(data)
@@ -102,6 +122,7 @@ class ImageEncoder:
         return self._processor.tiles(image)
 
     def _run_tower(self, tile: Image) -> Tensor:
+        use_device(self._tower.device)
         with torch_threads(self._threads):
             return self._tower(tile)
 

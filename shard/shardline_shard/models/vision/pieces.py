@@ -23,8 +23,10 @@ from shardline_shard.parallel import Group
 
 Result = TypeVar("Result")
 
-ELEMENT_FLOPS = 64
-"""Writing one element to memory takes about as long as this much arithmetic."""
+ELEMENT_FLOPS = 128
+"""Writing one element to fresh memory takes about as long as this much arithmetic."""
+PRODUCTS = (functional.linear, functional.conv3d)
+BY_ROWS = (*PRODUCTS, functional.gelu, functional.silu)
 PATIENCE = 0.005
 """Seconds that a step waits for work in the background."""
 
@@ -43,11 +45,11 @@ class _Pacer(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is functional.scaled_dot_product_attention and not kwargs.get("is_causal"):
             return self._attend(*args, **kwargs)
-        if func in (functional.linear, functional.conv3d) and args[0].dim() > 1:
-            x, weight, *rest = args
-            axis = -2 if func is functional.linear else 0
-            flops = 2 * x.numel() * len(weight)
-            return self._in_slices(lambda *rows: func(x.narrow(axis, *rows), weight, *rest, **kwargs), x, axis, flops)
+        if func in BY_ROWS and args[0].dim() > 1:
+            x, *rest = args
+            axis = 0 if func is functional.conv3d else -2
+            flops = x.numel() * (2 * len(rest[0]) if func in PRODUCTS else ELEMENT_FLOPS)
+            return self._in_slices(lambda *rows: func(x.narrow(axis, *rows), *rest, **kwargs), x, axis, flops)
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and result._base is None:
             self._spend(ELEMENT_FLOPS * result.numel())
@@ -66,12 +68,20 @@ class _Pacer(TorchFunctionMode):
         """`compute(start, count)` gives the result for those rows of `x`, which lie along `axis`."""
         rows = x.shape[axis]
         each = max(1, int(rows * self._piece_flops / max(flops, 1)))
-        parts = []
-        for start in range(0, max(rows, 1), each):
+        if each >= rows:
+            result = compute(0, rows)
+            self._spend(flops)
+            return result
+        for start in range(0, rows, each):
             count = min(each, rows - start)
-            parts.append(compute(start, count))
-            self._spend(flops * count / max(rows, 1))
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=axis)
+            part = compute(start, count)
+            if start == 0:
+                shape = list(part.shape)
+                shape[axis] = rows
+                result = part.new_empty(shape)
+            result.narrow(axis, start, count).copy_(part)
+            self._spend(flops * count / rows)
+        return result
 
     def _spend(self, flops: float) -> None:
         self.spent += flops
@@ -141,7 +151,7 @@ def in_lockstep(group: Group, work: Generator[float, None, None]) -> Generator[f
             cost, error = None, ""
             try:
                 cost = next(work, None)
-            except (ValueError, torch.OutOfMemoryError) as failure:
+            except Exception as failure:  # it touches nothing that other requests need
                 error = ascii(str(failure))[1:-1][:400] or type(failure).__name__
             total, running, failed = group.all_reduce(torch.tensor([cost or 0.0, cost is not None, bool(error)]))
             if failed:

@@ -17,6 +17,7 @@ from shardline_common.process.errors import LaunchError
 from shardline_common.vision.images import Size
 from shardline_common.vision.processor import Processor
 from shardline_shard.models.loader import Loader
+from shardline_shard.ops.traits import traits_of
 from shardline_shard.weights.formats.plain import FLOAT_TYPES
 
 _BUILDING = Lock()
@@ -33,7 +34,7 @@ class Tower(ABC):
         self.processor = processor
         self.device = loader.ops.device
         # Most processors have no fast 16-bit products for torch to use.
-        self.dtype = torch.float32 if self.device.type == "cpu" else loader.ops.dtype
+        self.dtype = loader.ops.dtype if traits_of(loader.ops).is_accelerator else torch.float32
         stored = copy.deepcopy(dict(loader.checkpoint.config))
         self.config = transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
         if self.config.vision_config is None:
@@ -49,6 +50,12 @@ class Tower(ABC):
     @abstractmethod
     def embed(self, pixels: Tensor) -> Tensor:
         """Map `[3, height, width]` to `[placeholders, depth * the text model's width]`."""
+
+    def working_bytes(self, size: Size) -> int:
+        """About the most memory that a tile takes while it is encoded."""
+        config, pixels = self.config.vision_config, size[0] * size[1]
+        per_patch = 12 * getattr(config, "hidden_size", 0) + 3 * getattr(config, "intermediate_size", 0)
+        return int(pixels * (12 + per_patch / config.patch_size**2)) * self.dtype.itemsize
 
     def offsets(self, size: Size) -> Tensor | None:
         """Return `Embeddings.offsets` for an image whose only tile has this size."""

@@ -109,6 +109,10 @@ class Mistral3(Tower):
         rows: Tensor = self._projector(self._encoder(pixels[None]).last_hidden_state[0], [pixels.shape[1:]])
         return rows
 
+    def working_bytes(self, size: Size) -> int:
+        patches: int = size[0] * size[1] // self.config.vision_config.patch_size**2
+        return super().working_bytes(size) + patches**2 * self.dtype.itemsize  # it builds a mask even for one image
+
 
 def patches_and_places(pixels: Tensor, edge: int) -> tuple[Tensor, Tensor]:
     """Return a batch of one image: its squares row by row, with colours last, and the column and row of each."""
