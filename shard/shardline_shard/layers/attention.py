@@ -39,6 +39,8 @@ class Attention:
     cache_spec: CacheSpec
     both_ways: bool = False
     """Whether a row within one of the batch's spans sees all of it."""
+    stores: bool = True
+    """If not, `qkv` makes only queries, and an earlier layer with the same `cache_spec` has stored the rest."""
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None) -> Tensor:
         queries = self.store(x, batch, cache)
@@ -52,7 +54,8 @@ class Attention:
         """Write the rows' keys and values to the cache, and return their queries."""
         qkv, slots = self.qkv(x, batch.adapters), batch.slots[cache.group]
         positions, rotation = rotation_in(batch, self.rotation)
-        return self.ops.rotate_and_store(qkv, positions, slots, self.heads, rotation, cache.memory)
+        heads = self.heads if self.stores else replace(self.heads, kv=0)
+        return self.ops.rotate_and_store(qkv, positions, slots, heads, rotation, cache.memory)
 
     def attend(self, queries: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None) -> Tensor:
         layout = batch.layout_of(cache.group, outputs)

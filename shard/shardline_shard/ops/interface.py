@@ -113,6 +113,10 @@ class Rotation:
     those from `2 * n` on do not turn."""
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    """Values are normed, and never turned."""
+    query_scales: Tensor | None = None
+    """float32 `[positions]`: multiplies the queries last."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -295,7 +299,7 @@ class Ops(Protocol):
     ) -> Tensor:
         """Split rows of `[queries | keys | values]`, write keys and values to their slots, and return the queries.
 
-        `heads.query` may be 0, to store only. `qkv` may be overwritten.
+        `heads.query` may be 0, to store only, and `heads.kv` may be, to store nothing. `qkv` may be overwritten.
         """
 
     def store_latents(

@@ -235,10 +235,16 @@ class ReferenceOps:
             return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
 
         queries, keys, values = qkv.unflatten(1, (-1, heads.width)).split([heads.query, heads.kv, heads.kv], dim=1)
-        limit = torch.finfo(cache.keys.dtype).max  # fp8 has no infinity to overflow to
-        cache.keys[slots] = rotate(keys, rotation.key_norm).float().clamp(-limit, limit).to(cache.keys.dtype)
-        cache.values[slots] = values.float().clamp(-limit, limit).to(cache.values.dtype)
-        return rotate(queries, rotation.query_norm).flatten(1)
+        if heads.kv:
+            if rotation.value_norm is not None:
+                values = self.norm(values, rotation.value_norm)
+            limit = torch.finfo(cache.keys.dtype).max  # fp8 has no infinity to overflow to
+            cache.keys[slots] = rotate(keys, rotation.key_norm).float().clamp(-limit, limit).to(cache.keys.dtype)
+            cache.values[slots] = values.float().clamp(-limit, limit).to(cache.values.dtype)
+        queries = rotate(queries, rotation.query_norm).flatten(1)
+        if rotation.query_scales is not None:
+            queries = (queries * rotation.query_scales[positions][:, None]).to(queries.dtype)
+        return queries
 
     def store_latents(
         self, keys: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: KeysAndValues

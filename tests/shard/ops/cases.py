@@ -123,16 +123,21 @@ class Attention:
         ops.rotate_and_store(nans, everywhere, everywhere, heads, Rotation(), cache)
 
 
-ATTENTION = ["llama", "many-queries", "window", "sinks", "capped-normed", "alibi", "distance", "encoder"]
+ATTENTION = ["llama", "many-queries", "window", "sinks", "all-normed", "capped-normed", "alibi", "distance", "encoder"]
 
 
 def attention(kind: str, lengths: Sequence[int]) -> Attention:
-    longest = max(lengths)
+    longest, norms = max(lengths), [Norm(torch.linspace(0.5, top, 24), 1e-5) for top in (1, 1.5, 2)]
     heads, rotation, scores = {
         "llama": (Heads(6, 2, 64), Rotation(rotary_table(longest, 32)), Scores(0.125)),
         "many-queries": (Heads(7, 1, 80), Rotation(rotary_table(longest, 10)), Scores(0.11)),
         "window": (Heads(2, 1, 32), Rotation(rotary_table(longest, 16)), Scores(0.2, window=37)),
         "sinks": (Heads(4, 2, 16), Rotation(), Scores(0.25, sinks=torch.randn(4) * 3 + 3)),
+        "all-normed": (
+            Heads(4, 2, 24),
+            Rotation(rotary_table(longest, 4), *norms, 1 + torch.rand(longest)),
+            Scores(0.2),
+        ),
         "capped-normed": (Heads(2, 2, 24), Rotation(None, norm(24), norm(24)), Scores(0.3, soft_cap=2.0)),
         "alibi": (Heads(3, 3, 8), Rotation(), Scores(0.3, alibi=torch.rand(3))),
         "distance": (Heads(2, 2, 16), Rotation(), Scores(0.25, distance_bias=torch.randn(2, 41))),

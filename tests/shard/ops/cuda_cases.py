@@ -58,6 +58,10 @@ CASES = {
     "attention, e5m2 and distance bias": (F16, attention((2, 2, 80), cache_dtype=E5M2, causal=False, reach=6)),
     "attention, window and soft cap": (F16, attention((2, 1, 256), [(20, 140), (1, 99)], window=30, soft_cap=2.0)),
     "attention, wide heads": (BF16, attention((1, 1, 512))),
+    "attention, a window that looks ahead": (
+        F16,
+        attention((2, 1, 32), [(20, 90), (3, 40)], turning=8, centered=False, extras=True, causal=False, window=12),
+    ),
     "attention, partly rotated": (F32, attention((2, 1, 24), MIXED, turning=12, centered=True, sinks=True)),
     "unquantized matrix": (F32, matrix(None, (42, 1100), [1, 3], extras=True)),
     "int8": (BF16, matrix(torch.int8, (80, 400), [1, 2, 20, 40, 70, 140])),

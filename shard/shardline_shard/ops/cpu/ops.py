@@ -270,6 +270,8 @@ class CpuOps:
             "RotateAndStore",
             rows=count,
             query_heads=heads.query,
+            kv_heads=heads.kv,
+            width=heads.width,
             qkv=qkv,
             positions=positions,
             slots=slots,
@@ -277,6 +279,8 @@ class CpuOps:
             turning=0 if rotation.table is None else rotation.table.shape[1] // 2,
             query_norm=self._norm(rotation.query_norm, heads.width),
             key_norm=self._norm(rotation.key_norm, heads.width),
+            value_norm=self._norm(rotation.value_norm, heads.width),
+            query_scales=rotation.query_scales,
             cache=cache.record,
         )
         return qkv[:, : heads.query * heads.width]

@@ -62,6 +62,7 @@ def rotate_and_store_kernel(
     queries, keys, values, qkv, positions, slots, table, count, qkv_stride, table_stride,
     query_weight, query_bias, query_eps, QUERY_CENTERED: tl.constexpr,
     key_weight, key_bias, key_eps, KEY_CENTERED: tl.constexpr,
+    value_weight, value_bias, value_eps, VALUE_CENTERED: tl.constexpr, query_scales,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
     FP8_MANTISSA: tl.constexpr, BLOCK_SIZE: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -84,11 +85,17 @@ def rotate_and_store_kernel(
         query = load_rotated(
             starts, present, angles, query_weight, query_bias, query_eps, QUERY_CENTERED, HALF, WIDTH, COLUMNS
         )
+        if query_scales is not None:
+            scales = tl.load(query_scales + tl.load(positions + rows, present, 0))
+            query = (query.to(tl.float32) * scales).to(query.dtype)
         tl.store(queries + pairs.to(tl.int64) * WIDTH + columns, query, inside)
     else:
         starts += QUERY_HEADS * WIDTH
         key = load_rotated(starts, present, angles, key_weight, key_bias, key_eps, KEY_CENTERED, HALF, WIDTH, COLUMNS)
-        value = tl.load(starts + KV_HEADS * WIDTH + columns, inside, 0.0)
+        starts += KV_HEADS * WIDTH
+        value = load_rotated(
+            starts, present, None, value_weight, value_bias, value_eps, VALUE_CENTERED, 0, WIDTH, COLUMNS
+        )
         if FP8_MANTISSA is not None:
             key = narrow(key, FP8_MANTISSA)
             value = narrow(value, FP8_MANTISSA)
@@ -115,6 +122,7 @@ def rotate_and_store(
         queries, keys, values, qkv, positions.contiguous(), slots.contiguous(), table, rows,
         row_stride(qkv), 0 if table is None else row_stride(table),
         *norm_arguments(rotation.query_norm), *norm_arguments(rotation.key_norm),
+        *norm_arguments(rotation.value_norm), rotation.query_scales,
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, WIDTH=heads.width, HALF=0 if table is None else table.shape[1] // 2,
         FP8_MANTISSA=mantissa, BLOCK_SIZE=BLOCK_SIZE, PAIRS=pairs, COLUMNS=padded(heads.width), **early(hardware),
     )  # fmt: skip

@@ -5,6 +5,7 @@ A check runs ops on the same inputs whatever the back end, and returns the resul
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -155,10 +156,12 @@ def check_attention(
     alibi: bool = False,
     reach: int = 0,
     sinks: bool = False,
+    extras: bool = False,
 ) -> list[Tensor]:
     """Store sequences of `(rows, length)` in a cache full of NaN, and attend to them, with two rows of padding.
 
-    `turning` columns are rotated, after a norm unless `centered` is None.
+    `turning` columns are rotated, after a norm unless `centered` is None. `extras` norms the values, scales the
+    queries by position, and also rotates queries without any keys.
     """
     ops = inputs.ops
     blocks = sum(ceil_div(length, ops.block_size) for _, length in shapes) + 1
@@ -170,6 +173,11 @@ def check_attention(
     norms = (None if centered is None else inputs.norm(heads.width, centered) for _ in range(2))
     rotation = Rotation(torch.cat([angles.cos(), angles.sin()], dim=1) if turning else None, *norms)
     qkv = inputs.activations(len(slots), (heads.query + 2 * heads.kv) * heads.width)
+    alone = []
+    if extras:
+        rotation = replace(rotation, value_norm=inputs.norm(heads.width), query_scales=1 + inputs.floats(len(angles)))
+        queries = inputs.activations(len(slots), heads.query * heads.width)
+        alone.append(ops.rotate_and_store(queries, positions, slots, replace(heads, kv=0), rotation, cache))
     rotated = ops.rotate_and_store(qkv, positions, slots, heads, rotation, cache)
 
     slopes = inputs.floats(heads.query, scale=0.1).abs() if alibi else None
@@ -179,7 +187,7 @@ def check_attention(
     )
     rows = sum(rows for rows, _ in shapes)
     queries = inputs.activations(rows + 2, heads.query * heads.width)
-    return [rotated, ops.attend(queries, heads, scores, layout, cache)[:rows]]
+    return [*alone, rotated, ops.attend(queries, heads, scores, layout, cache)[:rows]]
 
 
 def check_sampling(inputs: Inputs, vocabulary: int, masked: bool) -> list[Tensor]:

@@ -4,6 +4,18 @@
 #include "pointwise.h"
 
 // clang-format off
+KERNEL(RotateAndStore,
+    Index rows, query_heads, kv_heads, width;
+    Rows<float> qkv;  // changed in place
+    const int32_t* positions;
+    const int32_t* slots;
+    Rows<const float> table;
+    Index turning;  // pairs of columns
+    Norm query_norm, key_norm, value_norm;
+    const float* query_scales;
+    Cache cache;
+);
+
 KERNEL(StoreLatents,
     Index rows;
     Rows<float> keys;  // changed in place
@@ -28,7 +40,7 @@ void turn(float* head, const float* angles, Index n) {
 }
 
 void rotate(const RotateAndStore& call, Index row, float* head, const Norm& norm) {
-    if (norm.weight) normalize(head, head, call.cache.width, norm);
+    if (norm.weight) normalize(head, head, call.width, norm);
     if (call.table.data) turn(head, call.table[call.positions[row]], call.turning);
 }
 
@@ -53,17 +65,21 @@ void store_head(const Cache& cache, Index slot, Index head, const float* key, co
 
 template <>
 void execute(Pool& pool, const RotateAndStore& call) {
-    const Index width = call.cache.width, kv_heads = call.cache.kv_heads;
+    const Index width = call.width, kv_heads = call.kv_heads;
     pool.for_rows(call.rows, (call.query_heads + 8 * kv_heads) * width, [&](Index row) {
         float* queries = call.qkv[row];
         for (Index head = 0; head < call.query_heads; head++)
             rotate(call, row, queries + head * width, call.query_norm);
+        if (call.query_scales) {
+            const float scale = call.query_scales[call.positions[row]];
+            for (Index i = 0; i < call.query_heads * width; i++) queries[i] *= scale;
+        }
         for (Index head = 0; head < kv_heads; head++) {
-            float* key = queries + (call.query_heads + head) * width;
+            float *key = queries + (call.query_heads + head) * width, *value = key + kv_heads * width;
             rotate(call, row, key, call.key_norm);
-            with_type(call.cache.type, [&](auto type) {
-                store_head<decltype(type)>(call.cache, call.slots[row], head, key, key + kv_heads * width);
-            });
+            if (call.value_norm.weight) normalize(value, value, width, call.value_norm);
+            with_type(call.cache.type,
+                      [&](auto type) { store_head<decltype(type)>(call.cache, call.slots[row], head, key, value); });
         }
     });
 }

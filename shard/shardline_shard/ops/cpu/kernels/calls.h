@@ -126,17 +126,6 @@ RECORD(Cache,
     Index kv_heads, width, latent;
 );
 
-KERNEL(RotateAndStore,
-    Index rows, query_heads;
-    Rows<float> qkv;  // queries and keys are rotated in place
-    const int32_t* positions;
-    const int32_t* slots;
-    Rows<const float> table;
-    Index turning;  // pairs of columns
-    Norm query_norm, key_norm;
-    Cache cache;
-);
-
 KERNEL(Attend,
     Index rows, query_heads;
     Rows<float> out;
