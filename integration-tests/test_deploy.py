@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.error import HTTPError
 
+import jsonschema
 import kubernetes_validate
 import pytest
 import yaml
@@ -22,12 +23,14 @@ from tests import programs
 from tests.checkpoints import tiny_checkpoint
 from tests.server import free_port, start
 
-DEPLOY = Path(__file__).parents[1] / "deploy"
+HERE = Path(__file__).parent
+DEPLOY = HERE.parent / "deploy"
 ALERTS = DEPLOY / "monitoring/alerts.yaml"
 KUBERNETES_VERSION = "1.34"
 EVERYTHING = {
     "gpus": 4,
-    "model": {"revision": "v2"},
+    "model": {"revision": "v2", "servedName": "chat"},
+    "inferencePool": {"enabled": True},
     "args": ["--payload-limit", 4_000_000],
     "secrets": {"hfToken": "token", "apiKey": "key"},
     "cache": {"existingClaim": "models"},
@@ -70,7 +73,7 @@ def test_the_chart_is_valid_kubernetes(values):
     documents = render(values)
     workloads = [document for document in documents if document["kind"] in ("Deployment", "StatefulSet")]
     for document in documents:
-        if document["kind"] != "ServiceMonitor":  # A custom resource, which Kubernetes has no schema for.
+        if document["kind"] not in ("ServiceMonitor", "InferencePool"):  # Kubernetes has no schema for these.
             kubernetes_validate.validate(document, KUBERNETES_VERSION, strict=True)
         if document["kind"] == "Service":
             selector = document["spec"]["selector"].items()
@@ -84,6 +87,7 @@ def test_the_values_reach_the_pod():
 
     assert container["resources"]["limits"] == {"memory": "64Gi", "nvidia.com/gpu": "4"}
     assert variables_of(server)["NUM_SHARD"] == "4"
+    assert variables_of(server)["SERVED_MODEL_NAME"] == "chat"
     assert container["args"] == ["--payload-limit", "4000000"]
     drain = int(variables_of(server)["GRACEFUL_TERMINATION_TIMEOUT"])
     assert server["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] > drain + 5
@@ -93,6 +97,34 @@ def test_the_values_reach_the_pod():
 
     workers = only(render(GROUP), "StatefulSet")
     assert (workers["spec"]["replicas"], variables_of(workers)["NUM_SHARD"]) == (2, "24")
+
+
+@pytest.mark.parametrize("values", [EVERYTHING, GROUP | {"inferencePool": {"enabled": True}}], ids=["one", "group"])
+def test_the_inference_pool_fits_its_definition_and_selects_the_routers(values):
+    documents = render(values)
+    pool, server = only(documents, "InferencePool"), only(documents, "Deployment")
+
+    jsonschema.validate(pool, json.loads((HERE / "inferencepool.schema.json").read_text()))
+    selector = pool["spec"]["selector"]["matchLabels"].items()
+    pods = [each for each in documents if each["kind"] in ("Deployment", "StatefulSet")]
+    assert [each for each in pods if selector <= each["spec"]["template"]["metadata"]["labels"].items()] == [server]
+    assert pool["spec"]["targetPorts"] == [{"number": int(variables_of(server)["PORT"])}]
+
+
+def test_an_upgrade_needs_no_spare_gpu_unless_the_values_offer_one():
+    def rolling(values):
+        return only(render(values), "Deployment")["spec"].get("strategy", {}).get("rollingUpdate")
+
+    surge = {"maxSurge": 1, "maxUnavailable": 0}
+    assert rolling({}) == {"maxSurge": 0, "maxUnavailable": 1}
+    assert rolling({"gpus": 0}) is None
+    assert rolling({"strategy": {"rollingUpdate": surge}}) == surge
+
+
+def test_actionlint_accepts_the_workflows():
+    workflows = list((DEPLOY.parent / ".github/workflows").glob("*.yaml"))
+    result = subprocess.run([programs.find("actionlint"), *workflows], capture_output=True, text=True)
+    assert workflows and result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize(

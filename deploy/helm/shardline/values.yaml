@@ -9,6 +9,8 @@ image:
 model:
   id: HuggingFaceTB/SmolLM2-135M-Instruct
   revision: ""
+  # Its name in the API. With one, a request for another model gets 404.
+  servedName: ""
 
 # GPUs in each pod. There is one shard for each; with 0, one shard on the CPU.
 gpus: 1
@@ -47,6 +49,20 @@ startupSeconds: 1800
 preStopSeconds: 5
 # How long accepted requests then get to finish.
 drainSeconds: 90
+
+# A Deployment's `strategy`. By default an upgrade stops a pod with GPUs before it starts the next, since a cluster seldom
+# has one to spare. If yours has, {rollingUpdate: {maxSurge: 1, maxUnavailable: 0}} keeps every replica serving.
+strategy: {}
+
+# A pool for the Gateway API Inference Extension, whose CRDs and endpoint picker are installed apart from this chart.
+inferencePool:
+  enabled: false
+  endpointPicker:
+    # Its Service. By default, the pool's name and `-epp`.
+    name: ""
+    port: 9002
+    # Whether the gateway goes on without it (FailOpen) or refuses requests (FailClose).
+    failureMode: FailOpen
 
 serviceMonitor:
   enabled: false

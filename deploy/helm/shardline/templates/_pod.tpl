@@ -92,6 +92,9 @@ MODEL_ID: {{ .Values.model.id | quote }}
 {{- with .Values.model.revision }}
 REVISION: {{ . | quote }}
 {{- end }}
+{{- with .Values.model.servedName }}
+SERVED_MODEL_NAME: {{ . | quote }}
+{{- end }}
 DEVICE: {{ ternary "cuda" "cpu" (gt (int .Values.gpus) 0) }}
 NUM_SHARD: {{ mul (max .Values.gpus 1) .Values.nodes }}
 PORT: {{ .Values.port }}

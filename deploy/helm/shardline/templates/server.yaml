@@ -12,6 +12,14 @@ spec:
   # A group has one node 0 at a time.
   strategy:
     type: Recreate
+  {{- else if .Values.strategy }}
+  strategy:
+    {{- toYaml .Values.strategy | nindent 4 }}
+  {{- else if gt (int .Values.gpus) 0 }}
+  # A surplus pod would wait for ever for the GPUs that the old one holds.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   {{- end }}
   progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
   selector:
