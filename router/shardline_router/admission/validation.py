@@ -14,9 +14,10 @@ from shardline_router.admission.parameters import check_parameters, check_token_
 from shardline_router.core.errors import InvalidRequest, Phrase, PromptTooLong
 from shardline_router.core.limits import Limits
 from shardline_router.core.prompt import Parts
-from shardline_router.core.request import Prompt, Request
+from shardline_router.core.request import Grammar, JsonSchema, Lark, Prompt, Request
 from shardline_router.core.workers import Workers
-from shardline_router.grammar.checker import GrammarChecker, to_llguidance
+from shardline_router.grammar.checker import GrammarChecker
+from shardline_router.grammar.lark import to_llguidance
 from shardline_router.text.endings import CUT_MARGIN_TOKENS
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -86,10 +87,19 @@ class Validator:
             validated.salt(hashlib.blake2s(salt, person=b"tenant").digest())
         if request.grammar is not None:
             started = time.monotonic()
-            unenforced = await self.grammars.check(validated.admit.constraint.grammar)
+            validated.admit.constraint.grammar, unenforced = await self._compile(request.grammar)
             prompt = replace(validated.prompt, unenforced=unenforced)
             validated = replace(validated, prompt=prompt, grammar_time=time.monotonic() - started)
         return validated
+
+    async def _compile(self, grammar: Grammar) -> tuple[str, list[str]]:
+        """Return the grammar as the shards take it, and the keywords that it does not enforce."""
+        given_up = grammar.unenforced if isinstance(grammar, Lark) else ()
+        if isinstance(grammar, JsonSchema):
+            loosened = await self.grammars.loosen(grammar.schema, forgiving=False)
+            grammar, given_up = replace(grammar, schema=loosened.schema), loosened.unenforced
+        text = await self.workers.run_short(to_llguidance, grammar, self.settings.max_grammar_bytes)
+        return text, sorted({*given_up, *await self.grammars.check(text)})
 
     def _add_images(self, validated: Validated, prepared: "ImagePrompt", cut: int) -> None:
         for image, digest in zip(prepared.images, prepared.digests, strict=True):
@@ -136,8 +146,6 @@ class Validator:
 
         admit.limits.CopyFrom(self._limits(request, max_new_tokens))
         admit.constraint.CopyFrom(to_constraint(request, admit.prompt_length, max_new_tokens))
-        if request.grammar is not None:
-            admit.constraint.grammar = to_llguidance(request.grammar, self.settings.max_grammar_bytes)
         if (request.grammar is not None or request.allowed_token_ids) and not admit.limits.eos_token_ids:
             raise InvalidRequest("grammar is not supported: the model has no EOS token to end one with", "grammar")
 

@@ -14,7 +14,8 @@ from shardline_router.chat.formats import CallFormat
 from shardline_router.chat.parser import END_THINK, THINK, ReplyShape, Thinking
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.request import Grammar, JsonSchema, Lark
-from shardline_router.grammar.checker import lark_expression
+from shardline_router.grammar.lark import lark_expression, parse_schema
+from shardline_router.grammar.structure import json_expression
 
 MOST_CALLS = 16
 """In one reply. Left alone, a small model repeats a call until the context is full."""
@@ -84,6 +85,8 @@ class _Rules:
 
     def embed(self, grammar: Grammar) -> str:
         """Each schema stays a document of its own, so its `$ref`s keep their meaning."""
+        if isinstance(grammar, JsonSchema):
+            return self.add(json_expression(parse_schema(grammar.schema)))
         return self.add(lark_expression(grammar))
 
     def literal(self, text: str) -> str:

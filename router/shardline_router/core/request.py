@@ -34,6 +34,8 @@ class Lark:
     text: str
     unenforced: Sequence[str] = ()
     """Keywords that were taken out of the schemas that it embeds."""
+    assembled: bool = False
+    """The router wrote it around tools' schemas, so it is several times as long as what the client sent."""
 
 
 Grammar = Regex | JsonSchema | Choices | Lark

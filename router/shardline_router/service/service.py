@@ -51,8 +51,8 @@ class Service:
             from shardline_router.admission.images import Images  # Pillow is of no use to a text model.
 
             self.images = Images(settings, tokenizer, self.offload)
-        self._grammars = GrammarChecker(settings, info.vocab_size)
-        self._validator = Validator(settings, info, self.limits, tokenizer, self._workers, self._grammars, self.images)
+        self.grammars = GrammarChecker(settings, info.vocab_size)
+        self._validator = Validator(settings, info, self.limits, tokenizer, self._workers, self.grammars, self.images)
 
         scheduler = Scheduler(derive_capacity(settings, info))
         self.load = Load(scheduler, self.adapters, settings.model_names[0])
@@ -71,7 +71,7 @@ class Service:
     async def __aexit__(self, *_: object) -> None:
         self._steps.cancel()
         await asyncio.wait([self._steps])
-        await self._grammars.close()
+        await self.grammars.close()
         self._workers.close()
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)

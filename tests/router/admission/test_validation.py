@@ -1,6 +1,7 @@
 """What is refused and in which words, and what the shard is told about the rest."""
 
 import asyncio
+import json
 import math
 import re
 
@@ -14,6 +15,7 @@ from shardline_router.core.errors import InvalidRequest, PromptTooLong
 from shardline_router.core.limits import Limits, derive_limits
 from shardline_router.core.request import ANY_JSON_OBJECT, Choices, JsonSchema, Lark, Regex, Request, Sampling
 from shardline_router.grammar import checker as grammar
+from shardline_router.grammar.lark import lark_expression
 from tests.router.fakes import fake_info, fake_service, shards_of
 
 REFUSALS = [
@@ -102,7 +104,7 @@ TREE = {
     "$defs": {"n": {"type": "object", "properties": {"z": {"type": "integer"}, "a": {"$ref": "#/$defs/n"}}}},
     "$ref": "#/$defs/n",
 }
-EMBEDDED = [grammar.lark_expression(inner) for inner in (Regex("[0-9]/"), Lark('start: x+\nx: "b"'), JsonSchema(TREE))]
+EMBEDDED = [lark_expression(inner) for inner in (Regex("[0-9]/"), Lark('start: x+\nx: "b"'), JsonSchema(TREE))]
 LANGUAGES = [
     (Regex(r"a/b\d+\n"), ["a/b12\n"], ["a/b\n"]),
     (Regex(""), [""], ["a"]),
@@ -136,7 +138,7 @@ async def test_keywords_that_cannot_be_enforced_are_named(tmp_path):
         "size": {"oneOf": [{"type": "integer"}, {"type": "number"}]},
     }
     schema = JsonSchema({"type": "object", "properties": properties})
-    wrapped = Lark(f'start: "x" call\ncall: {grammar.lark_expression(schema)}')
+    wrapped = Lark(f'start: "x" call\ncall: %json {json.dumps(schema.schema | {"x-guidance": {"lenient": True}})}')
     async with fake_service(tmp_path) as service:
         results = await service.generate([Request(prompt="Hi", grammar=each) for each in (schema, wrapped)])
     assert [result.prompt.unenforced for result in results] == [["format", "oneOf", "uniqueItems"]] * 2
