@@ -28,7 +28,40 @@ DECODER: dict[str, Any] = {
     "max_position_embeddings": 1024,
 }
 GEMMA = DECODER | {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 12}
+DELTA_NET = DECODER | {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SHORT_CONVOLUTION = DECODER | {"layer_types": ["conv", "full_attention"]}
+RECURRENT: dict[str, dict[str, Any]] = {
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | FEW_EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3_next": DELTA_NET | FEW_EXPERTS | {"shared_expert_intermediate_size": 64, "mlp_only_layers": [0]},
+    "lfm2": SHORT_CONVOLUTION | {"conv_bias": True, "block_multiple_of": 32},
+    "lfm2_moe": SHORT_CONVOLUTION | FEW_EXPERTS | {"num_dense_layers": 1},
+    "nemotron_h": DECODER
+    | {
+        "num_hidden_layers": 5,
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "linear_attention", "mlp"],
+        "head_dim": 16,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 16,
+        "moe_intermediate_size": 64,
+        "moe_shared_expert_intermediate_size": 64,
+        "moe_latent_size": 32,
+    },
+}
 NATIVE: dict[str, dict[str, Any]] = {
+    **RECURRENT,
     "llama": DECODER,
     "mistral": DECODER | {"sliding_window": 12},
     "qwen2": DECODER
@@ -106,7 +139,11 @@ def randomize(model: transformers.PreTrainedModel, seed: int) -> None:
     unscaled_attention = model.config.model_type == "t5"
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if name.endswith("bias"):
+        if name.endswith("A_log"):  # with the next: memories of ten to a thousand tokens
+            parameter.copy_(torch.linspace(-4, 0, parameter.numel()).view_as(parameter))
+        elif name.endswith("dt_bias"):
+            parameter.copy_(0.3 * noise - 2.5)
+        elif name.endswith("bias"):
             parameter.copy_(0.2 * noise)
         elif parameter.dim() == 1 and name.endswith("weight"):
             # A norm's gain starts at 1, however it is stored. Mixed signs keep a tied head from echoing its input.

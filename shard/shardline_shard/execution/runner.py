@@ -41,6 +41,7 @@ class Runner:
         blocks = len(cache.groups) * (capacity.sequences * table + 2 * capacity.rows)
         self._staging = Staging(ops.device, max((capacity.rows, *capacity.buckets)), blocks, ops.block_size, cache)
         self._buckets = capacity.buckets if spec.capturable else ()
+        self._adaptable = any(linear.lora for linear in model.linears)  # a draft model is not
         self._recordings: dict[Shape, Callable[[], Tensor]] = {}
         self.staged_ns = 0
         """When the last forward pass had its inputs, and began."""
@@ -55,7 +56,7 @@ class Runner:
 
         `carried` has, in order, the ids that the chunks give as `ON_DEVICE`.
         """
-        shape = Shape.of(chunks)
+        shape = Shape.of(chunks, self._adaptable)
         padded = self._bucket(shape) if embeddings is None else None
         self._staging.write(chunks, padded or shape, carried)
         self.staged_ns = time.perf_counter_ns()

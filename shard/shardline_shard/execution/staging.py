@@ -1,6 +1,5 @@
 """From chunks to a `Batch`, through one buffer whose place on the device never changes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -15,18 +14,14 @@ from shardline_shard.execution.sequence import ON_DEVICE, Chunk
 from shardline_shard.execution.transfer import Event, mark, staging_buffers, upload
 from shardline_shard.layers.batch import Batch, Embeddings, Outputs, Spans
 from shardline_shard.ops.interface import Layout
+from shardline_shard.ops.recurrence import StateLayout
 
 SHARED_FIELDS = ("token_ids", "positions", "adapters", "output_rows", "row_starts", "output_starts")
+STATE_FIELDS = ("state_blocks", "settled", "certain")
 GROUP_FIELDS = ("slots", "lengths", "block_starts")
 
 Field = str | tuple[str, int]
 Ints = list[int] | NDArray[np.integer]
-
-LENGTHS: dict[int, Callable[[list[Chunk]], list[int]]] = {
-    pb.CACHE_KIND_SOURCE: lambda chunks: [len(chunk.sequence.source.token_ids) for chunk in chunks],
-    pb.CACHE_KIND_STATE: lambda chunks: [chunk.stop for chunk in chunks],
-}
-"""Of the sequences in each kind of group where a row has no slot of its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +35,10 @@ class Shape:
     adapters: bool
 
     @classmethod
-    def of(cls, chunks: list[Chunk]) -> "Shape":
+    def of(cls, chunks: list[Chunk], adaptable: bool) -> "Shape":
         counts = [len(chunk.token_ids) for chunk in chunks]
         outputs = sum([chunk.outputs for chunk in chunks])
-        adapters = any(chunk.sequence.adapter_slot for chunk in chunks)
+        adapters = adaptable and any(chunk.sequence.adapter_slot for chunk in chunks)
         return cls(sum(counts), len(chunks), max(counts), outputs, adapters)
 
 
@@ -59,7 +54,7 @@ class Staging:
 
         # Block tables come last, so that only the part in use is copied. Fields start on 64-byte boundaries.
         grouped = [(name, group) for group in range(len(self._kinds)) for name in GROUP_FIELDS]
-        names: list[Field] = [*SHARED_FIELDS, *grouped, "blocks"]
+        names: list[Field] = [*SHARED_FIELDS, *STATE_FIELDS * (pb.CACHE_KIND_STATE in self._kinds), *grouped, "blocks"]
         stride = (rows + 16) // 16 * 16
         self._fixed = stride * (len(names) - 1)
         self._host, self._buffer = staging_buffers(self._fixed + blocks, device)
@@ -93,11 +88,18 @@ class Staging:
         used = 0
         index, offset = np.divmod(positions, self._block_size)
         for group, kind in enumerate(self._kinds):
+            if kind == pb.CACHE_KIND_SOURCE:
+                lengths: Ints = [len(chunk.sequence.source.token_ids) for chunk in chunks]
+            else:
+                lengths = stops
+            self._write(("lengths", group), lengths, shape.sequences)
             starts = self._write_tables(group, chunks, shape, used)
             used = int(starts[-1])
-            lengths = LENGTHS[kind](chunks) if kind in LENGTHS else stops
-            self._write(("lengths", group), lengths, shape.sequences)
-            if kind not in LENGTHS:
+            if kind == pb.CACHE_KIND_STATE:
+                self._write("state_blocks", self._arrays["blocks"][starts[:-1]], shape.sequences)
+                self._write("settled", [chunk.sequence.settled for chunk in chunks], shape.sequences)
+                self._write("certain", [chunk.certain for chunk in chunks], shape.sequences)
+            elif kind != pb.CACHE_KIND_SOURCE:
                 slots = self._arrays["blocks"][starts[owners] + index] * self._block_size + offset
                 scratch = self._cache.scratch_block(group) * self._block_size
                 self._write(("slots", group), slots, shape.rows, padding=scratch)
@@ -135,6 +137,10 @@ class Staging:
             lengths, block_starts = tensors["lengths", group][:count], tensors["block_starts", group][:count]
             return Layout(tensors["row_starts"][: count + 1], lengths, block_starts, tensors["blocks"], shape.max_rows)
 
+        states = None
+        if pb.CACHE_KIND_STATE in self._kinds:
+            rows = layout(self._kinds.index(pb.CACHE_KIND_STATE))
+            states = StateLayout(rows.row_starts, rows.lengths, *(tensors[name][:count] for name in STATE_FIELDS))
         outputs = None
         if shape.outputs < shape.rows:
             outputs = Outputs(tensors["output_rows"][: shape.outputs], tensors["output_starts"][: count + 1])
@@ -146,6 +152,7 @@ class Staging:
             outputs=outputs,
             adapters=tensors["adapters"][: shape.rows] if shape.adapters else None,
             embeddings=embeddings,
+            states=states,
         )
 
 

@@ -39,16 +39,19 @@ class Attention:
     cache_spec: CacheSpec
     both_ways: bool = False
     """Whether a row within one of the batch's spans sees all of it."""
+    gate: Linear | None = None
+    """The logits of a weight for each column that the heads give."""
     stores: bool = True
     """If not, `qkv` makes only queries, and an earlier layer with the same `cache_spec` has stored the rest."""
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None) -> Tensor:
         queries = self.store(x, batch, cache)
-        if outputs is None:
-            return self.attend(queries, batch, cache, None)
-        if len(outputs.rows) == 0:
-            return x[:0]
-        return self.attend(outputs.select(queries), batch, cache, outputs)
+        if outputs is not None:
+            if len(outputs.rows) == 0:
+                return x[:0]
+            x, queries = outputs.select(x), outputs.select(queries)
+        gate = None if self.gate is None else self.gate(x, batch.adapters_of(outputs))
+        return self.attend(queries, batch, cache, outputs, gate)
 
     def store(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """Write the rows' keys and values to the cache, and return their queries."""
@@ -57,12 +60,16 @@ class Attention:
         heads = self.heads if self.stores else replace(self.heads, kv=0)
         return self.ops.rotate_and_store(qkv, positions, slots, heads, rotation, cache.memory)
 
-    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None) -> Tensor:
+    def attend(
+        self, queries: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None, gate: Tensor | None = None
+    ) -> Tensor:
         layout = batch.layout_of(cache.group, outputs)
         mixed = self.ops.attend(queries, self.heads, self.scores, layout, cache.memory)
         if self.both_ways and (spans := batch.spans) is not None:
             scores, layout = replace(self.scores, causal=False), spans.layout(layout)
             mixed[spans.rows] = self.ops.attend(queries[spans.rows], self.heads, scores, layout, cache.memory)
+        if gate is not None:
+            mixed = self.ops.gate(mixed, gate, "sigmoid")
         return self.group.all_reduce(self.out(mixed, batch.adapters_of(outputs)))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from shardline_shard.ops.interface import Layout
+from shardline_shard.ops.recurrence import StateLayout
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +79,8 @@ class Batch:
     adapters: Tensor | None = None
     """The adapter slot of each row; None if all use the base model."""
     embeddings: Embeddings | None = None
+    states: StateLayout | None = None
+    """For a model with recurrent layers."""
     memos: Sequence[Memo] = ()
     """One for each sequence, unless the step is recorded."""
 

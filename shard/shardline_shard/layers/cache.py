@@ -26,6 +26,8 @@ class CacheSpec(ABC):
 
     kind = CacheKind.FULL
     window = 0
+    max_drafts: int | None = None
+    """The most rejected rows that it can undo, if there is a limit."""
     private = False
     """Whether the blocks only account for memory that lies elsewhere, which rules out the prefix cache."""
 

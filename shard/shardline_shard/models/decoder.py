@@ -9,7 +9,7 @@ from torch import Tensor
 from shardline_shard.layers.attention import CrossAttention
 from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.cache import CacheSpec, LayerCaches
-from shardline_shard.layers.linear import FeedForward, Mlp
+from shardline_shard.layers.linear import FeedForward
 from shardline_shard.layers.mixer import Mixer
 from shardline_shard.layers.vocabulary import Vocabulary, soft_cap
 from shardline_shard.models.interface import Encoding, Model, ModelSpec, Source
@@ -22,8 +22,8 @@ from shardline_shard.ops.traits import traits_of
 class Block:
     mixer_norm: Norm
     mixer: Mixer
-    mlp_norm: Norm
-    mlp: FeedForward
+    mlp_norm: Norm | None = None
+    mlp: FeedForward | None = None
     mixer_output_norm: Norm | None = None
     mlp_output_norm: Norm | None = None
     cross_attention: CrossAttention | None = None
@@ -47,8 +47,9 @@ class Block:
         """
         if self.mixer_output_norm is not None:
             update = ops.norm(update, self.mixer_output_norm)
-        x, residual = ops.add_norm(update, residual, self.mlp_norm)
-        update = self.mlp(x, adapters)
+        if self.mlp is not None and self.mlp_norm is not None:
+            x, residual = ops.add_norm(update, residual, self.mlp_norm)
+            update = self.mlp(x, adapters)
         if self.mlp_output_norm is not None:
             update = ops.norm(update, self.mlp_output_norm)
         return ops.add_norm(update if extra is None else update + extra, residual, next_norm)
@@ -81,12 +82,6 @@ class Input:
         return extras.split(width, dim=1)
 
 
-def can_capture(loader: Loader, blocks: Sequence[Block]) -> bool:
-    """Experts are chosen on the host. Collectives are not ops, so only a GPU's graphs record them."""
-    dense = all(isinstance(block.mlp, Mlp) for block in blocks)
-    return dense and (loader.group.size == 1 or traits_of(loader.ops).records_collectives)
-
-
 class Decoder(Model):
     encode_images: Callable[[Source], Encoding] | None = None
 
@@ -114,7 +109,7 @@ class Decoder(Model):
             width=len(final_norm.weight),
             max_positions=max_positions,
             caches=list(dict.fromkeys(spec for block in blocks for spec in block.cache_specs)),
-            capturable=can_capture(loader, blocks),
+            capturable=loader.group.size == 1 or traits_of(loader.ops).records_collectives,
             quantization=loader.format.name,
         )
 

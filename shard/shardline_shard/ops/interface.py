@@ -12,6 +12,9 @@ from typing import Any, Literal, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
+
+GateFunction = Literal["sigmoid", "silu", "gelu", "gelu_tanh"] | None
 Packed: TypeAlias = Any
 """A back end's own form of a `Weight`. Only the back end that made it looks inside."""
 Stack: TypeAlias = Any
@@ -271,6 +274,9 @@ class Ops(Protocol):
         Of a head that is wider than its matrix's inputs, the first columns stay as they are, before the product.
         """
 
+    def gate(self, x: Tensor, gate: Tensor, function: GateFunction) -> Tensor:
+        """`x * function(gate)`, or with None `x * gate`. The rows of `gate` may all be one in memory."""
+
     def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
         """Make room for the halves of `LoraBank`s: `[slots, rank, width]` for each width, in the order of their use.
 
@@ -309,6 +315,23 @@ class Ops(Protocol):
 
     def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: Cache) -> Tensor:
         """Map `[rows, query heads * width]` to `[rows, query heads * value width]`."""
+
+    def allocate_states(self, blocks: int, width: int) -> Tensor:
+        """Make room for one recurrent layer: float32 `[blocks, width]`, untouched on the host until it is written."""
+
+    def discard(self, cache: Cache | Tensor, blocks: range) -> None:
+        """Let the host have back the memory of some blocks of a cache or of states. They may then hold anything."""
+
+    def convolve(self, x: Tensor, convolution: Convolution, layout: StateLayout, rings: Tensor) -> Tensor:
+        """Map `[rows, channels]` to the same shape. A row of `rings` has the inputs of the taps and of any drafts."""
+
+    def scan(
+        self, x: Tensor, gates: Tensor, rule: Recurrence, layout: StateLayout, rings: Tensor, states: Tensor
+    ) -> Tensor:
+        """Map `[rows, rule.inputs]` and `[rows, rule.gates]` to `[rows, heads * value_width]`.
+
+        `rings` and `states` are columns of one `allocate_states`, with room for the drafts and for `rule.state_size`.
+        """
 
     def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
         """Pick a token for each row of float32 logits: int32 `[rows]`. The lower id wins a tie.

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline_shard.ops import reference_experts
+from shardline_shard.ops import recurrence, reference_experts
 from shardline_shard.ops.interface import (
     FP4,
     Activation,
     ExpertLora,
+    GateFunction,
     Heads,
     Layout,
     LoraBank,
@@ -23,12 +24,14 @@ from shardline_shard.ops.interface import (
     Scores,
     Weight,
 )
+from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
 
 # Attention takes this many queries at a time, since the scores of a whole long prompt would not fit in memory.
 QUERY_SLICE = 64
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sigmoid": torch.sigmoid,
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -190,6 +193,9 @@ class ReferenceOps:
             results += [head[:, :-inputs], product]
         return torch.cat(results, dim=1)
 
+    def gate(self, x: Tensor, gate: Tensor, function: GateFunction) -> Tensor:
+        return x * (gate if function is None else FUNCTIONS[function](gate))
+
     def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
         return [torch.empty(slots, rank, width, dtype=self.dtype, device=self.device) for width in widths]
 
@@ -300,6 +306,20 @@ class ReferenceOps:
         if scores.window is not None:
             result = result.masked_fill(distance <= -scores.window, -torch.inf)
         return result
+
+    def allocate_states(self, blocks: int, width: int) -> Tensor:
+        return torch.empty(blocks, width, device=self.device)
+
+    def discard(self, cache: object, blocks: range) -> None:
+        """torch has no way to give back part of a tensor."""
+
+    def convolve(self, x: Tensor, convolution: Convolution, layout: StateLayout, rings: Tensor) -> Tensor:
+        return recurrence.convolve(x, convolution, layout, rings)
+
+    def scan(
+        self, x: Tensor, gates: Tensor, rule: Recurrence, layout: StateLayout, rings: Tensor, states: Tensor
+    ) -> Tensor:
+        return recurrence.scan(x, gates, rule, layout, rings, states)
 
     def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
         vocabulary = logits.shape[1]

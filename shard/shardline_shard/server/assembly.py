@@ -46,6 +46,9 @@ class Assembly:
             if settings.speculate or settings.draft_model_path or settings.medusa_path:
                 logger.warning("Speculation is off: this model cannot verify drafts")
             self.drafts = 0
+        self.drafts = min(
+            [self.drafts, *(spec.max_drafts for spec in model.spec.caches if spec.max_drafts is not None)]
+        )
         self._draft_model: Model | None = None
         self._heads = []
         if self.drafts and settings.draft_model_path is not None:

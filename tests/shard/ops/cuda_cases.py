@@ -87,6 +87,9 @@ CASES = {
         experts([3], (40, 24), Activation("relu2"), kind=torch.int8, extras=True, adapters=True),
     ),
     "heads": (F32, partial(expert_checks.check_heads, rows=[3], heads=3, shape=(40, 24), kept=6)),
+    "gates": (F16, partial(checks.check_gate, width=1100)),
+    "delta rule": (BF16, partial(checks.check_recurrence, shape=(1, 2, 24, 40), delta=True)),
+    "mamba": (F32, partial(checks.check_recurrence, shape=(2, 2, 16, 8), delta=False)),
     "sampling": (F32, partial(checks.check_sampling, vocabulary=20011, masked=False)),
     "sampling under a mask": (F32, partial(checks.check_sampling, vocabulary=259, masked=True)),
 }

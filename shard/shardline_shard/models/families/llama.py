@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from shardline_common.model_files import Config
 from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.linear import FeedForward, Part
+from shardline_shard.layers.mixer import Mixer
 from shardline_shard.layers.positions import context_length, rope_parameters, rotary_table
 from shardline_shard.models.decoder import Block, Decoder, Input
 from shardline_shard.models.loader import Loader, activation
@@ -25,6 +26,7 @@ class Llama:
         "tie_word_embeddings": False,
     }
     normed_heads = False
+    final_norm = "norm"
 
     def __init__(
         self, loader: Loader, config: Mapping[str, Any] | None = None, prefix: str = "model", head: str = "lm_head"
@@ -45,16 +47,19 @@ class Llama:
             f"{prefix}.embed_tokens", self.head, config["vocab_size"], self.width, tied=config["tie_word_embeddings"]
         )
         blocks = [self.block(f"{prefix}.layers.{index}", index) for index in range(config["num_hidden_layers"])]
-        embed, final_norm = Input(tokens, self.embedding_scale()), self.norm(f"{prefix}.norm")
+        embed, final_norm = Input(tokens, self.embedding_scale()), self.norm(f"{prefix}.{self.final_norm}")
         return Decoder(self.loader, embed, blocks, final_norm, head, self.max_positions, self.logit_cap())
 
     def block(self, layer: str, index: int) -> Block:
         return Block(
             self.norm(f"{layer}.input_layernorm"),
-            self.attention(f"{layer}.self_attn", index),
+            self.mixer(layer, index),
             self.norm(f"{layer}.post_attention_layernorm"),
             self.mlp(layer, index),
         )
+
+    def mixer(self, layer: str, index: int) -> Mixer:
+        return self.attention(f"{layer}.self_attn", index)
 
     def attention(self, module: str, index: int) -> Attention:
         out = self.heads.output(f"{module}.o_proj", self.width)

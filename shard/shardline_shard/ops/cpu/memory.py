@@ -1,5 +1,6 @@
 """Memory for weights, the cache and activations: page-aligned, on huge pages, and untouched until it is used."""
 
+import ctypes
 import mmap
 import weakref
 from collections import defaultdict
@@ -24,6 +25,14 @@ def reserve(size: int) -> Bytes:
         with suppress(AttributeError, OSError):  # a system without huge pages
             mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
     return memory[start : start + size]
+
+
+def give_back(address: int, size: int) -> None:
+    """Return the whole pages within part of a `reserve` to the system. They are zeros if they are used again."""
+    start = address + -address % mmap.PAGESIZE
+    stop = (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < stop:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
 
 class Arena:

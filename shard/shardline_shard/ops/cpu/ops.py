@@ -11,11 +11,12 @@ from torch import Tensor, int32
 from shardline_common.process.cores import usable_cores
 from shardline_shard.ops.cpu.fields import Record
 from shardline_shard.ops.cpu.matrix import Matrix, Packer
-from shardline_shard.ops.cpu.memory import Buffers, reserve
+from shardline_shard.ops.cpu.memory import Buffers, give_back, reserve
 from shardline_shard.ops.cpu.native import TYPES, Kernels
 from shardline_shard.ops.interface import (
     Activation,
     ExpertLora,
+    GateFunction,
     Heads,
     Layout,
     LoraBank,
@@ -26,6 +27,7 @@ from shardline_shard.ops.interface import (
     Scores,
     Weight,
 )
+from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
 
 LARGEST_REUSED = 4 << 20
 """Elements. A bigger result is rare, and its memory is better returned."""
@@ -206,6 +208,12 @@ class CpuOps:
         )
         return out
 
+    def gate(self, x: Tensor, gate: Tensor, function: GateFunction) -> Tensor:
+        (count, width), out = x.shape, self._result(*x.shape)
+        _expect(gate, count, width)
+        self._call("Gate", rows=count, width=width, out=out, x=x, gate=gate, function=function or "none")
+        return out
+
     def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
         """Each rank of a slot is one row through all banks. An adapter then fills whole huge pages, and a step reads
         it as a few streams that run on from layer to layer."""
@@ -259,7 +267,7 @@ class CpuOps:
         record = self.kernels.record(
             "Cache", type=TYPES[dtype], data=memory, kv_heads=heads.kv, width=heads.width, latent=heads.latent
         )
-        return Pages(memory, record)
+        return Pages(memory.view(blocks, -1), record)
 
     def rotate_and_store(
         self, qkv: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: Pages
@@ -324,6 +332,41 @@ class CpuOps:
             block_starts=layout.block_starts,
             blocks=layout.blocks,
         )
+        return out
+
+    def allocate_states(self, blocks: int, width: int) -> Tensor:
+        return torch.from_numpy(reserve(4 * blocks * width)).view(torch.float32).view(blocks, width)
+
+    def discard(self, cache: Pages | Tensor, blocks: range) -> None:
+        memory = cache.memory if isinstance(cache, Pages) else cache
+        block_bytes = memory.stride(0) * memory.itemsize
+        give_back(memory.data_ptr() + blocks.start * block_bytes, len(blocks) * block_bytes)
+
+    def convolve(self, x: Tensor, convolution: Convolution, layout: StateLayout, rings: Tensor) -> Tensor:
+        (count, width), out = x.shape, self._result(*x.shape)
+        _expect(convolution.taps, len(convolution.taps), width)
+        self._call(
+            "Convolve", rows=count, width=width, reach=len(convolution.taps), out=out, x=x, taps=convolution.taps,
+            bias=convolution.bias, silu=convolution.silu, layout=self._states(layout), rings=rings,
+            ring_rows=rings.shape[1] // width,
+        )  # fmt: skip
+        return out
+
+    def scan(
+        self, x: Tensor, gates: Tensor, rule: Recurrence, layout: StateLayout, rings: Tensor, states: Tensor
+    ) -> Tensor:
+        count, (least, most) = x.shape[0], rule.step_limits
+        _expect(x, count, rule.inputs)
+        _expect(gates, count, rule.gates)
+        _expect(states, len(rings), rule.state_size)
+        out = self._result(count, rule.heads * rule.value_width)
+        self._call(
+            "Scan", rows=count, key_heads=rule.key_heads, heads=rule.heads, key_width=rule.key_width,
+            value_width=rule.value_width, gate_columns=rule.gates, out=out, x=x, gates=gates, rates=rule.rates,
+            step_bias=rule.step_bias, skip=rule.skip, least_step=least, most_step=most, layout=self._states(layout),
+            rings=rings, ring_rows=rings.shape[1] // (rule.inputs + rule.gates), states=states,
+            head_size=rule.state_size // rule.heads,
+        )  # fmt: skip
         return out
 
     def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
@@ -422,6 +465,12 @@ class CpuOps:
             return None
         _expect(norm.weight, width)
         return self.kernels.record("Norm", weight=norm.weight, bias=norm.bias, eps=norm.eps, centered=norm.centered)
+
+    def _states(self, layout: StateLayout) -> Record:
+        return self.kernels.record(
+            "StateLayout", sequences=len(layout.lengths), row_starts=layout.row_starts, lengths=layout.lengths,
+            blocks=layout.blocks, settled=layout.settled, certain=layout.certain,
+        )  # fmt: skip
 
     def _call(self, kernel: str, /, keep: tuple[Tensor, ...] = (), **fields: object) -> None:
         """Run a kernel now, or record it. `keep` names the results that did not come from `_result`."""

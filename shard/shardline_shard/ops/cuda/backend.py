@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from shardline_shard.ops.cuda import attention, lora, pointwise, sampling
+from shardline_shard.ops.cuda import attention, lora, pointwise, recurrent, sampling
 from shardline_shard.ops.cuda.cache import BLOCK_SIZE, PagedCache, rotate_and_store, store_latents
 from shardline_shard.ops.cuda.experts import Matrices, linear_by_head, mix_experts
 from shardline_shard.ops.cuda.graphs import GraphRecorder
@@ -17,6 +17,7 @@ from shardline_shard.ops.cuda.tiles import Hardware
 from shardline_shard.ops.interface import (
     Activation,
     ExpertLora,
+    GateFunction,
     Heads,
     Layout,
     LoraBank,
@@ -27,6 +28,7 @@ from shardline_shard.ops.interface import (
     Scores,
     Weight,
 )
+from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
 
 
 class TritonOps:
@@ -87,6 +89,9 @@ class TritonOps:
     ) -> Tensor:
         return linear_by_head(x, stack, lora, slots, self.hardware)
 
+    def gate(self, x: Tensor, gate: Tensor, function: GateFunction) -> Tensor:
+        return pointwise.gate(x, gate, function, self.hardware)
+
     def allocate_lora(self, slots: int, rank: int, widths: Sequence[int]) -> list[Tensor]:
         return [torch.empty(slots, rank, width, dtype=self.dtype, device=self.device) for width in widths]
 
@@ -118,6 +123,20 @@ class TritonOps:
 
     def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: PagedCache) -> Tensor:
         return attention.attend(queries, heads, scores, layout, cache, self.hardware)
+
+    def allocate_states(self, blocks: int, width: int) -> Tensor:
+        return torch.empty(blocks, width, device=self.device)
+
+    def discard(self, cache: object, blocks: range) -> None:
+        """The card's memory was set aside for good."""
+
+    def convolve(self, x: Tensor, convolution: Convolution, layout: StateLayout, rings: Tensor) -> Tensor:
+        return recurrent.convolve(x, convolution, layout, rings)
+
+    def scan(
+        self, x: Tensor, gates: Tensor, rule: Recurrence, layout: StateLayout, rings: Tensor, states: Tensor
+    ) -> Tensor:
+        return recurrent.scan(x, gates, rule, layout, rings, states)
 
     def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
         return sampling.sample(logits, choice)

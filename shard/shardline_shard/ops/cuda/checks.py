@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardline_shard.ops.cuda.expert_checks import check_experts, check_latent_attention, check_routing
+from shardline_shard.ops.cuda.recurrent_checks import check_recurrence
 from shardline_shard.ops.cuda.tiles import ceil_div
 from shardline_shard.ops.interface import (
     Activation,
@@ -105,6 +106,11 @@ def check_norm(inputs: Inputs, width: int, centered: bool) -> list[Tensor]:
 
 def check_activation(inputs: Inputs, width: int, activation: Activation) -> list[Tensor]:
     return [inputs.ops.activate(inputs.activations(3, width), activation)]
+
+
+def check_gate(inputs: Inputs, width: int) -> list[Tensor]:
+    x, gate = inputs.activations(3, width), inputs.activations(3, width)
+    return [inputs.ops.gate(x, gate, "sigmoid"), inputs.ops.gate(x, gate[:1].expand(3, -1), None)]
 
 
 def check_matrix(
@@ -232,6 +238,7 @@ START_UP_CHECKS: dict[str, Check] = {
     "experts": partial(
         check_experts, rows=[1, 40], experts=(4, 2), shape=(128, 64), activation=Activation("silu", gated=True)
     ),
+    "recurrence": partial(check_recurrence, shape=(1, 2, 32, 64), delta=True),
     "sampling": partial(check_sampling, vocabulary=9001, masked=False),
     "sampling under a mask": partial(check_sampling, vocabulary=9001, masked=True),
 }

@@ -77,8 +77,8 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, hardware: Hardware)
 
 @triton.jit
 def activate_kernel(
-    out, source, stride, width, sharpness, limit,
-    FUNCTION: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    out, source, stride, factors, factor_stride, width, sharpness, limit,
+    FUNCTION: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     take_turn(EARLY)
     row = tl.program_id(0).to(tl.int64)
@@ -93,13 +93,16 @@ def activate_kernel(
         x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     elif FUNCTION == "gelu_tanh":
         x = 0.5 * x * (1.0 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))
+    elif FUNCTION == "sigmoid":
+        x = 1.0 / (1.0 + tl.exp(-x))
     elif FUNCTION == "relu2":
         x *= tl.maximum(x, 0.0)
-    else:
-        tl.static_assert(FUNCTION == "relu")
+    elif FUNCTION == "relu":
         x = tl.maximum(x, 0.0)
-    if GATED:
-        up = tl.load(source + row * stride + width + columns, inside, 0.0).to(tl.float32)
+    else:
+        tl.static_assert(FUNCTION == "none")
+    if factors is not None:
+        up = tl.load(factors + row * factor_stride + columns, inside, 0.0).to(tl.float32)
         if limit is not None:
             up = tl.minimum(tl.maximum(up, -limit), limit) + 1.0
         x *= up
@@ -107,11 +110,26 @@ def activate_kernel(
 
 
 def activate(x: Tensor, activation: Activation, hardware: Hardware) -> Tensor:
-    rows, width = len(x), x.shape[1] // (2 if activation.gated else 1)
-    out = x.new_empty(rows, width)
+    source, factors = x.chunk(2, dim=1) if activation.gated else (x, None)
+    return _activate(source, factors, activation.function, hardware, activation.sharpness, activation.limit)
+
+
+def gate(x: Tensor, gate: Tensor, function: str | None, hardware: Hardware) -> Tensor:
+    return _activate(gate, x, function or "none", hardware)
+
+
+def _activate(
+    x: Tensor,
+    factors: Tensor | None,
+    function: str,
+    hardware: Hardware,
+    sharpness: float = 1,
+    limit: float | None = None,
+) -> Tensor:
+    (rows, width), out = x.shape, x.new_empty(x.shape)
     activate_kernel[rows, ceil_div(width, ACTIVATION_COLUMNS)](
-        out, x, row_stride(x), width, float(activation.sharpness), activation.limit and float(activation.limit),
-        FUNCTION=activation.function, GATED=activation.gated, COLUMNS=ACTIVATION_COLUMNS, **early(hardware),
+        out, x, row_stride(x), factors, 0 if factors is None else row_stride(factors), width, float(sharpness),
+        limit and float(limit), FUNCTION=function, COLUMNS=ACTIVATION_COLUMNS, **early(hardware),
     )  # fmt: skip
     return out
 

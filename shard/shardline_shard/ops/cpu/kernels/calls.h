@@ -53,7 +53,7 @@ KERNEL(Pack,
     Rows<const char> scales, mins;  // that go into the panels; see blocks.h
 );
 
-ENUMERATION(Function, NONE, SILU, GELU, GELU_TANH, RELU, RELU2);
+ENUMERATION(Function, NONE, SIGMOID, SILU, GELU, GELU_TANH, RELU, RELU2);
 
 RECORD(Activation,
     Function function;

@@ -1,5 +1,15 @@
 #include "pointwise.h"
 
+// clang-format off
+KERNEL(Gate,
+    Index rows, width;
+    Rows<float> out;
+    Rows<const float> x;
+    Rows<const float> gate;
+    Function function;
+);
+// clang-format on
+
 void normalize(float* out, const float* x, Index width, const Norm& norm) {
     float mean = 0;
     if (norm.centered) {
@@ -43,6 +53,16 @@ void execute(Pool& pool, const Activate& call) {
             Floats y = activate(call.activation, load(x + i, count));
             if (call.activation.gated) y *= behind_gate(call.activation, load(x + call.width + i, count));
             store(call.out[row] + i, y, count);
+        });
+    });
+}
+
+template <>
+void execute(Pool& pool, const Gate& call) {
+    pool.for_rows(call.rows, call.width, [&](Index row) {
+        for_vectors(call.width, [&](Index i, int count) INLINED {
+            const Floats gate = activate(call.function, load(call.gate[row] + i, count));
+            store(call.out[row] + i, load(call.x[row] + i, count) * gate, count);
         });
     });
 }

@@ -25,6 +25,7 @@ INLINE Floats normal_cdf(Floats x) {
 
 INLINE Floats activate(Function function, Floats x) {
     switch (function) {
+        case Function::SIGMOID: return sigmoid(x);
         case Function::SILU: return x * sigmoid(x);
         case Function::GELU: return x * normal_cdf(x);
         case Function::GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));

@@ -1,0 +1,105 @@
+"""Mixers that keep a state of fixed size, not keys and values: short convolution, gated delta net and Mamba-2."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardline_shard.layers.batch import Batch, Outputs
+from shardline_shard.layers.cache import CacheKind, CacheSpec, LayerCache
+from shardline_shard.layers.linear import Linear
+from shardline_shard.ops.interface import Norm, Ops
+from shardline_shard.ops.recurrence import Convolution, Recurrence
+from shardline_shard.parallel import Group
+
+
+class State(CacheSpec):
+    """A row of float32 for each sequence: the matrices of a recurrence, its ring, and the ring of a convolution."""
+
+    kind = CacheKind.STATE
+
+    def __init__(self, convolution: Convolution, rule: Recurrence | None, max_drafts: int) -> None:
+        self.max_drafts = max_drafts
+        taps, channels = convolution.taps.shape
+        self._sizes = [0, 0, (taps + max_drafts) * channels]
+        if rule is not None:
+            self._sizes[:2] = rule.state_size, max(max_drafts, 1) * (rule.inputs + rule.gates)
+        self._width = sum(self._sizes) + -sum(self._sizes) % 16  # whole cache lines
+
+    @property
+    def shape(self) -> Hashable:
+        return tuple(self._sizes)
+
+    def block_bytes(self, ops: Ops, dtype: torch.dtype) -> int:
+        return 4 * self._width
+
+    def allocate(self, ops: Ops, blocks: int, dtype: torch.dtype) -> Tensor:
+        return ops.allocate_states(blocks, self._width)[:, : sum(self._sizes)]
+
+    def split(self, cache: LayerCache) -> list[Tensor]:
+        return list(cache.memory.split(self._sizes, dim=1))
+
+
+@dataclass(frozen=True, slots=True)
+class ShortConvolution:
+    """LFM2's: a convolution between two gates."""
+
+    ops: Ops
+    group: Group
+    projection: Linear
+    """To `[input gates | output gates | inputs]`."""
+    convolution: Convolution
+    out: Linear
+    cache_spec: State
+
+    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None) -> Tensor:
+        assert batch.states is not None
+        ops, (_, _, rings) = self.ops, self.cache_spec.split(cache)
+        before, after, inputs = self.projection(x, batch.adapters).chunk(3, dim=1)
+        mixed = ops.convolve(ops.gate(inputs, before, None), self.convolution, batch.states, rings)
+        return _project(self.group, self.out, ops.gate(mixed, after, None), batch, outputs)
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrent:
+    """Project, convolve, scan, then norm and gate: a gated delta net, or Mamba-2, as `rule` says."""
+
+    ops: Ops
+    group: Group
+    projection: Linear
+    """To `[queries | keys | values | output gates]`."""
+    gates: Linear
+    """The rule's. They are a matrix of their own, since checkpoints that quantize the other leave these exact."""
+    convolution: Convolution
+    rule: Recurrence
+    norm: Norm
+    """Over each run of as many columns as it has weights."""
+    gain: Tensor | None
+    """Mamba-2 gates before the norm, and then scales each column by this, `[1, columns]`. A delta net gates after."""
+    columns: slice
+    """Those that this rank's `out` reads. Ranks that share the columns of one norm all compute them."""
+    out: Linear
+    cache_spec: State
+
+    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None) -> Tensor:
+        assert batch.states is not None
+        ops, (states, scan_rings, rings) = self.ops, self.cache_spec.split(cache)
+        projected = self.projection(x, batch.adapters)
+        inputs, gate = projected[:, : self.rule.inputs], projected[:, self.rule.inputs :]
+        inputs = ops.convolve(inputs, self.convolution, batch.states, rings)
+        mixed = ops.scan(inputs, self.gates(x, batch.adapters), self.rule, batch.states, scan_rings, states)
+        if self.gain is None:
+            mixed = ops.gate(self._normed(mixed), gate, "silu")
+        else:
+            mixed = ops.gate(self._normed(ops.gate(mixed, gate, "silu")), self.gain.expand(len(x), -1), None)
+        return _project(self.group, self.out, mixed[:, self.columns], batch, outputs)
+
+    def _normed(self, mixed: Tensor) -> Tensor:
+        return self.ops.norm(mixed.view(-1, len(self.norm.weight)), self.norm).view(mixed.shape)
+
+
+def _project(group: Group, out: Linear, mixed: Tensor, batch: Batch, outputs: Outputs | None) -> Tensor:
+    if outputs is not None:
+        mixed = outputs.select(mixed)
+    return group.all_reduce(out(mixed, batch.adapters_of(outputs))) if len(mixed) else mixed

@@ -1,0 +1,130 @@
+"""Builds this rank's share of a recurrent mixer from a checkpoint's modules. Ranks split the heads, as in attention."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardline_shard.layers.linear import Part
+from shardline_shard.layers.recurrent import Recurrent, ShortConvolution, State
+from shardline_shard.models.loader import Loader, shifted
+from shardline_shard.ops.interface import Norm
+from shardline_shard.ops.recurrence import Convolution, Recurrence
+from shardline_shard.parallel import split_heads
+
+DEFAULT_DRAFTS = 7
+"""Fewer than for attention, since every state has room for the inputs of that many rows."""
+
+
+def columns(heads: range, width: int, offset: int = 0) -> range:
+    return range(offset + heads.start * width, offset + heads.stop * width)
+
+
+def read_rows(loader: Loader, name: str, spans: Sequence[range]) -> Tensor:
+    tensor = loader.checkpoint.read(name)
+    return loader.place(torch.cat([tensor[span.start : span.stop] for span in spans]))
+
+
+def load_convolution(loader: Loader, module: str, channels: Sequence[range], *, silu: bool) -> Convolution:
+    taps = read_rows(loader, f"{module}.weight", channels).flatten(1).T.contiguous()
+    bias = read_rows(loader, f"{module}.bias", channels) if f"{module}.bias" in loader.checkpoint else None
+    return Convolution(taps, bias, silu)
+
+
+def state_for(loader: Loader, convolution: Convolution, rule: Recurrence | None) -> State:
+    drafts = loader.settings.speculate
+    return State(convolution, rule, DEFAULT_DRAFTS if drafts is None else drafts)
+
+
+def load_short_convolution(loader: Loader, module: str, width: int) -> ShortConvolution:
+    share = loader.split_inner(width)
+    thirds = [shifted(share, third * width) for third in range(3)]
+    projection = loader.linear([Part(f"{module}.in_proj", (3 * width, width), thirds, range(width))])
+    convolution = load_convolution(loader, f"{module}.conv", [share], silu=False)
+    out = loader.linear([Part(f"{module}.out_proj", (width, width), [range(width)], share)])
+    return ShortConvolution(
+        loader.ops, loader.group, projection, convolution, out, state_for(loader, convolution, None)
+    )
+
+
+def load_delta_net(loader: Loader, module: str, config: Mapping[str, Any]) -> Recurrent:
+    width, key_width, value_width = (
+        config["hidden_size"],
+        config["linear_key_head_dim"],
+        config["linear_value_head_dim"],
+    )
+    key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    share = split_heads(heads, key_heads, loader.group.size)[loader.group.rank]
+    keys, values = key_heads * key_width, heads * value_width
+    own_keys, own_values = columns(share.kv, key_width), columns(share.query, value_width)
+    channels = [own_keys, shifted(own_keys, keys), shifted(own_values, 2 * keys)]
+
+    def part(name: str, outputs: int, spans: Sequence[range], exact: bool = False) -> Part:
+        return Part(f"{module}.{name}", (outputs, width), spans, range(width), exact=exact)
+
+    if f"{module}.in_proj_ba.weight" in loader.checkpoint:
+        # Qwen3-Next keeps together what belongs to one key head: its query and key, then its heads' values and gates.
+        group = heads // key_heads
+        stride = 2 * key_width + 2 * group * value_width
+        spans = [shifted(range(key_width), head * stride + at) for at in (0, key_width) for head in share.kv]
+        places = [divmod(head, group) for head in share.query]
+        for at in (2 * key_width, 2 * key_width + group * value_width):
+            spans += [shifted(range(value_width), key * stride + at + index * value_width) for key, index in places]
+        gate_spans = [shifted(range(1), 2 * group * key + at + index) for at in (group, 0) for key, index in places]
+        projection = [part("in_proj_qkvz", 2 * keys + 2 * values, spans)]
+        gates = [part("in_proj_ba", 2 * heads, gate_spans, exact=True)]
+    else:
+        projection = [part("in_proj_qkv", 2 * keys + values, channels), part("in_proj_z", values, [own_values])]
+        gates = [part(name, heads, [share.query], exact=True) for name in ("in_proj_a", "in_proj_b")]
+
+    rates, step_bias = (read_rows(loader, f"{module}.{name}", [share.query]) for name in ("A_log", "dt_bias"))
+    rule = Recurrence(len(share.kv), len(share.query), key_width, value_width, rates.exp(), step_bias, skip=None)
+    convolution = load_convolution(loader, f"{module}.conv1d", channels, silu=True)
+    return Recurrent(
+        ops=loader.ops,
+        group=loader.group,
+        projection=loader.linear(projection),
+        gates=loader.linear(gates),
+        convolution=convolution,
+        rule=rule,
+        norm=loader.norm(f"{module}.norm", config["rms_norm_eps"]),
+        gain=None,
+        columns=slice(None),
+        out=loader.linear([Part(f"{module}.out_proj", (width, values), [range(width)], own_values)]),
+        cache_spec=state_for(loader, convolution, rule),
+    )
+
+
+def load_mamba2(loader: Loader, module: str, config: Mapping[str, Any]) -> Recurrent:
+    """Mamba-2's C is the query, B the key and x the value. Its groups are key heads."""
+    width, key_width, value_width = config["hidden_size"], config["ssm_state_size"], config["mamba_head_dim"]
+    groups, heads = config["n_groups"], config["mamba_num_heads"]
+    share = split_heads(heads, groups, loader.group.size)[loader.group.rank]
+    own_heads = columns(share.kv, heads // groups)  # a group has one norm, so a rank runs all its heads
+    keys, values = groups * key_width, heads * value_width
+    own_keys, own_values = columns(share.kv, key_width), columns(own_heads, value_width)
+    channels = [shifted(own_keys, values + keys), shifted(own_keys, values), own_values]
+
+    def in_proj(spans: Sequence[range], exact: bool = False) -> Part:
+        """Its outputs are the output gates, x, B, C and the steps."""
+        return Part(f"{module}.in_proj", (2 * values + 2 * keys + heads, width), spans, range(width), exact=exact)
+
+    rates, step_bias, skip = (read_rows(loader, f"{module}.{name}", [own_heads]) for name in ("A_log", "dt_bias", "D"))
+    limits = config["time_step_limit"]
+    rule = Recurrence(len(share.kv), len(own_heads), key_width, value_width, rates.exp(), step_bias, skip, limits)
+    convolution = load_convolution(loader, f"{module}.conv1d", channels, silu=True)
+    read = columns(share.query, value_width)
+    return Recurrent(
+        ops=loader.ops,
+        group=loader.group,
+        projection=loader.linear([in_proj([*(shifted(span, values) for span in channels), own_values])]),
+        gates=loader.linear([in_proj([shifted(own_heads, 2 * values + 2 * keys)], exact=True)]),
+        convolution=convolution,
+        rule=rule,
+        norm=Norm(loader.place(torch.ones(values // groups)), config["layer_norm_epsilon"]),
+        gain=read_rows(loader, f"{module}.norm.weight", [own_values])[None].to(loader.ops.activation_dtype),
+        columns=slice(read.start - own_values.start, read.stop - own_values.start),
+        out=loader.linear([Part(f"{module}.out_proj", (width, values), [range(width)], read)]),
+        cache_spec=state_for(loader, convolution, rule),
+    )
