@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,17 @@ from shardline_shard.weights.wrappers import text_name
 # Loads take turns, because side by side they spend as long again handing over the interpreter's lock. One that is stuck
 # on a slow disk holds up another for this long at most.
 TURN_SECONDS = 1.0
+
+
+EXPERT_NAMES = {".w1": ".gate_proj", ".w3": ".up_proj", ".w2": ".down_proj"}
+
+
+def common_name(module: str) -> str:
+    """Checkpoints and adapters name a module as the release of transformers that wrote them did."""
+    module = text_name(module).replace(".block_sparse_moe.", ".mlp.")
+    if ".experts." in module and module[-3:] in EXPERT_NAMES:
+        return module[:-3] + EXPERT_NAMES[module[-3:]]
+    return module
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +58,7 @@ class Adapters:
         self._scales = torch.zeros(shape, device=ops.device)
         for matrices in sorted({linear.matrices for linear in model.linears}):
             self._add_banks(ops, [linear for linear in model.linears if linear.matrices == matrices], matrices)
-        self._shapes = {text_name(target.part.name): target.part.shape for target in self._targets}
+        self._shapes = {common_name(target.part.name): target.part.shape for target in self._targets}
 
     def _add_banks(self, ops: Ops, linears: Sequence[Linear], matrices: int) -> None:
         """The matrices of a stack share a bank, in which each has a run of slots."""
@@ -83,13 +94,13 @@ class Adapters:
     def _fill(self, slot: int, name: str, path: str) -> None:
         self._ranks[:, slot] = 0
         try:
-            named = {text_name(module): update for module, update in read_adapter(Path(path)).items()}
+            named = dict(self._named(read_adapter(Path(path))))
             updates = {module: self._checked(module, update) for module, update in named.items()}
         except ValueError as error:
             raise ValueError(f"adapter {name!r} cannot be served: {error}") from error
         ranks, scales = [0] * len(self._targets), [0.0] * len(self._targets)
         for index, target in enumerate(self._targets):
-            if (update := updates.get(text_name(target.part.name))) is not None:
+            if (update := updates.get(common_name(target.part.name))) is not None:
                 ranks[index], scales[index] = len(update.down), update.scale
                 by_input, by_output = (target.up, target.down) if target.part.backwards else (target.down, target.up)
                 by_input[slot, : ranks[index]] = update.down[:, target.part.columns]
@@ -97,6 +108,17 @@ class Adapters:
                 by_output[slot, : ranks[index]].T.copy_(update.up[target.part.rows])
         self._scales[:, slot] = torch.tensor(scales)
         self._ranks[:, slot] = torch.tensor(ranks)
+
+    def _named(self, updates: Mapping[str, Update]) -> Iterator[tuple[str, Update]]:
+        """An adapter has an expert's gate and up as one matrix even where the checkpoint has two."""
+        for stored, update in updates.items():
+            module = common_name(stored)
+            owner = module.removesuffix("gate_up_proj")
+            if ".experts." in module and f"{owner}gate_proj" in self._shapes:
+                for half, up in zip(("gate_proj", "up_proj"), update.up.tensor_split(2), strict=True):
+                    yield owner + half, Update(update.down, up, update.scale)
+            else:
+                yield module, update
 
     def _checked(self, module: str, update: Update) -> Update:
         """Return the update in the model's type. All of it is checked, so that every rank decides alike."""

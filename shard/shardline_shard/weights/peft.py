@@ -21,7 +21,6 @@ UNSUPPORTED = (
     "layer_replication",
     "lora_bias",
     "modules_to_save",
-    "target_parameters",
     "trainable_token_indices",
     "use_bdlora",
     "use_dora",
@@ -31,6 +30,9 @@ CHANGES_THE_BASE = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
 """Adapters that were initialised so belong to base weights that the initialisation changed."""
 TENSOR_NAME = regex.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 PATTERN_SECONDS = 0.5
+EXPERT_STACKS = ("gate_up_proj", "up_proj", "down_proj")
+"""In the order in which PEFT wraps a module of experts, once for each stack that it changes."""
+MOST_EXPERTS = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +58,13 @@ def read_adapter(directory: Path) -> dict[str, Update]:
         halves.setdefault(match[1], {})[match[2]] = tensor
     if not halves:
         raise ValueError("it has no tensors")
-    return {module: _update(module, pair, config) for module, pair in halves.items()}
+    updates = {}
+    for module, pair in halves.items():
+        if module.replace(".base_layer", "").endswith(".experts"):
+            updates |= _expert_updates(module, pair, config)
+        else:
+            updates[module] = _update(module, pair, config)
+    return updates
 
 
 def read_config(file: Path) -> dict[str, Any]:
@@ -98,10 +106,36 @@ def _read_tensors(directory: Path) -> Mapping[str, Any]:
     return tensors
 
 
-def _update(module: str, pair: Mapping[str, Tensor], config: Mapping[str, Any]) -> Update:
+def _expert_updates(wrapper: str, pair: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Update]:
+    """Cut the update of a stack, one of `target_parameters`, into those of its experts, named as modules."""
+    module, targets = wrapper.replace(".base_layer", ""), config.get("target_parameters")
+    split = [f".{target}".rpartition(".") for target in targets] if isinstance(targets, list) else []
+    changed = {leaf for owner, _, leaf in split if f".{module}".endswith(owner) and leaf.startswith(EXPERT_STACKS)}
+    outermost_first = [stack for stack in reversed(EXPERT_STACKS) if stack in changed]
+    if len(changed) > len(outermost_first) or (depth := wrapper.count(".base_layer")) >= len(outermost_first):
+        raise ValueError(f"its target_parameters do not name a stack of matrices for {wrapper}")
+    stack, (down, up) = outermost_first[depth], _halves(wrapper, pair)
+    rank = int(_setting(config, "r", "rank_pattern", f"{module}.{stack}"))
+    if rank < 1 or len(down) % rank or not 0 < len(down) == up.shape[1] <= rank * MOST_EXPERTS:
+        raise ValueError(
+            f"its config gives {wrapper} rank {rank}, but lora_A is {list(down.shape)} and lora_B {list(up.shape)}"
+        )
+    experts = len(down) // rank
+    first = _update(f"{module}.{stack}", {"A": down[:rank], "B": up[:, ::experts]}, config)
+    return {
+        f"{module}.{expert}.{stack}": Update(own, up[:, expert::experts], first.scale)
+        for expert, own in enumerate(down.split(rank))
+    }
+
+
+def _halves(module: str, pair: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     if len(pair) != 2:
         raise ValueError(f"it has only one of lora_A and lora_B for {module}")
-    down, up = pair["A"], pair["B"]
+    return pair["A"], pair["B"]
+
+
+def _update(module: str, pair: Mapping[str, Tensor], config: Mapping[str, Any]) -> Update:
+    down, up = _halves(module, pair)
     rank = _setting(config, "r", "rank_pattern", module)
     if not 0 < rank == down.shape[0] == up.shape[1]:
         raise ValueError(
