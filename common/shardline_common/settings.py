@@ -34,7 +34,8 @@ from shardline_common.flags import (
 SETTINGS_VARIABLE = "SHARDLINE_SETTINGS"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_DEMAND_ADAPTER_SLOTS = 16
-QUANTIZED_CHECKPOINTS = ("awq", "gptq", "marlin", "compressed-tensors", "fp8")
+QUANTIZED_CHECKPOINTS = ("awq", "gptq", "marlin", "compressed-tensors")
+QUANTIZED_ON_LOAD = ("int8", "int4", "fp8")
 INT8_ALIASES = ("eetq", "bitsandbytes")
 UNIMPLEMENTED_QUANTIZATION = ("exl2", "bitsandbytes-nf4", "bitsandbytes-fp4")
 
@@ -46,7 +47,8 @@ class ModelFlags:
     model_id: str = flag(
         DEFAULT_MODEL,
         str,
-        "A Hub id or a local directory. Medusa heads bring their base model with them.",
+        "A Hub id, a local directory, a GGUF file, or REPO:Q4_K_M for one on the Hub. "
+        "Medusa heads bring their base model with them.",
         overriding_variables=("HF_MODEL_ID",),
     )
     served_model_name: list[str] = flag(
@@ -72,8 +74,8 @@ class ModelFlags:
     )
     quantize: str | None = flag(
         None,
-        OneOf(("int8", *INT8_ALIASES, *QUANTIZED_CHECKPOINTS, *UNIMPLEMENTED_QUANTIZATION)),
-        "int8 quantizes on load; eetq and bitsandbytes mean int8. Quantized checkpoints need no flag. "
+        OneOf((*QUANTIZED_ON_LOAD, *INT8_ALIASES, *QUANTIZED_CHECKPOINTS, *UNIMPLEMENTED_QUANTIZATION)),
+        "int8, int4 and fp8 quantize on load; eetq and bitsandbytes mean int8. Quantized checkpoints need no flag. "
         "exl2 and the 4-bit bitsandbytes formats are refused.",
         overriding_variables=("HF_MODEL_QUANTIZE",),
         agreed=True,

@@ -160,7 +160,7 @@ def settle(options: Options, environment: Mapping[str, str], gpus: int) -> Optio
     if options.quantize in settings.UNIMPLEMENTED_QUANTIZATION:
         raise LaunchError(
             f"--quantize {options.quantize} is not implemented. "
-            "Use --quantize int8, or a GPTQ, AWQ or compressed-tensors checkpoint."
+            "Use --quantize int8 or int4, or a GPTQ, AWQ or compressed-tensors checkpoint."
         )
     if options.draft_model_id and options.speculate == 0:
         raise LaunchError("--speculate 0 turns speculation off, so --draft-model-id would go unused. Drop one of them.")

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shardline_common.flags import flags_of
-from shardline_common.settings import SETTINGS_VARIABLE, Options, Prepared, RouterSettings, ShardSettings
+from shardline_common.settings import (
+    QUANTIZED_ON_LOAD,
+    SETTINGS_VARIABLE,
+    Options,
+    Prepared,
+    RouterSettings,
+    ShardSettings,
+)
 
 PREPARED_FILE = "prepared.json"
 # Which command wants a model's files.
@@ -86,8 +93,8 @@ def _without_secrets(options: Options) -> dict[str, Any]:
 
 def _settings(flags: dict[str, Any], prepared: Prepared) -> dict[str, Any]:
     settings = flags | asdict(prepared)
-    if settings["quantize"] != "int8":
-        settings["quantize"] = None  # A quantized checkpoint describes itself; only int8 asks for work on load.
+    if settings["quantize"] not in QUANTIZED_ON_LOAD:
+        settings["quantize"] = None  # A quantized checkpoint describes itself.
     return settings
 
 

@@ -28,6 +28,7 @@ from shardline_launcher.prepare.download import (
     MODEL_WEIGHTS,
     Repository,
 )
+from shardline_launcher.prepare.gguf.source import open_model
 from shardline_launcher.prepare.hub import HubError
 from shardline_launcher.prepare.tokenizer import find_tokenizer, read_tokenizer
 
@@ -91,16 +92,19 @@ def survey(options: Options, directory: Path, on_cpu: bool, online: bool = True)
     if on_cpu and options.kv_cache_dtype != "auto" and not options.disable_custom_kernels:
         raise LaunchError("--kv-cache-dtype needs a GPU; the CPU kernels keep the cache in the model's own type.")
     open_ = partial(Repository.open, code=options.trust_remote_code, online=online)
-    named = open_(options.model_id, options.revision)
+    open_named = partial(open_model, code=options.trust_remote_code, online=online)
+    named = open_named(options.model_id, options.revision, directory / "from-gguf")
     model, medusa = _find_base_model(named, options, open_)
     config = model.read_json(MODEL_CONFIG)
     _check_model(model, config, options)
     tokenizer = find_tokenizer(model, directory / "tokenizer.json", options.trust_remote_code)
     draft = None
     if options.draft_model_id:
-        draft = open_(*_split_revision(options.draft_model_id))
+        draft = open_named(*_split_revision(options.draft_model_id), directory / "draft-from-gguf")
         _check_draft(draft, config, tokenizer, directory, options)
     adapters = _open_adapters(options, online)
+    if options.weights_cache_override and "gguf_files" in config:
+        raise LaunchError("--weights-cache-override does not apply to GGUF files. Give the file as --model-id.")
     if options.weights_cache_override:
         model.remember()  # Nothing more is needed of it.
         model = _with_weights_from(model, Path(options.weights_cache_override), directory / "merged")
@@ -172,6 +176,8 @@ def _check_model(model: Repository, config: dict[str, Any], options: Options) ->
             f"--quantize {options.quantize} needs a checkpoint that is already quantized, and the config.json of "
             f"{model.name} has no quantization_config. To quantize on load, use --quantize int8."
         )
+    if options.quantize in ("int8", "int4") and quantized:
+        raise LaunchError(f"{model.name} is already quantized; leave out --quantize {options.quantize}.")
     _check_length(model, text, options)
 
 
@@ -226,7 +232,7 @@ def _open_adapters(options: Options, online: bool) -> dict[str, Repository]:
 
 
 def _split_revision(source: str) -> tuple[str, str | None]:
-    if Path(source).is_dir():
+    if Path(source).exists():
         return source, None
     name, _, revision = source.partition("@")
     return name, revision or None
@@ -255,7 +261,7 @@ def check_memory(model: Repository, options: Options) -> None:
     if needed > available:
         raise LaunchError(
             f"Too little memory: the weights of {model.name} need {needed / 1e9:.1f} GB, and {available / 1e9:.1f} GB "
-            "is available. Use a smaller model or --quantize int8, or give the server more memory."
+            "is available. Use a smaller model or --quantize int8 or int4, or give the server more memory."
         )
 
 

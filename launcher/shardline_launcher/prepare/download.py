@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -44,22 +44,30 @@ class Repository:
         config: str = MODEL_CONFIG,
         online: bool = True,
     ) -> Self:
-        """Find a directory or a Hub id that holds `config`. Without the Hub, what the cache has is used."""
-        local = Path(name).expanduser()
-        if local.is_dir():
-            repository = cls(name, local.absolute(), _list(local))
-        elif name.startswith(("/", ".", "~")) or local.exists():
-            raise LaunchError(f"{name} is not a directory. Give a checkpoint's directory or a Hub id.")
-        else:
-            repository = cls._open_hub(Remote.find(name, revision, _is_complete), code, online and not is_offline())
-        if config not in repository.files:
-            raise LaunchError(f"{name} has no {config}. {_explain_layout(repository.files, config)}")
-        return repository
+        """Find a directory or a Hub id that holds `config`."""
+        return cls.find(name, revision, is_complete, code=code, online=online).with_config(config)
 
     @classmethod
-    def _open_hub(cls, remote: Remote, code: bool, online: bool) -> Self:
+    def find(
+        cls, name: str, revision: str | None, suffices: Callable[[Path], bool], *, code: bool, online: bool
+    ) -> Self:
+        """Without the Hub, a snapshot in the cache that `suffices` is used."""
+        local = Path(name).expanduser()
+        if local.is_dir():
+            return cls(name, local.absolute(), _list(local))
+        if name.startswith(("/", ".", "~")) or local.exists():
+            raise LaunchError(f"{name} is not a directory. Give a checkpoint's directory, a GGUF file or a Hub id.")
+        return cls._open_hub(Remote.find(name, revision, suffices), suffices, code, online and not is_offline())
+
+    def with_config(self, config: str = MODEL_CONFIG) -> Self:
+        if config not in self.files:
+            raise LaunchError(f"{self.name} has no {config}. {_explain_layout(self.files, config)}")
+        return self
+
+    @classmethod
+    def _open_hub(cls, remote: Remote, suffices: Callable[[Path], bool], code: bool, online: bool) -> Self:
         snapshots = remote.snapshots()
-        complete = next(filter(_is_complete, snapshots), None)
+        complete = next(filter(suffices, snapshots), None)
         if online:
             try:
                 return cls._open_online(remote, code, patient=complete is None)
@@ -82,7 +90,7 @@ class Repository:
         if path.is_dir():
             files |= _list(path)  # TGI leaves there the safetensors that it made of pickles.
         repository = cls(remote.name, path, files, info.sha, info.pipeline_tag, remote)
-        repository._fetch(small_files(files, code))
+        repository.fetch(small_files(files, code))
         return repository
 
     def read_json(self, file: str) -> dict[str, Any]:
@@ -113,7 +121,7 @@ class Repository:
         files = self.weights(formats)
         if missing := self.missing(files):
             logger.info("Downloading %s", self.name, extra={"files": len(missing)})
-        self._fetch(files)
+        self.fetch(files)
         self.remember()
         return [self.path / file for file in files]
 
@@ -122,7 +130,7 @@ class Repository:
         if self.remote:
             self.remote.remember(str(self.sha))
 
-    def _fetch(self, files: Collection[str]) -> None:
+    def fetch(self, files: Collection[str]) -> None:
         # A complete cache is not written to, so it can be mounted read-only.
         if self.remote and (missing := self.missing(files)):
             self.remote.download(str(self.sha), missing)
@@ -159,7 +167,7 @@ def _choose_weights(directory: Path, files: Collection[str], formats: Collection
     return chosen
 
 
-def _is_complete(snapshot: Path) -> bool:
+def is_complete(snapshot: Path) -> bool:
     """Whether a snapshot holds a whole model, adapter or set of Medusa heads."""
     try:
         files = _list(snapshot)
@@ -183,7 +191,7 @@ def _explain_layout(files: Collection[str], config: str) -> str:
     if ADAPTER_CONFIG in files:
         return "It is an adapter: give its base model as --model-id, and the adapter in --lora-adapters."
     if any(file.endswith(".gguf") for file in files):
-        return "GGUF files are not supported: use the checkpoint they were made from."
+        return "To serve a GGUF file in it, add its type to the name, as in :Q4_K_M."
     if "params.json" in files:
         return "It is in Mistral's or Meta's own layout: use a copy in the layout of transformers."
     return "It is not a checkpoint in the layout of transformers."

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import tqdm, validate_repo_id
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, tqdm, validate_repo_id
 
 from shardline_common.process.errors import LaunchError
 
@@ -114,6 +114,20 @@ class Remote:
         with self._explaining(), ThreadPoolExecutor(_PARALLEL_FILES) as pool:
             for _ in tqdm(pool.map(fetch, files), total=len(files), desc=self.name, unit="file"):
                 pass
+
+    def read(self, commit: str, file: str, start: int, stop: int) -> bytes:
+        """Return some bytes of a file, and cache nothing."""
+        url = hub.hf_hub_url(self.name, file, revision=commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        data = bytearray()
+        with self._explaining(), http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT) as response:
+            hf_raise_for_status(response)
+            position = start if response.status_code == 206 else 0  # A mirror may send the whole file.
+            for chunk in response.iter_bytes():
+                data += chunk[max(start - position, 0) : stop - position]
+                if (position := position + len(chunk)) >= stop:
+                    break
+        return bytes(data)
 
     def remember(self, commit: str) -> None:
         """Let the revision stand for `commit` when the Hub is out of reach. Call it once the snapshot is complete."""

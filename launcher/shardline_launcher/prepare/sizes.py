@@ -6,6 +6,7 @@ from typing import Any
 from shardline_common.settings import Options
 
 _BYTES_PER_NUMBER = {"float32": 4, "float16": 2, "bfloat16": 2}
+_QUANTIZED_BYTES = {"int8": 1, "fp8": 1, "int4": 0.6}
 
 
 def head_count(text: Mapping[str, Any]) -> int | None:
@@ -26,10 +27,10 @@ def most_positions(text: Mapping[str, Any], options: Options) -> int | None:
 def weight_bytes(stored: int, text: Mapping[str, Any], options: Options) -> int:
     """The memory that files of `stored` bytes take once they are loaded."""
     if "quantization_config" in text:
-        return stored
+        return int(text.get("weight_bytes", stored))  # Some types of GGUF are widened.
     in_files = _stored_width(text)
-    in_memory = 1 if options.quantize == "int8" else _BYTES_PER_NUMBER.get(options.dtype, in_files)
-    return stored * in_memory // in_files
+    in_memory = _QUANTIZED_BYTES.get(options.quantize or "") or _BYTES_PER_NUMBER.get(options.dtype, in_files)
+    return int(stored * in_memory // in_files)
 
 
 def _stored_width(text: Mapping[str, Any]) -> int:

@@ -125,7 +125,7 @@ class Loader:
         module, transposed = part.module, part.transposed
         if part.expert is not None:
             tensors, transposed = Expert(self.checkpoint, part.expert, transposed), False
-        reader = WeightFormat() if part.exact and self.settings.quantize else self.format
+        reader = self.format.for_routers() if part.exact else self.format
         if (found := reader.shape(tensors, module, transposed)) != part.shape:
             found, expected = (found[::-1], part.shape[::-1]) if part.transposed else (found, part.shape)
             raise LaunchError(
@@ -173,7 +173,8 @@ class Loader:
     def vocabulary(self, module: str, size: int, width: int) -> Vocabulary:
         each = -(-size // self.group.size)
         tokens = range(size)[self.group.rank * each :][:each]
-        weight = self.pack([Part(module, (size, width), [tokens], range(width))])
+        loader = replace(self, format=self.format.for_vocabulary())
+        weight = loader.pack([Part(module, (size, width), [tokens], range(width))])
         return Vocabulary(self.ops, self.group, weight, size, tokens)
 
     def vocabularies(
@@ -183,7 +184,9 @@ class Loader:
         names = [f"{module}.weight" for module in (embedding, head)]
         if tied and all(name in self.checkpoint for name in names):
             # As in transformers, a stored head that differs from the embedding wins over the config.
-            starts = (self.format.read(self.checkpoint, module, slice(1024)) for module in (embedding, head))
+            starts = (
+                self.format.for_routers().read(self.checkpoint, module, slice(1024)) for module in (embedding, head)
+            )
             tied = torch.equal(*map(dequantize, starts))
         elif tied and names[1] in self.checkpoint:
             embedding = head

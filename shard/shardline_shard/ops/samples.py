@@ -31,6 +31,7 @@ def random_blocks(kind: str, outputs: int, inputs: int, generator: torch.Generat
     if kind == "q6_k":
         scales = integers(-128, 128, (outputs, inputs // 16), dtype=torch.int8)
         return Weight(values, scales=scales, bits=bits, super_scales=supers)
-    scales, mins = integers(0, 64, (2, outputs, inputs // 32), dtype=torch.uint8)
-    super_mins = around(size / 64, super_span).half()
+    supers /= 4
+    scales, mins = integers(0, 256, (2, outputs, inputs // 32), dtype=torch.uint8)
+    super_mins = around(size / 256, super_span).half()
     return Weight(values + half, scales=scales, bits=bits, mins=mins, super_scales=supers, super_mins=super_mins)

@@ -1,5 +1,6 @@
 """A checkpoint's config and tensors."""
 
+import math
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from shardline_common.process.errors import LaunchError
 from shardline_shard.weights.files import Source, index_file
 from shardline_shard.weights.stacks import is_stacked
 
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
 
 class Checkpoint:
     """Tensors by name. No file stays mapped once the checkpoint and its views are dropped."""
@@ -21,8 +24,14 @@ class Checkpoint:
         self.path = Path(path)
         self.config = read_config(self.path)
         self._sources: MutableMapping[str, Source] = {}
-        for file in weight_files(self.path):
-            self._sources.update(index_file(file))
+        self._modules: set[str] | None = None
+        if names := self.config.get("gguf_files"):
+            from shardline_shard.weights.gguf import index_gguf  # the gguf package takes a while to import
+
+            self._sources.update(index_gguf([self.path / name for name in names], self.config))
+        else:
+            for file in weight_files(self.path):
+                self._sources.update(index_file(file))
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources
@@ -34,6 +43,7 @@ class Checkpoint:
         """Let each tensor whose name starts with `stored_as` also answer to `prefix` in its place."""
         for name in [name for name in self if name.startswith(stored_as) and not name.startswith(prefix)]:
             self._sources.setdefault(prefix + name.removeprefix(stored_as), self._sources[name])
+        self._modules = None
 
     @contextmanager
     def borrowing(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
@@ -45,6 +55,15 @@ class Checkpoint:
         finally:
             self._sources = own
 
+    def has_module(self, module: str) -> bool:
+        """Whether some tensor's name is `module`, a dot and more."""
+        if self._modules is None:
+            self._modules = set()
+            for name in self:
+                while (name := name.rpartition(".")[0]) and name not in self._modules:
+                    self._modules.add(name)
+        return module in self._modules
+
     def is_stacked(self, module: str) -> bool:
         """Whether `module`, such as `mlp.experts.down_proj`, holds the matrices of all experts, in any format."""
         return is_stacked(self, module)
@@ -54,6 +73,16 @@ class Checkpoint:
 
     def dtype(self, name: str) -> torch.dtype:
         return self._source(name).dtype
+
+    def float_type(self) -> torch.dtype:
+        """Return the type of the largest unquantized tensor. Configs often leave it out, or name another."""
+        if "gguf_files" in self.config:  # whose norms are float32 whatever the model's type
+            return {str(dtype): dtype for dtype in FLOAT_TYPES}[f"torch.{self.config['dtype']}"]
+        floats = (
+            each for name, each in self._sources.items() if name.endswith(".weight") and each.dtype in FLOAT_TYPES
+        )
+        largest = max(floats, key=lambda source: math.prod(source.shape), default=None)
+        return torch.float32 if largest is None else largest.dtype
 
     def view(self, name: str, index: int | None = None) -> Tensor:
         """Return a tensor, or one index of its first dimension, whose bytes are read only when they are used.

@@ -57,6 +57,15 @@ class Source:
     def holding(cls, tensor: Tensor) -> Self:
         return cls(tuple(tensor.shape), tensor.dtype, lambda index: tensor if index is None else tensor[index])
 
+    def then(self, change: Callable[[Tensor], Tensor]) -> "Source":
+        """The same, with `change` applied to the whole whenever it is read."""
+
+        def view(index: int | None) -> Tensor:
+            whole = change(self.view(None))
+            return whole if index is None else whole[index]
+
+        return Source(self.shape, self.dtype, view)
+
 
 class MappedFile:
     """It stays mapped while a source or a view of it lives. A view's pages stop being resident when it is dropped."""

@@ -25,7 +25,7 @@ class Stored(NamedTuple):
     high: Tensor | None
     """uint8: the bits above the fourth, lowest input first."""
     scales: Tensor | None
-    """uint8 stands for e4m3. Beside 4-bit floats, int8 stands for e8m0."""
+    """uint8 stands for e4m3. int8 stands for e8m0 beside 4-bit floats, and for uint8 beside mins."""
     zeros: Tensor | None
     mins: Tensor | None
     super_scales: Tensor | None
@@ -175,6 +175,8 @@ def load_table(matrix, table, supers, rows, columns):
         entries = widen(stored, tl.float32)
     elif matrix.E2M1:
         entries = ((stored.to(tl.int32) & 255) << 23).to(tl.float32, bitcast=True)
+    elif matrix.mins is not None:
+        entries = small_to_float(stored.to(tl.int32) & 255)
     else:
         entries = small_to_float(stored)
     if supers is not None:

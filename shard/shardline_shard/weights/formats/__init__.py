@@ -9,9 +9,11 @@ from shardline_common.process.errors import LaunchError
 from shardline_shard.weights.formats.awq import Awq
 from shardline_shard.weights.formats.compressed import CompressedTensors
 from shardline_shard.weights.formats.floats import Fp8, ModelOpt, Mxfp4
+from shardline_shard.weights.formats.ggml import Ggml
 from shardline_shard.weights.formats.gptq import Gptq
 from shardline_shard.weights.formats.groups import concatenate, runs
-from shardline_shard.weights.formats.plain import Int8OnLoad, WeightFormat
+from shardline_shard.weights.formats.plain import WeightFormat
+from shardline_shard.weights.formats.rounding import ON_LOAD
 
 __all__ = ["WeightFormat", "concatenate", "quantized_modules", "runs", "weight_format"]
 
@@ -20,6 +22,7 @@ METHODS: dict[str, Callable[[Mapping[str, Any]], WeightFormat]] = {
     "compressed-tensors": CompressedTensors,
     "fbgemm_fp8": Fp8,
     "fp8": Fp8,
+    "gguf": Ggml,
     "gptq": Gptq,
     "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
@@ -32,18 +35,18 @@ STACK_PARTS = ("", *STACK_MARKS, "_scales", "_weight_scale_2", "_input_scale", "
 
 def weight_format(config: Mapping[str, Any], quantize: str | None) -> WeightFormat:
     """Choose the format from a checkpoint's config.json and the `--quantize` flag."""
-    if quantize not in (None, "int8"):
-        raise LaunchError(f"weights cannot be quantized to {quantize} on load; use --quantize int8")
+    if quantize is not None and quantize not in ON_LOAD:
+        raise LaunchError(f"weights cannot be quantized to {quantize} on load; use --quantize {' or '.join(ON_LOAD)}")
     section = text_config(config).get("quantization_config") or config.get("compression_config")
     if not section:
-        return Int8OnLoad() if quantize else WeightFormat()
+        return ON_LOAD[quantize]() if quantize else WeightFormat()
     method = str(section.get("quant_method") or (section.get("producer") or {}).get("name")).lower()
     if method not in METHODS:
         raise LaunchError(
             f"the checkpoint is quantized with {method}, which is not supported; use one quantized with "
             f"{', '.join(METHODS)}, or the original checkpoint with --quantize int8"
         )
-    if quantize:
+    if quantize not in (None, "fp8"):  # TGI takes that for fp8 checkpoints too
         raise LaunchError(f"the checkpoint is already quantized with {method}; leave out --quantize")
     return METHODS[method](section)
 

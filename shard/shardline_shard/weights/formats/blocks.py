@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -24,31 +24,33 @@ SUPER_BLOCK_STEP = 32
 @dataclass(frozen=True, slots=True)
 class Blocks:
     whole: Weight
+    places: Tensor | None = None
+    """int64 `[inputs]`: where `whole` has each input, if they are not in order."""
 
     def to_weight(self, columns: slice) -> Weight:
         """Take some inputs. They stay quantized if they are whole blocks."""
         whole, inputs = self.whole, self.whole.shape[1]
-        start, stop, _ = columns.indices(inputs)
-        if (start, stop) == (0, inputs):
+        if self.places is None and columns.indices(inputs) == (0, inputs, 1):
             return whole
+        places = (torch.arange(inputs) if self.places is None else self.places)[columns]
+        # The inputs come in aligned runs of this length.
+        starts = (places.diff(prepend=places[:1]) != 1).nonzero()[:, 0]
+        run = math.gcd(len(places), *starts.tolist(), *places[starts].tolist())
         assert whole.scales is not None
-        block = inputs // whole.scales.shape[1]
         several = whole.super_scales is not None and whole.super_scales.shape[1] > 1
-        if math.gcd(start, stop) % (SUPER_BLOCK_STEP if several else block):
+        if run % (SUPER_BLOCK_STEP if several else inputs // whole.scales.shape[1]):
             _warn_of_cut_blocks()
-            return Weight(dequantize(whole)[:, columns])
+            return Weight(dequantize(whole)[:, places])
 
-        def cut(table: Tensor | None) -> Tensor | None:
-            """A super-block that the slice cuts makes all of them narrower."""
-            if table is None or table.shape[1] == 1:
+        def take(table: Tensor) -> Tensor:
+            """A super-block that a run cuts makes all of them narrower."""
+            if (width := inputs // table.shape[1]) == inputs:
                 return table
-            width = inputs // table.shape[1]
-            if (narrower := math.gcd(width, start, stop)) == width:
-                return table[:, start // width : stop // width]
-            return table[:, torch.arange(start, stop, narrower) // width]
+            if self.places is None and run % width == 0:
+                return table[:, int(places[0]) // width :][:, : len(places) // width]
+            return table[:, places[:: math.gcd(width, run)] // width]
 
-        names = ("values", "scales", "mins", "super_scales", "super_mins")
-        return replace(whole, **{name: cut(getattr(whole, name)) for name in names})  # type: ignore[arg-type]
+        return whole.map(take)
 
 
 @cache

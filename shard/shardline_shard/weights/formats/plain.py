@@ -1,5 +1,6 @@
-"""Floating-point weights, kept as they are or quantized on load; and what all formats share."""
+"""Floating-point weights, and what all formats share."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -13,7 +14,7 @@ from shardline_shard.weights.stacks import Expert, Stacks, Tensors, count_expert
 ALL = slice(None)
 FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 ELEMENTS_AT_ONCE = 1 << 20
-"""Bounds the float32 copy that quantizing a matrix needs."""
+"""Bounds the copies that converting a matrix needs."""
 
 Rows = slice | Tensor
 
@@ -74,6 +75,14 @@ class WeightFormat:
         """Return some inputs of an unquantized matrix."""
         return Weight(matrix[:, columns])
 
+    def for_routers(self) -> "WeightFormat":
+        """The format of small and sensitive matrices."""
+        return self
+
+    def for_vocabulary(self) -> "WeightFormat":
+        """The format of the token embedding and the output head."""
+        return self
+
     def _shape(self, tensors: Tensors, module: str) -> tuple[int, ...] | None:
         """Return the outputs and inputs of a quantized module, or None if the checkpoint left it unquantized."""
         return None
@@ -83,18 +92,15 @@ class WeightFormat:
         raise NotImplementedError
 
 
-class Int8OnLoad(WeightFormat):
-    """Symmetric, with one scale for each output. It comes from the whole row, so no shard count changes it."""
-
-    name = "int8"
-
-    def convert(self, matrix: Tensor, columns: slice = ALL) -> Weight:
-        values = torch.empty(matrix[:, columns].shape, dtype=torch.int8)
-        scales = torch.empty(len(matrix), 1)
-        step = max(1, ELEMENTS_AT_ONCE // matrix.shape[1])
-        for start in range(0, len(matrix), step):
-            rows = slice(start, start + step)
-            wide = matrix[rows].float()
-            scales[rows] = (wide.abs().amax(dim=1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
-            values[rows] = (wide[:, columns] / scales[rows]).round_()
-        return Weight(values, scales=scales)
+def in_pieces(convert: Callable[[Tensor], Weight], rows: Tensor) -> Weight:
+    """Apply `convert` to a few rows at a time."""
+    step = max(1, ELEMENTS_AT_ONCE // rows.shape[1:].numel())
+    piece = convert(rows[:step])
+    if len(rows) <= step:
+        return piece
+    whole = piece.map(lambda tensor: tensor.new_empty(len(rows), *tensor.shape[1:]))
+    for start in range(0, len(rows), step):
+        piece = convert(rows[start : start + step]) if start else piece
+        for room, tensor in zip(whole.tensors().values(), piece.tensors().values(), strict=True):
+            room.view(torch.uint8)[start : start + step] = tensor.contiguous().view(torch.uint8)
+    return whole

@@ -1,0 +1,132 @@
+"""What GGUF files hold: their metadata, and where each tensor lies."""
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField, quants
+
+from shardline_common.process.errors import LaunchError
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+KEPT_TYPES = ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4")
+"""These keep their size in memory."""
+WIDER_BITS = {"Q3_K": 6.625, "IQ4_NL": 9.0, "IQ4_XS": 9.0}
+"""What a weight of these types takes in memory, without loss. All others become floats."""
+
+_LENGTH = struct.Struct("<Q")
+_ARRAY = struct.Struct("<IQ")
+
+
+@dataclass(frozen=True, slots=True)
+class GgufTensor:
+    path: Path
+    offset: int
+    type: str
+    shape: tuple[int, ...]
+    """In torch's order, which is the reverse of the file's."""
+
+    @property
+    def row_bytes(self) -> int:
+        weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[self.type]]
+        return self.shape[-1] // weights * size
+
+
+class Metadata(Mapping[str, Any]):
+    """A value is decoded when it is asked for. `{arch}` in a key stands for the file's architecture."""
+
+    def __init__(self, path: Path, fields: Mapping[str, ReaderField]) -> None:
+        self.path, self._fields = path, fields
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __contains__(self, key: object) -> bool:
+        return self._full(str(key)) in self._fields
+
+    def __getitem__(self, key: str) -> Any:
+        if (field := self._fields.get(self._full(key))) is None:
+            raise LaunchError(f"{self.path} has no `{self._full(key)}` in its metadata.")
+        if field.types[-1] != GGUFValueType.STRING:
+            return field.contents()
+        # Some vocabularies hold a token that is not UTF-8.
+        if field.types[0] == GGUFValueType.STRING:
+            return field.parts[-1].tobytes().decode(errors="replace")
+        packed = field.parts[-1].tobytes()
+        return [packed[start:stop].decode(errors="replace") for start, stop in _strings(packed, 0)]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def _full(self, key: str) -> str:
+        return key.replace("{arch}", self["general.architecture"]) if "{arch}" in key else key
+
+
+class _Reader(GGUFReader):
+    """Takes an array in one piece. An element at a time, a large vocabulary takes many seconds."""
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Any], list[int], list[GGUFValueType]]:
+        if self.byte_order != "I":
+            raise ValueError("it is big-endian")
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        code, count = _ARRAY.unpack_from(self.data.data, orig_offs)
+        kind, start = GGUFValueType(code), orig_offs + _ARRAY.size
+        if kind == GGUFValueType.ARRAY:
+            raise ValueError("its metadata has nested arrays")
+        if kind != GGUFValueType.STRING:
+            numbers = self._get(start, self.gguf_scalar_to_np[kind], count)
+            return _ARRAY.size + numbers.nbytes, [numbers], [0], [GGUFValueType.ARRAY, kind]
+        stop = max((stop for _, stop in _strings(self.data.data, start, count)), default=start)
+        return stop - orig_offs, [np.asarray(self.data[start:stop])], [0], [GGUFValueType.ARRAY, kind]
+
+
+def _strings(memory: bytes | memoryview, start: int, count: int | None = None) -> Iterator[tuple[int, int]]:
+    """Yield where each of a series of strings starts and stops. Without a `count`, they fill `memory`."""
+    done = 0
+    while start < len(memory) if count is None else done < count:
+        first = start + _LENGTH.size
+        start, done = first + _LENGTH.unpack_from(memory, start)[0], done + 1
+        yield first, start
+
+
+def read_gguf(paths: Sequence[Path]) -> tuple[Metadata, dict[str, GgufTensor]]:
+    """Read the headers of a model's files, of which the first has the metadata."""
+    headers = [read_header(path) for path in paths]
+    metadata, tensors = headers[0][0], {name: tensor for _, held in headers for name, tensor in held.items()}
+    if len(tensors) != (expected := metadata.get("split.tensors.count", len(tensors))):
+        raise LaunchError(f"{paths[0]} is a part of a model of {expected} tensors, and its parts hold {len(tensors)}.")
+    for kind in {tensor.type for tensor in tensors.values()}:
+        if kind not in FLOAT_TYPES and not hasattr(quants, kind):
+            raise LaunchError(f"{paths[0]} has tensors of the type {kind}, which is not supported.")
+    return metadata, tensors
+
+
+def read_header(path: Path) -> tuple[Metadata, dict[str, GgufTensor]]:
+    reader = _open(path)
+    tensors = {
+        tensor.name: GgufTensor(path, tensor.data_offset, tensor.tensor_type.name, tuple(tensor.shape.tolist()[::-1]))
+        for tensor in reader.tensors
+    }
+    return Metadata(path, reader.fields), tensors
+
+
+def _open(path: Path) -> GGUFReader:
+    try:
+        with path.open("rb") as file:
+            if (magic := file.read(4)) != b"GGUF":
+                hint = " It is a Git LFS pointer: run `git lfs pull`." if magic == b"vers" else ""
+                raise LaunchError(f"{path} is not a GGUF file.{hint}")
+        return _Reader(path)
+    except OSError as error:
+        raise LaunchError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, LookupError, OverflowError, struct.error) as error:
+        if "GGMLQuantizationType" in str(error):
+            raise LaunchError(f"{path} has a type of tensor that the gguf package does not know: {error}.") from error
+        raise LaunchError(f"Cannot read {path}: {error}. If it is incomplete, download it again.") from error

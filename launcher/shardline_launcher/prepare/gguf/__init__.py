@@ -1,0 +1,1 @@
+"""GGUF models, which are made to look like any other checkpoint."""

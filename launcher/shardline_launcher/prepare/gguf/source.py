@@ -1,0 +1,132 @@
+"""From a model's name to a checkpoint, also where the name means GGUF files."""
+
+import math
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shardline_common.process.errors import LaunchError
+from shardline_launcher.prepare.download import MODEL_WEIGHTS, Repository, is_complete
+from shardline_launcher.prepare.gguf.files import all_parts, choose_files, is_gguf
+
+HEADER_SIZES = (1 << 20, 16 << 20, 128 << 20)
+"""How much of a file to ask for, in turn, until that holds its header."""
+
+
+@dataclass
+class GgufRepository(Repository):
+    """`path` has the small files that the metadata implies, and links to where the weights are or will be."""
+
+    origin: Repository = field(kw_only=True)
+    parts: list[str] = field(kw_only=True)
+
+    def weights(self, formats: Collection[str] = MODEL_WEIGHTS) -> list[str]:
+        return self.parts
+
+    def missing(self, files: Collection[str]) -> list[str]:
+        return self.origin.missing(files)
+
+    def count_bytes(self, files: Collection[str]) -> int:
+        return self.origin.count_bytes(files)
+
+    def fetch(self, files: Collection[str]) -> None:
+        self.origin.fetch(files)
+
+    def remember(self) -> None:
+        self.origin.remember()
+
+
+def open_model(name: str, revision: str | None, made: Path, *, code: bool, online: bool) -> Repository:
+    """`name` is a directory or a Hub id, either of them with `:TAG` for a GGUF model in it, or a GGUF file.
+
+    What has to be written for a GGUF model goes in the directory `made`.
+    """
+    local = Path(name).expanduser()
+    if is_gguf(name) and not local.is_dir() and (local.exists() or ":" not in name):
+        return _open_file(name, local, made)
+    source, colon, tag = name.rpartition(":")
+    if not colon or local.exists():
+        source, tag = name, ""
+
+    def holds_gguf(snapshot: Path) -> bool:
+        with suppress(LaunchError):
+            return bool(choose_files(source, _gguf_files(snapshot), tag or None))
+        return False
+
+    def holds_model(snapshot: Path) -> bool:
+        return is_complete(snapshot) or holds_gguf(snapshot)
+
+    origin = Repository.find(source, revision, holds_gguf if tag else holds_model, code=code, online=online)
+    # A repository of GGUF files may have the config.json of the model that they were made from.
+    if not tag and any(file.endswith((".safetensors", ".bin")) for file in origin.files):
+        return origin.with_config()
+    files = {*filter(is_gguf, origin.files), *_gguf_files(origin.path)}
+    if not tag and not files:
+        return origin.with_config()
+    return _lay_out(name, origin, choose_files(source, files, tag or None), made)
+
+
+def _open_file(name: str, file: Path, made: Path) -> Repository:
+    parts = all_parts(file.name)
+    origin = Repository(name, file.absolute().parent, parts)
+    if not file.is_file():
+        raise LaunchError(f"{name} is not a file. For one on the Hub, write owner/name:{file.name}.")
+    if missing := origin.missing(parts):
+        raise LaunchError(f"{name} is one of {len(parts)} parts, and {missing[0]} is not beside it.")
+    return _lay_out(name, origin, parts, made)
+
+
+def _gguf_files(directory: Path) -> list[str]:
+    """Large models have a folder for each type."""
+    paths = (path for pattern in ("*", "*/*") for path in directory.glob(pattern))
+    return [str(path.relative_to(directory)) for path in paths if is_gguf(path.name) and path.is_file()]
+
+
+def _lay_out(name: str, origin: Repository, parts: list[str], made: Path) -> Repository:
+    from shardline_launcher.prepare.gguf.directory import write_directory  # The gguf package is slow to import.
+
+    shutil.rmtree(made, ignore_errors=True)
+    files, missing, headers = [origin.path / part for part in parts], origin.missing(parts), made / "headers"
+    readable = [_fetch_header(origin, part, headers) if part in missing else origin.path / part for part in parts]
+    try:
+        write_directory(readable, made, files)
+    except LaunchError as error:
+        raise LaunchError(str(error).replace(f"{headers}/", f"{origin.name}:")) from None
+    finally:
+        shutil.rmtree(headers, ignore_errors=True)
+    written = [path.name for path in made.iterdir()]
+    return GgufRepository(name, made, written, origin.sha, origin.pipeline_tag, origin=origin, parts=parts)
+
+
+def _fetch_header(origin: Repository, part: str, directory: Path) -> Path:
+    """Return a sparse copy of a file on the Hub with all that its config is made from, so that a refusal is quick."""
+    from shardline_common.gguf_files import read_header
+    from shardline_launcher.prepare.gguf.config import ROTARY_TABLE
+
+    remote, commit, copy = origin.remote, str(origin.sha), directory / Path(part).name
+    assert remote is not None
+    size = origin.count_bytes([part])
+
+    def fill(start: int, stop: int) -> None:
+        with copy.open("r+b") as file:
+            file.seek(start)
+            file.write(remote.read(commit, part, start, min(stop, size)))
+
+    directory.mkdir(parents=True, exist_ok=True)
+    with copy.open("wb") as file:
+        file.truncate(size)
+    start = 0
+    for stop in HEADER_SIZES:
+        if start < size:
+            fill(start, start := stop)
+        try:
+            tensors = read_header(copy)[1]
+        except LaunchError:
+            continue  # If more does not help, the reason is given when the copy is read.
+        if min((tensor.offset for tensor in tensors.values()), default=math.inf) <= stop:
+            if table := tensors.get(ROTARY_TABLE):
+                fill(table.offset, table.offset + table.row_bytes)
+            break
+    return copy

@@ -1,0 +1,179 @@
+"""A GGUF file's tensors as transformers names and arranges them, with the changes of llama.cpp's converter undone.
+
+A quantized matrix has a `weight` that is widened to float32 when it is read and, if `formats/ggml.py` reads its type,
+its bytes as well. A stack of experts becomes a module for each.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+from torch import Tensor
+
+from shardline_common.gguf_files import GgufTensor, read_gguf
+from shardline_common.process.errors import LaunchError
+from shardline_shard.weights.files import MappedFile, Source, reading
+from shardline_shard.weights.formats.ggml import READERS
+
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<stem>\w+)(?P<suffix>\.\w+)?")
+IN_THE_CONFIG = ("rope_freqs",)
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """What a tensor of the file is to transformers."""
+
+    name: str
+    """A module, to which the tensor's own `.weight` or `.bias` is added. `{}` stands for an expert's number."""
+    bare: bool = False
+    """`name` is the tensor's, and nothing is added."""
+    rows: Tensor | None = None
+    """Where the file has each row."""
+    columns: Tensor | None = None
+    restore: Callable[[Tensor], Tensor] | None = None
+    """What else to do to floats. It keeps their number."""
+    shape: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Naming:
+    """By GGUF's names, with their suffix where that is needed to tell them apart."""
+
+    model: dict[str, Place] = field(default_factory=dict)
+    layer: dict[str, Place] = field(default_factory=dict)
+
+    def changed(self, **layer: Place | str) -> "Naming":
+        places = {stem: Place(place) if isinstance(place, str) else place for stem, place in layer.items()}
+        return replace(self, layer=self.layer | places)
+
+    def with_norms_less_one(self, but: Sequence[str] = ()) -> "Naming":
+        """The converter adds the 1 that these models add to their norms' weights."""
+
+        def restored(places: dict[str, Place]) -> dict[str, Place]:
+            norms = (stem for stem in places if stem.endswith("norm") and stem not in but)
+            return places | {stem: replace(places[stem], restore=lambda weight: weight - 1) for stem in norms}
+
+        return Naming(restored(self.model), restored(self.layer))
+
+
+COMMON = Naming(
+    {"token_embd": Place("model.embed_tokens"), "output_norm": Place("model.norm"), "output": Place("lm_head")}
+).changed(
+    attn_norm="input_layernorm",
+    attn_q="self_attn.q_proj",
+    attn_k="self_attn.k_proj",
+    attn_v="self_attn.v_proj",
+    attn_output="self_attn.o_proj",
+    attn_q_norm="self_attn.q_norm",
+    attn_k_norm="self_attn.k_norm",
+    ffn_norm="post_attention_layernorm",
+    post_attention_norm="post_attention_layernorm",
+    ffn_gate="mlp.gate_proj",
+    ffn_up="mlp.up_proj",
+    ffn_down="mlp.down_proj",
+    ffn_gate_inp="mlp.gate",
+    ffn_gate_exps="mlp.experts.{}.gate_proj",
+    ffn_up_exps="mlp.experts.{}.up_proj",
+    ffn_down_exps="mlp.experts.{}.down_proj",
+)
+GEMMA = COMMON.changed(ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm")
+
+
+def _llama(config: Mapping[str, Any]) -> Naming:
+    """The file has the two columns of a head that turn together side by side."""
+
+    def paired(heads: int) -> Tensor:
+        return torch.arange(heads * config["head_dim"]).view(heads, -1, 2).mT.flatten()
+
+    return COMMON.changed(
+        attn_q=Place("self_attn.q_proj", rows=paired(config["num_attention_heads"])),
+        attn_k=Place("self_attn.k_proj", rows=paired(config["num_key_value_heads"])),
+    )
+
+
+def _mixtral(config: Mapping[str, Any]) -> Naming:
+    return _llama(config).changed(
+        ffn_gate_inp="block_sparse_moe.gate",
+        ffn_gate_exps="block_sparse_moe.experts.{}.w1",
+        ffn_up_exps="block_sparse_moe.experts.{}.w3",
+        ffn_down_exps="block_sparse_moe.experts.{}.w2",
+    )
+
+
+NAMINGS: dict[str, Callable[[Mapping[str, Any]], Naming]] = {
+    "gemma2": lambda _: GEMMA.with_norms_less_one(),
+    "gemma3_text": lambda _: GEMMA.with_norms_less_one(),
+    "gpt_oss": lambda _: COMMON.changed(ffn_gate_inp="mlp.router", attn_sinks=Place("self_attn.sinks", bare=True)),
+    "llama": _llama,
+    "mixtral": _mixtral,
+    "qwen2": lambda _: COMMON,
+    "qwen3": lambda _: COMMON,
+    "qwen3_moe": lambda _: COMMON,
+}
+"""By the model type in the config that the launcher wrote for the file."""
+
+
+def index_gguf(paths: Sequence[Path], config: Mapping[str, Any]) -> dict[str, Source]:
+    naming, files, sources = NAMINGS[config["model_type"]](config), {}, {}
+    for path in paths:
+        with reading(path):
+            files[path] = MappedFile(path)
+    for name, tensor in read_gguf(paths)[1].items():
+        parts = TENSOR_NAME.fullmatch(name)
+        if parts and (parts["stem"] in IN_THE_CONFIG or int(parts["layer"] or 0) >= config["num_hidden_layers"]):
+            continue  # such a layer predicts further tokens
+        places = naming.layer if parts and parts["layer"] else naming.model
+        place = parts and places.get(parts["stem"] + (parts["suffix"] or ""))
+        if parts and not place and parts["suffix"] in (None, ".weight", ".bias"):
+            place = places.get(parts["stem"])
+        if not (parts and place):
+            raise LaunchError(f"{tensor.path} has the tensor `{name}`, which is unknown in {config['model_type']}.")
+        target = (f"model.layers.{parts['layer']}." if parts["layer"] else "") + place.name
+        target += "" if place.bare else parts["suffix"] or ""
+        for expert, each in _unstacked(tensor) if "{}" in target else [(0, tensor)]:
+            sources.update(_sources(target.format(expert), files[tensor.path], each, place))
+    return sources
+
+
+def _unstacked(stack: GgufTensor) -> Iterator[tuple[int, GgufTensor]]:
+    count, *shape = stack.shape
+    size = stack.row_bytes * (shape[0] if len(shape) > 1 else 1)
+    for expert in range(count):
+        yield expert, replace(stack, offset=stack.offset + expert * size, shape=tuple(shape))
+
+
+def _sources(name: str, file: MappedFile, tensor: GgufTensor, place: Place) -> Iterator[tuple[str, Source]]:
+    if place.rows is not None and len(place.rows) != tensor.shape[0]:
+        raise LaunchError(
+            f"`{name}` in {tensor.path} has {tensor.shape[0]} rows, and its metadata implies {len(place.rows)}."
+        )
+    if tensor.type in FLOAT_TYPES:
+        floats = _in_order(file.source(tensor.offset, tensor.shape, FLOAT_TYPES[tensor.type]), place.rows)
+    else:
+        kind = GGMLQuantizationType[tensor.type]
+        weights, size = GGML_QUANT_SIZES[kind]
+        shape = (*tensor.shape[:-1], tensor.shape[-1] // weights, size)
+        blocks = _in_order(file.source(tensor.offset, shape, torch.uint8), place.rows)
+        floats = blocks.then(lambda raw: torch.from_numpy(dequantize(raw.flatten(-2).numpy(), kind)))
+        floats = replace(floats, shape=tensor.shape, dtype=torch.float32)
+        if tensor.type in READERS and name.endswith(".weight") and len(tensor.shape) == 2:
+            module = name.removesuffix(".weight")
+            yield f"{module}.blocks_{tensor.type}", blocks
+            if place.columns is not None:
+                yield f"{module}.input_places", Source.holding(place.columns)
+    if (columns := place.columns) is not None:
+        floats = floats.then(lambda matrix: matrix[:, columns])
+    if place.restore is not None:
+        floats = floats.then(place.restore)
+    if (wanted := place.shape) is not None:
+        floats = replace(floats.then(lambda each: each.reshape(wanted)), shape=wanted)
+    yield name, floats
+
+
+def _in_order(source: Source, rows: Tensor | None) -> Source:
+    return source if rows is None else source.then(lambda tensor: tensor.index_select(0, rows))
