@@ -1,4 +1,4 @@
-"""llama.cpp, as the maker of GGUF files. Its converter and its test vocabularies come with llama-cpp-python's source."""
+"""llama.cpp, as the maker of GGUF files. Its converter and test vocabularies come with llama-cpp-python's source."""
 
 import fcntl
 import subprocess

@@ -96,7 +96,7 @@ ExpertParts = Callable[[int], tuple[list[Part], list[Part]]]
 
 
 def separate_parts(loader: Loader, module: str, shape: ExpertShape) -> ExpertParts:
-    numbered = any(name.startswith(f"{module}.0.w1.") for name in loader.checkpoint)
+    numbered = loader.checkpoint.has_module(f"{module}.0.w1")
     *ups, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
     width, inner, share = shape.width, shape.inner, loader.split_inner(shape.inner)
     if not shape.activation.gated:
@@ -130,7 +130,7 @@ def stacked_parts(loader: Loader, module: str, shape: ExpertShape) -> ExpertPart
 
 
 def load_shared_expert(loader: Loader, module: str, shape: ExpertShape) -> Mlp:
-    plural = any(name.startswith(f"{module}.shared_experts.") for name in loader.checkpoint)
+    plural = loader.checkpoint.has_module(f"{module}.shared_experts")
     shared = f"{module}.shared_experts" if plural else f"{module}.shared_expert"
     ups = [f"{shared}.gate_proj", f"{shared}.up_proj"] if shape.activation.gated else [f"{shared}.up_proj"]
     mlp = loader.mlp(ups, f"{shared}.down_proj", shape.width, shape.inner, shape.activation)

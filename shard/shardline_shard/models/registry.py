@@ -1,7 +1,6 @@
 """From a checkpoint's config to its lane, and to the code that loads it."""
 
 import logging
-import math
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,8 +24,6 @@ from shardline_shard.weights.formats import weight_format
 from shardline_shard.weights.wrappers import unwrap
 
 logger = logging.getLogger(__name__)
-
-FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 FAMILIES = {
     "bloom": "bloom:load_bloom",
@@ -135,7 +132,7 @@ def load_native(loader: Loader) -> Model:
     if (wrapper := WRAPPERS.get(checkpoint.config["model_type"])) is not None:
         unwrap(checkpoint)
         # Wrappers differ in where they say that the head is tied, and in their default. The files cannot be wrong.
-        config["tie_word_embeddings"] = "lm_head.weight" in checkpoint or not has_module(checkpoint, "lm_head")
+        config["tie_word_embeddings"] = "lm_head.weight" in checkpoint or not checkpoint.has_module("lm_head")
     built = resolve(f"families.{FAMILIES[config['model_type']]}")(loader)
     model: Model = built.build() if isinstance(built, Llama) else built
     if wrapper is not None and wrapper.tower is not None:
@@ -148,14 +145,10 @@ def load_native(loader: Loader) -> Model:
 
 def allow_headless(loader: Loader) -> None:
     """A decoder that embeds is saved without its head, and then without the prefix of its body."""
-    if has_module(loader.checkpoint, "embed_tokens"):
+    if loader.checkpoint.has_module("embed_tokens"):
         loader.checkpoint.alias("model.", stored_as="")
-    if not has_module(loader.checkpoint, "lm_head"):
+    if not loader.checkpoint.has_module("lm_head"):
         loader.config["tie_word_embeddings"] = True
-
-
-def has_module(checkpoint: Checkpoint, module: str) -> bool:
-    return any(name.startswith(f"{module}.") for name in checkpoint)
 
 
 def checkpoint_dtype(model_path: str) -> torch.dtype:
@@ -164,7 +157,5 @@ def checkpoint_dtype(model_path: str) -> torch.dtype:
     T5 overflows float16, so such a checkpoint counts as float32.
     """
     checkpoint = Checkpoint(model_path)
-    names = sorted(checkpoint, key=lambda name: -math.prod(checkpoint.shape(name)))
-    types = (checkpoint.view(name).dtype for name in names if name.endswith(".weight"))
-    dtype = next((dtype for dtype in types if dtype in FLOAT_TYPES), torch.float32)
+    dtype = checkpoint.float_type()
     return torch.float32 if dtype == torch.float16 and checkpoint.config["model_type"] == "t5" else dtype

@@ -78,9 +78,8 @@ class Checkpoint:
         """Return the type of the largest unquantized tensor. Configs often leave it out, or name another."""
         if "gguf_files" in self.config:  # whose norms are float32 whatever the model's type
             return {str(dtype): dtype for dtype in FLOAT_TYPES}[f"torch.{self.config['dtype']}"]
-        floats = (
-            each for name, each in self._sources.items() if name.endswith(".weight") and each.dtype in FLOAT_TYPES
-        )
+        weights = (source for name, source in self._sources.items() if name.endswith(".weight"))
+        floats = (source for source in weights if source.dtype in FLOAT_TYPES)
         largest = max(floats, key=lambda source: math.prod(source.shape), default=None)
         return torch.float32 if largest is None else largest.dtype
 
