@@ -29,11 +29,11 @@ UNSUPPORTED = {
 
 
 class BloomTexts(Body):
-    text: Strings
+    text: Strings = Field(examples=[["The ferry leaves at"]])
 
 
 class BloomGenerateRequest(BloomTexts, Tenancy):
-    max_new_tokens: Integer | None = None
+    max_new_tokens: Integer | None = Field(None, examples=[20])
     """By default 100, or the operator's cap."""
     min_length: Integer = 0
     """Counts the prompt."""
@@ -82,8 +82,8 @@ class BloomGenerateRequest(BloomTexts, Tenancy):
 
 
 class BloomForwardRequest(Tenancy):
-    conditioning_text: Strings
-    response: Strings
+    conditioning_text: Strings = Field(examples=[["The ferry leaves at"]])
+    response: Strings = Field(examples=[[" noon."]])
 
 
 class BloomReply(BaseModel):

@@ -97,7 +97,7 @@ class LightRootRequest(LightRequest):
 
 
 class LightText(Body):
-    text: str
+    text: str = Field(examples=["The ferry leaves at"])
 
 
 class LightToken(BaseModel):

@@ -31,7 +31,10 @@ Instance = Annotated[
 class VertexRequest(Tenancy):
     """A `cache_salt` or `priority` here holds for every instance."""
 
-    instances: list[Instance] = Field(fail_fast=True)
+    instances: list[Instance] = Field(
+        fail_fast=True,
+        examples=[[{"inputs": "The ferry leaves at", "parameters": {"max_new_tokens": 20}}]],
+    )
 
 
 class VertexResponse(BaseModel):

@@ -60,7 +60,7 @@ class TokenIds(BaseModel):
 
 
 class DetokenizeRequest(Body):
-    tokens: Integers
+    tokens: Integers = Field(examples=[[100, 101]])
     skip_special_tokens: bool = False
     model: str | None = None
     """Accepted. Adapters share the model's tokenizer."""

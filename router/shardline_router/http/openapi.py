@@ -40,7 +40,7 @@ def build_document(sections: Mapping[str, Sequence[Route]], needs_key: bool) -> 
     paths: dict[str, dict[str, Any]] = {}
     for heading, section in sections.items():
         for route in section:
-            operation = {"tags": [heading], **_operation(route, schemas)}
+            operation = {"tags": [heading], **_operation(route, schemas, definitions["$defs"])}
             if needs_key and not route.open:
                 operation["security"] = [{"apiKey": []}]
             paths.setdefault(PATH_VARIABLE.sub(r"{\1}", route.path), {})[route.method.lower()] = operation
@@ -56,7 +56,7 @@ def build_document(sections: Mapping[str, Sequence[Route]], needs_key: bool) -> 
     }
 
 
-def _operation(route: Route, schemas: Schemas) -> dict[str, Any]:
+def _operation(route: Route, schemas: Schemas, definitions: JsonSchemaValue) -> dict[str, Any]:
     def schema(kind: object) -> JsonSchemaValue:
         return schemas[repr(kind), "validation"]
 
@@ -73,11 +73,20 @@ def _operation(route: Route, schemas: Schemas) -> dict[str, Any]:
         "responses": {"200": {"description": "Success", "content": content}, "4XX": failure, "5XX": failure},
     }
     if route.body:
-        operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema(route.body)}}}
+        body = {"schema": schema(route.body), "example": _example(schema(route.body), definitions)}
+        operation["requestBody"] = {"required": True, "content": {"application/json": body}}
     if names := PATH_VARIABLE.findall(route.path):
         text = {"type": "string", "minLength": 1}
         operation["parameters"] = [{"name": name, "in": "path", "required": True, "schema": text} for name in names]
     return operation
+
+
+def _example(body: JsonSchemaValue, definitions: JsonSchemaValue) -> dict[str, Any]:
+    """The fields that have examples. Swagger UI would fill in all the others too, with values that are refused."""
+    while "properties" not in body:
+        members = body.get("oneOf") or body.get("anyOf")
+        body = members[0] if members else definitions[body["$ref"].rpartition("/")[2]]
+    return {name: field["examples"][0] for name, field in body["properties"].items() if "examples" in field}
 
 
 def _event_schema(payload: JsonSchemaValue, error: JsonSchemaValue) -> JsonSchemaValue:

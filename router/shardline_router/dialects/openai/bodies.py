@@ -8,6 +8,9 @@ from shardline_router.dialects.constraints import Guidance
 from shardline_router.http.body import Body, Integer, Integers, LogitBias, Number, Strings, Tenancy
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+Prompts = (
+    str | Annotated[list[str], Field(fail_fast=True)] | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
+)
 
 
 class StreamOptions(Body):
@@ -24,7 +27,7 @@ class GenerationBody(Guidance, Tenancy):
     """An adapter's name. Anything else is served by the base model, unless the server has --served-model-name."""
     max_completion_tokens: Integer | None = None
     """Wins over `max_tokens`. With neither, or with -1, the answer may fill the context."""
-    max_tokens: Integer | None = None
+    max_tokens: Integer | None = Field(None, examples=[20])
     min_tokens: Annotated[Integer, Field(ge=0)] = 0
     stop: Strings = Field(default_factory=list)
     stop_token_ids: Integers = Field(default_factory=list)
@@ -65,9 +68,7 @@ class GenerationBody(Guidance, Tenancy):
 
 
 class CompletionRequest(GenerationBody):
-    prompt: (
-        str | Annotated[list[str], Field(fail_fast=True)] | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
-    )
+    prompt: Prompts = Field(examples=["The ferry leaves at"])
     """One prompt or several, as text or as token ids. Ids are used as given."""
     echo: bool = False
     """Put the prompt before the text, and in `logprobs`."""

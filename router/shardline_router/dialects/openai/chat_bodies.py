@@ -71,7 +71,7 @@ class Tool(Body):
 
 
 class ChatRequest(GenerationBody):
-    messages: list[ChatMessage] = Field(fail_fast=True)
+    messages: list[ChatMessage] = Field(fail_fast=True, examples=[[{"role": "user", "content": "Name a river."}]])
     """A final `assistant` message is continued."""
     logprobs: bool = False
     top_logprobs: Annotated[Integer, Field(ge=0)] = 0

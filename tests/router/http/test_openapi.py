@@ -1,0 +1,18 @@
+"""The OpenAPI document, which /docs shows."""
+
+from tests.router.wire import serve
+
+
+async def test_the_prefilled_example_of_every_route_works(tmp_path):
+    async with serve(tmp_path) as wire:
+        paths = (await wire.get("/openapi.json")).json["paths"]
+        bodies = {
+            path: each["post"]["requestBody"] for path, each in paths.items() if "requestBody" in each.get("post", ())
+        }
+        replies = {
+            path: await wire.post(path, body["content"]["application/json"]["example"]) for path, body in bodies.items()
+        }
+
+    assert len(replies) > 15
+    assert {path: reply.data for path, reply in replies.items() if reply.status != 200} == {}
+    assert not [path for path, reply in replies.items() if "x-ignored-parameters" in reply.headers]
