@@ -137,6 +137,9 @@ class BatchingFlags:
     prefix_caching: bool = flag(True, boolean, "Reuse the KV cache of earlier prompts.")
     steps_in_flight: int | None = flag(None, positive, "Steps sent ahead; by default what suits the device.")
     speculate: int | None = flag(None, natural, "The most drafts in a step; 0 turns speculation off.", agreed=True)
+    disable_prediction_head: bool = switch(
+        "Leave out the checkpoint's multi-token-prediction head, and draft from n-grams alone.", agreed=True
+    )
     draft_model_id: str | None = flag(
         None, str, "A small model with the same vocabulary to draft with: an id, id@revision or a directory."
     )
