@@ -33,6 +33,7 @@ class Info(BaseModel):
     docker_label: str | None = None
 
     model_type: str
+    implementation: str = Field(description="The lane that the model runs in: `native`, `paged` or `stock`.")
     model_dtype: str
     model_device_type: str
     device_name: str
@@ -67,6 +68,7 @@ async def info(call: Call) -> web.Response:
         max_client_batch_size=settings.max_client_batch_size,
         version=server_version(),
         model_type=shard.model_type,
+        implementation=shard.implementation,
         model_dtype=shard.dtype,
         model_device_type=shard.device,
         device_name=shard.device_name,
