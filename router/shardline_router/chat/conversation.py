@@ -42,6 +42,12 @@ class Conversation:
     parallel_calls: bool = True
     tool_prompt: str | None = None
     """Appended to the last message when tools may be called."""
+    reasoning_effort: str | None = None
+    """`none` turns reasoning off. Any other turns it on, and is the template's to interpret."""
+    continue_final_message: bool | None = None
+    """By default, a final assistant message with text and no calls is continued."""
+    add_generation_prompt: bool = True
+    """Begin an assistant's turn, unless a message is continued."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the template."""
 

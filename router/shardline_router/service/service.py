@@ -14,6 +14,7 @@ from shardline_router.backend.adapters import Adapters
 from shardline_router.backend.answer import AnswerWriter, CallContext
 from shardline_router.backend.dispatcher import Dispatcher
 from shardline_router.backend.shards import Shards
+from shardline_router.chat.conversation import Conversation
 from shardline_router.chat.model import ChatModel
 from shardline_router.chat.template import ChatTemplate
 from shardline_router.core.errors import InvalidRequest, Overloaded, Phrase, RequestError, Unavailable
@@ -81,6 +82,10 @@ class Service:
         """Makes requests of conversations. It blocks, as does its first use. Without a template: TemplateError."""
         template = ChatTemplate.load(self.settings.model_path, self.settings.tokenizer_config_path)
         return ChatModel(template, self.tokenizer, accepts_images=self.info.accepts_images)
+
+    async def chat_request(self, conversation: Conversation, base: Request) -> Request:
+        """Complete `base`, whose grammar is the format of an answer that is no call."""
+        return await self.offload(lambda: self.chat.request(conversation, base))
 
     @property
     def failure(self) -> str | None:
