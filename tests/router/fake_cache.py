@@ -51,6 +51,10 @@ class FakeCache:
             assert snapshot.length > sequence.computed and not splits_a_span(sequence.admit, snapshot.length)
             sequence.snapshots.append(snapshot)
 
+    def discard(self, blocks):
+        pool = self.groups[blocks.group].pool
+        self.held |= {(pool, block, offset): None for block in blocks.ids for offset in range(self.size)}
+
     def take_snapshot(self, sequence):
         index, group = next(each for each in enumerate(self.groups) if each[1].kind == pb.CACHE_KIND_STATE)
         own = self.held.get((group.pool, sequence.tables[index][0], 0))

@@ -117,6 +117,8 @@ class FakeEngine:
     def step(self, request: pb.StepRequest) -> pb.StepResponse:
         for request_id in request.release:
             del self.sequences[request_id]
+        for blocks in request.discard:
+            self.cache.discard(blocks)
         for admit in request.admit:
             assert admit.request_id not in self.sequences
             assert admit.cached_length < len(admit.token_ids) and not splits_a_span(admit, admit.cached_length)

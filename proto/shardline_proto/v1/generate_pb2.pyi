@@ -42,7 +42,7 @@ class InfoRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "accepts_images", "block_size", "num_blocks", "max_step_rows", "max_step_grants", "max_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "cache_groups", "other_pool_blocks", "implementation", "implementation_lacks", "pooler")
+    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "accepts_images", "block_size", "num_blocks", "max_step_rows", "max_step_grants", "max_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "cache_groups", "other_pool_blocks", "pool_block_bytes", "implementation", "implementation_lacks", "pooler")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +65,7 @@ class InfoResponse(_message.Message):
     SPECULATOR_FIELD_NUMBER: _ClassVar[int]
     CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     OTHER_POOL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    POOL_BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     IMPLEMENTATION_FIELD_NUMBER: _ClassVar[int]
     IMPLEMENTATION_LACKS_FIELD_NUMBER: _ClassVar[int]
     POOLER_FIELD_NUMBER: _ClassVar[int]
@@ -90,10 +91,11 @@ class InfoResponse(_message.Message):
     speculator: str
     cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
     other_pool_blocks: _containers.RepeatedScalarFieldContainer[int]
+    pool_block_bytes: _containers.RepeatedScalarFieldContainer[int]
     implementation: str
     implementation_lacks: str
     pooler: Pooler
-    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., accepts_images: bool = ..., block_size: _Optional[int] = ..., num_blocks: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., other_pool_blocks: _Optional[_Iterable[int]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., accepts_images: bool = ..., block_size: _Optional[int] = ..., num_blocks: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., other_pool_blocks: _Optional[_Iterable[int]] = ..., pool_block_bytes: _Optional[_Iterable[int]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ...) -> None: ...
 
 class Pooler(_message.Message):
     __slots__ = ("width", "whole_inputs", "only")
@@ -126,18 +128,20 @@ class Blocks(_message.Message):
     def __init__(self, group: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("step", "release", "admit", "grants", "encoder_rows")
+    __slots__ = ("step", "release", "admit", "grants", "encoder_rows", "discard")
     STEP_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     ADMIT_FIELD_NUMBER: _ClassVar[int]
     GRANTS_FIELD_NUMBER: _ClassVar[int]
     ENCODER_ROWS_FIELD_NUMBER: _ClassVar[int]
+    DISCARD_FIELD_NUMBER: _ClassVar[int]
     step: int
     release: _containers.RepeatedScalarFieldContainer[int]
     admit: _containers.RepeatedCompositeFieldContainer[Admit]
     grants: _containers.RepeatedCompositeFieldContainer[Grant]
     encoder_rows: int
-    def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., encoder_rows: _Optional[int] = ...) -> None: ...
+    discard: _containers.RepeatedCompositeFieldContainer[Blocks]
+    def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., encoder_rows: _Optional[int] = ..., discard: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ...) -> None: ...
 
 class Admit(_message.Message):
     __slots__ = ("request_id", "token_ids", "prompt_length", "cached_length", "cached_blocks", "sampling", "limits", "constraint", "scoring", "adapter_slot", "source_ids", "source_blocks", "images", "other_cached_blocks", "spans", "pooling")

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from time import monotonic
 
+from shardline_common.process.memory import available_memory
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.backend.answer import AnswerWriter
 from shardline_router.backend.shards import ShardFailure, Shards
@@ -16,6 +17,10 @@ from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.tracing import Tracer
 
 logger = logging.getLogger(__name__)
+
+MEMORY_RESERVE = 0.15
+"""Of what was available at the start. The cache leaves a little more than this, so a server alone stays above it."""
+MEMORY_CHECK_SECONDS = 0.5
 
 
 class Dispatcher:
@@ -63,7 +68,10 @@ class Dispatcher:
 
     async def run(self) -> None:
         """Serve until stopped, or until the shards fail: then set `failure` and end every answer with it."""
-        tasks = [asyncio.create_task(job) for job in (self._run_steps(), self._shards.watch(), self._watch_clock())]
+        jobs = [self._run_steps(), self._shards.watch(), self._watch_clock()]
+        if self._scheduler.capacity.block_bytes:
+            jobs.append(self._watch_memory())
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             await done.pop()
@@ -138,6 +146,15 @@ class Dispatcher:
             if waited >= self._step_timeout:
                 raise ShardFailure(f"the shards have not finished a step in {self._step_timeout:g} s")
             await asyncio.sleep(self._step_timeout - waited)
+
+    async def _watch_memory(self) -> None:
+        """The cache was sized as if the host were this server's alone, so idle prefixes give way to a neighbour."""
+        reserve = int(MEMORY_RESERVE * available_memory())
+        while True:
+            await asyncio.sleep(MEMORY_CHECK_SECONDS)
+            if (missing := reserve - available_memory()) > 0:
+                self._scheduler.give_back(missing)
+                self._wake.set()
 
     def _fail(self, cause: str) -> None:
         self.failure = cause

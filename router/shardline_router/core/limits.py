@@ -36,6 +36,8 @@ class Capacity:
     prefix_caching: bool
     groups: Sequence[pb.CacheGroup] = PLAIN_GROUPS
     other_pools: Sequence[int] = ()
+    block_bytes: Sequence[int] = ()
+    """For each pool, if the shards can give memory back to the host."""
 
     @property
     def pools(self) -> list[int]:
@@ -105,4 +107,5 @@ def derive_capacity(settings: RouterSettings, info: pb.InfoResponse) -> Capacity
         prefix_caching=settings.prefix_caching,
         groups=list(info.cache_groups) or PLAIN_GROUPS,
         other_pools=list(info.other_pool_blocks),
+        block_bytes=list(info.pool_block_bytes),
     )

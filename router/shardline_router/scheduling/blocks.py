@@ -17,6 +17,7 @@ class BlockPool:
         self._references: dict[int, int] = {}
         self._untouched = 0  # blocks from this id on have never been used, and take no memory yet
         self._empty: list[int] = []
+        self._discarded: list[int] = []  # nor do these, any more
         self._idle: OrderedDict[int, None] = OrderedDict()  # published and unused; least recently used first
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
@@ -87,12 +88,28 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
+    @property
+    def unused(self) -> int:
+        """Blocks that take memory, although nobody holds them."""
+        return len(self._empty) + len(self._idle)
+
+    def discard(self, count: int) -> list[int]:
+        """Give up `count` of the `unused` blocks, the least valuable first, and return them."""
+        blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
+        self._discarded += blocks
+        return blocks
+
     def _take(self) -> int:
         if self._empty:
             return self._empty.pop()
+        if self._discarded:
+            return self._discarded.pop()
         if self._untouched < self.size:
             self._untouched += 1
             return self._untouched - 1
+        return self._evict()
+
+    def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
         del self._by_hash[self._hashes.pop(block)]
         return block

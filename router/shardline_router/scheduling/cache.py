@@ -1,5 +1,6 @@
 """All cache groups as one: a sequence has room, or a prefix, only if it has that in every group."""
 
+import math
 from collections import Counter
 
 from shardline_proto.v1 import generate_pb2 as pb
@@ -106,6 +107,18 @@ class Cache:
         for name in sequence.hashes[sequence.published :]:
             if self._promised.get(name) is sequence:
                 del self._promised[name]
+
+    def discard(self, wanted_bytes: int) -> list[pb.Blocks]:
+        """Give up the same share of every pool's unused blocks, enough for `wanted_bytes` if there are that many."""
+        sizes = zip(self.pools, self._capacity.block_bytes, strict=True)
+        unused_bytes = sum(pool.unused * block_bytes for pool, block_bytes in sizes)
+        if not unused_bytes:
+            return []
+        share = min(wanted_bytes / unused_bytes, 1)
+        speakers = {group.pool: group.index for group in self._groups}
+        return [
+            pb.Blocks(group=index, ids=pool.discard(math.ceil(share * pool.unused))) for pool, index in speakers.items()
+        ]
 
     def write_admit(self, sequence: Sequence, admit: pb.Admit) -> None:
         admit.cached_length = sequence.computed

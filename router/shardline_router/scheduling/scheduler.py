@@ -41,6 +41,7 @@ class Scheduler:
         """By id, oldest admission first."""
         self.in_flight: deque[Plan] = deque()
         self._releases: list[int] = []
+        self._discards: list[pb.Blocks] = []
         self._ids = count(1)
         self.confirmed = 0
         """The number of the last step that was answered."""
@@ -57,6 +58,10 @@ class Scheduler:
             self._release(sequence)
         else:
             self.waiting.discard(sequence)
+
+    def give_back(self, wanted_bytes: int) -> None:
+        """Have the shards return about this much memory to the host, at the cost of idle prefixes."""
+        self._discards += self.cache.discard(wanted_bytes)
 
     def plan(self) -> Plan | None:
         """The next step, or None while there is nothing to tell the shards or enough steps are in flight."""
@@ -75,7 +80,7 @@ class Scheduler:
             self.waiting.take(sequence)
         if capacity.max_drafts:
             self._grant_drafts(plan, [sequence for sequence in decoding if sequence.id])
-        if not plan.rows and not self._releases:
+        if not (plan.rows or self._releases or self._discards):
             return None
         self._write(plan)
         self.in_flight.append(plan)
@@ -247,6 +252,8 @@ class Scheduler:
         message.step = self._next_step
         message.release.extend(self._releases)
         self._releases.clear()
+        message.discard.extend(self._discards)
+        self._discards.clear()
         for sequence in plan.admitted:
             admit = message.admit.add()
             admit.CopyFrom(sequence.admit)

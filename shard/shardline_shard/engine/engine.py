@@ -146,6 +146,8 @@ class Engine:
             self._encoders.cancel(sequence)
             if self._sampler is not None:
                 self._sampler.release(sequence)
+        for blocks in request.discard:
+            cache.discard(blocks)
         for admit in request.admit:
             # A copy, or the sequence would keep the whole request alive, with the images of others.
             sequence = self._sequences[admit.request_id] = Sequence(pb.Admit.FromString(admit.SerializeToString()))

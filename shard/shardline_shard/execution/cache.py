@@ -2,6 +2,8 @@
 
 from array import array
 from collections.abc import Sequence as Listed
+from itertools import groupby
+from typing import Any
 
 import torch
 
@@ -17,10 +19,13 @@ class Cache:
         self.pools, self.sizes = pools, sizes
         self.groups: list[pb.CacheGroup] = []
         self.layers: dict[CacheSpec, LayerCache] = {}
-        self._block_size = ops.block_size
+        self.block_bytes = [pool.block_bytes(ops, dtype) for pool in pools]
+        self._ops, self._block_size = ops, ops.block_size
+        self._columns: list[list[Any]] = []
         for number, (pool, size) in enumerate(zip(pools, sizes, strict=True)):
             # One more block, which the router does not know, takes what padding rows write.
             memory = {column: spec.allocate(ops, size + 1, dtype) for column, spec in pool.columns().items()}
+            self._columns.append([column for column in memory.values() if column is not None])
             for group in pool.groups:
                 for column, spec in group.columns():
                     self.layers[spec] = LayerCache(memory[column], len(self.groups))
@@ -64,6 +69,15 @@ class Cache:
         """Take the sequence's next one, whose length it has just reached."""
         _, block = sequence.snapshots.popleft()
         self._copy_state(sequence.tables[self._states[0].group][0], block)
+
+    def discard(self, blocks: pb.Blocks) -> None:
+        if blocks.group >= len(self.groups):
+            return
+        # Neighbours go together, since a block may be less than a page of a column.
+        for _, run in groupby(enumerate(sorted(blocks.ids)), key=lambda pair: pair[1] - pair[0]):
+            ids = [block for _, block in run]
+            for column in self._columns[self.groups[blocks.group].pool]:
+                self._ops.discard(column, range(ids[0], ids[-1] + 1))
 
     def _copy_state(self, source: int, target: int) -> None:
         for layer in self._states:

@@ -20,11 +20,13 @@ class Traits:
     exact_recordings: int = 0
     """Recording costs nothing and a padding row does, so each row count up to this has its own."""
     has_fp8_cache: bool = True
+    gives_back_memory: bool = False
+    """Whether `Ops.discard` has any effect."""
 
 
 GPU = Traits(step_rows=4096, free_rows=192, is_accelerator=True, records_collectives=True)
 HOST = Traits(step_rows=512, free_rows=24, is_accelerator=False, records_collectives=False)
-CPU_KERNELS = replace(HOST, exact_recordings=64, has_fp8_cache=False)
+CPU_KERNELS = replace(HOST, exact_recordings=64, has_fp8_cache=False, gives_back_memory=True)
 
 
 def traits_of(ops: Ops) -> Traits:

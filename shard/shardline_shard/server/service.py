@@ -14,7 +14,7 @@ from shardline_shard.engine.overlap import run_overlapped
 from shardline_shard.execution.sequence import source_image
 from shardline_shard.models.registry import LACKS
 from shardline_shard.ops.select import device_name
-from shardline_shard.ops.traits import use_device
+from shardline_shard.ops.traits import traits_of, use_device
 
 SECRET_METADATA = "x-shardline-secret"
 LONGEST_DETAILS = 500  # They travel in a header, and may quote a prompt.
@@ -52,6 +52,7 @@ def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
         num_blocks=cache.sizes[0],
         other_pool_blocks=cache.sizes[1:],
         cache_groups=cache.groups,
+        pool_block_bytes=cache.block_bytes if traits_of(ops).gives_back_memory else (),
         max_step_rows=capacity.rows,
         max_step_grants=capacity.sequences,
         max_drafts=capacity.drafts,

@@ -109,7 +109,7 @@ def random_groups(rng, blocks):
     if rng.random() < 0.4:
         groups.append(group("state", pool=len(pools)))
         pools.append(rng.choice([3, 16]))
-    return {"groups": groups, "num_blocks": pools[0], "other_pools": pools[1:]}
+    return {"groups": groups, "num_blocks": pools[0], "other_pools": pools[1:], "block_bytes": [1] * len(pools)}
 
 
 def random_sequence(rng, room, prefixes, step_rows):
@@ -155,6 +155,8 @@ def run_random_mix(seed):
         elif action < 0.14 and rig.answers:
             cancelled.add(victim := rng.choice(list(rig.answers)))
             rig.scheduler.remove(victim)
+        elif action < 0.15:
+            rig.scheduler.give_back(rng.randint(1, 20))
         elif action < 0.6:
             rig.plan()
         elif rig.replies:

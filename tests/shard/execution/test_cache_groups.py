@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 
@@ -104,3 +105,16 @@ def test_a_draft_model_records_nothing_new_for_a_sequence_with_an_adapter(tmp_pa
         (answer,) = shards.generate([request([5, 6, 7], adapter_slot=1)])
     assert answer.drafts_accepted
     assert runner._recordings and not any(shape.adapters for shape in runner._recordings)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_discarded_blocks_go_back_to_the_host_and_their_neighbours_stay(tmp_path, family):
+    with Shards(tiny_checkpoint(family, tmp_path), blocks=2048, states=512) as shards:
+        cache, sizes = shards.engines[0].runner.cache, [shards.info.num_blocks, *shards.info.other_pool_blocks]
+        columns = [getattr(layer.memory, "memory", layer.memory).fill_(1) for layer in cache.layers.values()]
+        before = psutil.Process().memory_info().rss
+        discard = [pb.Blocks(group=pool, ids=range(size - 1, 0, -1)) for pool, size in enumerate(sizes)]
+        shards.step(pb.StepRequest(discard=discard))
+        returned = before - psutil.Process().memory_info().rss
+    assert returned > 0.9 * sum(size * each for size, each in zip(sizes, shards.info.pool_block_bytes, strict=True))
+    assert all(column[[0, -1]].eq(1).all() for column in columns)

@@ -11,7 +11,18 @@ import pytest
 from tests.shard.ops.cuda_interpreter import interpreter
 
 # isort: split
-from shardline_shard.ops.cuda import attention, cache, experts, lora, matrix, pointwise, products, routing, sampling
+from shardline_shard.ops.cuda import (
+    attention,
+    cache,
+    experts,
+    lora,
+    matrix,
+    pointwise,
+    products,
+    recurrent,
+    routing,
+    sampling,
+)
 
 # sm_86 and sm_89 get the same tiles as sm_80, and have less shared memory than it.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
@@ -31,7 +42,7 @@ def test_every_variant_compiles_once_and_fits_shared_memory(capability):
 
     assert {variant["kernel"] for variant in variants} == {
         name
-        for module in (attention, cache, experts, lora, matrix, pointwise, products, routing, sampling)
+        for module in (attention, cache, experts, lora, matrix, pointwise, products, recurrent, routing, sampling)
         for name, value in vars(module).items()
         if name.endswith("_kernel") and isinstance(value, interpreter.InterpretedFunction)
     }

@@ -17,6 +17,9 @@ MODELS = {
     "llama": NARROW,
     "gemma2": NARROW | {"head_dim": 16},
     "bloom": {"hidden_size": 32, "n_head": 1, "n_layer": 1},
+    "qwen3_5_text": NARROW
+    | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 1},
     "t5": {"d_model": 32, "num_heads": 1, "num_layers": 1, "num_decoder_layers": 1},
 }
 
@@ -102,7 +105,7 @@ def test_drafts_and_padded_replays_give_the_tokens_of_the_reference(recorder, tm
     assert len(set(recorder.replays)) > 1 and len(recorder.replays) > len(set(recorder.replays))
 
 
-@pytest.mark.parametrize("family", ["gemma2", "bloom", "t5"])
+@pytest.mark.parametrize("family", ["gemma2", "bloom", "t5", "qwen3_5_text"])
 def test_other_kinds_of_attention_replay_too(recorder, tmp_path, family):
     path = tiny_checkpoint(family, tmp_path, **MODELS[family])
     prompt = list(range(20, 37))
