@@ -124,7 +124,9 @@ class Scheduler:
             preempted = not sequence.id
             if preempted or horizon >= sequence.row_limit:
                 continue
-            if horizon + 1 < len(sequence.token_ids) and not sequence.encoding:
+            # A span takes all its rows at once, so single rows in flight say nothing of how far it has come.
+            behind = horizon + 1 < len(sequence.token_ids) or sequence.computed < sequence.spans_end
+            if behind and not sequence.encoding:
                 prefilling.append(sequence)
             elif horizon < sequence.room or self._make_room(plan, sequence, horizon + 1):
                 plan.rows[sequence] = 1

@@ -55,6 +55,7 @@ class Sequence:
         self.prompt_length = len(self.token_ids)
         self.source_length = len(admit.source_ids)
         self.spans = [range(span.start, span.start + span.length) for span in admit.spans]
+        self.spans_end = max((span.stop for span in self.spans), default=0)
         # The last token of an answer is never computed.
         self.row_limit = self.prompt_length + max(admit.limits.max_new_tokens - 1, 0)
         self.unscored = admit.scoring.prefill_from if admit.scoring.HasField("prefill_from") else self.prompt_length

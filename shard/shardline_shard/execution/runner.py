@@ -58,26 +58,25 @@ class Runner:
         """
         shape = Shape.of(chunks, self._adaptable)
         padded = self._bucket(shape) if embeddings is None else None
+        replay = None if padded is None else self._recording(padded)
         self._staging.write(chunks, padded or shape, carried)
         self.staged_ns = time.perf_counter_ns()
-        if padded is None:
+        if replay is None:
             batch = replace(self._staging.batch(shape, embeddings), memos=[chunk.sequence.memo for chunk in chunks])
             return self.model.forward(batch, self.cache.layers)
-        hidden = self._recording(padded)()
+        hidden = replay()
         if shape.outputs == shape.rows:
             return hidden[: shape.rows]
         ends = zip(chunks, accumulate(len(chunk.token_ids) for chunk in chunks), strict=True)
         wanted = np.concatenate([np.arange(end - chunk.outputs, end) for chunk, end in ends])
         return hidden[upload(wanted, self.ops.device)]
 
-    def record_all(self, idle: Chunk, adapters: bool) -> None:
-        """Record every shape now and not at its first use. `idle` is one row whose result nobody needs."""
+    def record_all(self, adapters: bool) -> None:
+        """Record every shape now and not at its first use."""
         for rows in reversed(self._buckets):  # the smaller then fit in the memory of the largest
             for max_rows in self._lengths(rows):
                 for with_adapters in {False, adapters}:
-                    shape = Shape(rows, rows, max_rows, rows, with_adapters)
-                    self._staging.write([idle], shape)
-                    self._recording(shape)
+                    self._recording(Shape(rows, rows, max_rows, rows, with_adapters))
 
     def _bucket(self, shape: Shape) -> Shape | None:
         index = bisect_left(self._buckets, shape.rows)
@@ -92,6 +91,8 @@ class Runner:
 
     def _recording(self, shape: Shape) -> Callable[[], Tensor]:
         if shape not in self._recordings:
+            # Recording may run the step, which must not advance anyone's state: it sees only padding.
+            self._staging.write([], shape)
             batch = self._staging.batch(shape)
             self._recordings[shape] = self.ops.capture(partial(self.model.forward, batch, self.cache.layers))
         return self._recordings[shape]

@@ -68,7 +68,7 @@ class Staging:
         if self._copied is not None:
             self._copied.synchronize()  # long done, unless the last step sampled nothing
         token_ids = as_ints([chunk.token_ids.tobytes() for chunk in chunks])
-        stops = np.array([chunk.stop for chunk in chunks])
+        stops = np.array([chunk.stop for chunk in chunks], np.int32)
         row_starts = self._write_starts("row_starts", [len(chunk.token_ids) for chunk in chunks], shape)
         owners = np.repeat(np.arange(len(chunks)), row_starts[1:] - row_starts[:-1])
         positions = np.arange(len(token_ids)) + (stops - row_starts[1:])[owners]

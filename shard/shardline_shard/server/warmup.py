@@ -67,7 +67,7 @@ def run_largest(engine: Engine, adapters: bool) -> None:
     runner.cache.extend(idle, whole_grant(runner, idle.admit))
     row = Chunk(idle, 0, array("i", [0]), samples=1)
     # Recording comes first, because it hands cached memory back to the card, and with it the trace of any peak.
-    runner.record_all(row, adapters)
+    runner.record_all(adapters)
     if engine.drafter is not None:
         engine.drafter.speculator.warm_up(row, capacity.sequences)
     # Kernels for few rows, which may lie outside the recordings.

@@ -103,7 +103,7 @@ class DraftModelSpeculator:
             progress.guesses = []
 
     def warm_up(self, idle: Chunk, sequences: int) -> None:
-        self.runner.record_all(idle, adapters=False)
+        self.runner.record_all(adapters=False)
         self._read_source(idle.sequence)
         # Catching up on a prompt takes other attention kernels than single rows do.
         capacity, long = self.runner.capacity, Sequence(idle.sequence.admit)
