@@ -60,6 +60,16 @@ RECURRENT: dict[str, dict[str, Any]] = {
         "moe_latent_size": 32,
     },
 }
+ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "routed_scaling_factor": 1.5}
+LATENT = DECODER | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 48,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 24,
+}
+YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16}
 NATIVE: dict[str, dict[str, Any]] = {
     **RECURRENT,
     "llama": DECODER,
@@ -73,6 +83,23 @@ NATIVE: dict[str, dict[str, Any]] = {
     "mixtral": DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": DECODER
     | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "mlp_only_layers": [0]},
+    "gpt_oss": DECODER
+    | {
+        "head_dim": 16,
+        "sliding_window": 12,
+        "num_local_experts": 6,
+        "swiglu_limit": 2.0,
+        "rope_parameters": YARN | {"truncate": False},
+    },
+    "glm4_moe": DECODER | ROUTED | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+    "deepseek_v3": LATENT
+    | ROUTED
+    | {
+        "first_k_dense_replace": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    },
     "gpt2": {"n_embd": 96, "n_layer": 2, "n_head": 3, "n_positions": 1024},
     "bloom": {"hidden_size": 96, "n_layer": 2, "n_head": 6},
     "t5": {
@@ -137,7 +164,8 @@ def randomize(model: transformers.PreTrainedModel, seed: int) -> None:
     """Replace the usual initial weights, under which attention is flat and every norm and bias is trivial."""
     generator = torch.Generator().manual_seed(seed)
     unscaled_attention = model.config.model_type == "t5"
-    for name, parameter in model.named_parameters():
+    routing_biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for name, parameter in [*model.named_parameters(), *routing_biases]:
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("A_log"):  # with the next: memories of ten to a thousand tokens
             parameter.copy_(torch.linspace(-4, 0, parameter.numel()).view_as(parameter))

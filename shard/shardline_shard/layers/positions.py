@@ -126,6 +126,12 @@ def rotary_table(rope: Config, head_width: int, length: int) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude)
 
 
+def query_scales(rope: Config, length: int) -> Tensor:
+    """Return Mistral's `Rotation.query_scales`, which grow each time that the context does by its original length."""
+    repeats = torch.arange(length) // rope["original_max_position_embeddings"]
+    return 1 + float(rope.get("llama_4_scaling_beta") or 0) * torch.log1p(repeats.float())
+
+
 def alibi_slopes(heads: int) -> Tensor:
     """A geometric series for the largest power of two, then every other slope of the next power for the rest."""
     whole = 2 ** int(math.log2(heads))

@@ -27,13 +27,19 @@ logger = logging.getLogger(__name__)
 
 FAMILIES = {
     "bloom": "bloom:load_bloom",
+    "deepseek_v3": "deepseek:DeepseekV3",
     "gemma2": "gemma:Gemma2",
     "gemma3_text": "gemma:Gemma3",
+    "glm4_moe": "glm:Glm4Moe",
+    "glm4_moe_lite": "deepseek:Glm4MoeLite",
     "gpt2": "gpt2:load_gpt2",
+    "gpt_oss": "gpt_oss:GptOss",
+    "kimi_k2": "deepseek:DeepseekV3",
     "lfm2": "lfm2:Lfm2",
     "lfm2_moe": "lfm2:Lfm2Moe",
     "llama": "llama:Llama",
     "mistral": "llama:Mistral",
+    "mistral4": "deepseek:Mistral4",
     "mixtral": "mixtures:Mixtral",
     "nemotron_h": "nemotron_h:load_nemotron_h",
     "phi3": "phi3:Phi3",
@@ -64,6 +70,7 @@ class Wrapper:
 WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", "Gemma3"),
     "idefics3": Wrapper("llama", "Idefics3"),
+    "kimi_k25": Wrapper("deepseek_v3"),
     "mistral3": Wrapper("mistral", "Mistral3"),
     "qwen2_5_vl": Wrapper("qwen2_5_vl_text", "Qwen"),
     "qwen3_5": Wrapper("qwen3_5_text", "Qwen"),

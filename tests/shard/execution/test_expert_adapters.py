@@ -16,6 +16,9 @@ STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 CASES = [
     ("mixtral", {}),
     ("qwen3_moe", {"target_modules": [], "target_parameters": STACKS[1:], "use_rslora": True}),
+    ("deepseek_v3", {}),
+    ("gpt_oss", {"target_parameters": STACKS}),
+    pytest.param("glm4_moe", {}, marks=pytest.mark.long),
 ]
 
 

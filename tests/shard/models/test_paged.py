@@ -68,7 +68,7 @@ def test_lower_precision_passes_the_start_up_check(checkpoint, family, quantize,
     [
         ("mamba", {}, 1, "recurrent state|other than plain attention"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, 1, "other than plain attention: conv"),
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, 1, "sinks"),
+        ("granite_swa", {}, 1, "sinks"),
         ("mpt", {}, 1, "attention interface"),
         ("bert", {}, 1, "not causal"),
         ("olmo", {"num_key_value_heads": 1}, 2, "1 key-value heads do not divide"),
@@ -82,7 +82,7 @@ def test_unservable_models_are_refused(tmp_path, family, config, ranks, message)
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "deepseek_v3"}, "latent attention"),
+        ({"model_type": "deepseek_v2"}, "latent attention"),
         ({"model_type": "bart", "is_encoder_decoder": True}, "only T5"),
         ({"model_type": "vit"}, "not a causal language model"),
         ({"model_type": "unheard_of"}, "does not know this model type"),

@@ -8,6 +8,7 @@ from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.linear import FeedForward, Part
 from shardline_shard.layers.mixer import Mixer
 from shardline_shard.layers.positions import context_length, rope_parameters, rotary_table
+from shardline_shard.layers.vocabulary import Vocabulary
 from shardline_shard.models.decoder import Block, Decoder, Input
 from shardline_shard.models.loader import Loader, activation
 from shardline_shard.ops.interface import Norm, Rotation, Scores
@@ -43,12 +44,14 @@ class Llama:
 
     def build(self) -> Decoder:
         config, prefix = self.config, self.prefix
-        tokens, head = self.loader.vocabularies(
-            f"{prefix}.embed_tokens", self.head, config["vocab_size"], self.width, tied=config["tie_word_embeddings"]
-        )
+        tokens, head = self.vocabularies()
         blocks = [self.block(f"{prefix}.layers.{index}", index) for index in range(config["num_hidden_layers"])]
         embed, final_norm = Input(tokens, self.embedding_scale()), self.norm(f"{prefix}.{self.final_norm}")
         return Decoder(self.loader, embed, blocks, final_norm, head, self.max_positions, self.logit_cap())
+
+    def vocabularies(self) -> tuple[Vocabulary, Vocabulary]:
+        size, tied = self.config["vocab_size"], self.config["tie_word_embeddings"]
+        return self.loader.vocabularies(f"{self.prefix}.embed_tokens", self.head, size, self.width, tied=tied)
 
     def block(self, layer: str, index: int) -> Block:
         return Block(

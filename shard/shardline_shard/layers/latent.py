@@ -1,0 +1,60 @@
+"""Latent attention: every head's key and value are projections of one short vector, and only that is cached."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from shardline_shard.layers.batch import Batch, Outputs
+from shardline_shard.layers.cache import CacheSpec, LayerCache
+from shardline_shard.layers.linear import Linear
+from shardline_shard.ops.interface import Heads, Norm, Ops, Rotation, Scores
+from shardline_shard.parallel import Group
+
+
+@dataclass(frozen=True, slots=True)
+class LatentAttention:
+    """A `Mixer` that never makes the keys and values. Queries are taken into the latents' space, and results out of it.
+
+    Prompts take this form too, although it costs them more arithmetic, so a row's bits do not depend on its step.
+    A head starts with the columns that turn. Ranks divide the heads, and each keeps all latents.
+    """
+
+    ops: Ops
+    group: Group
+    compress: Linear
+    """Makes `[queries | key]`."""
+    query: tuple[Norm, Linear] | None
+    """What makes the queries of their own latent, if they have one."""
+    into_latent: Linear
+    """A stack: each head's key projection, transposed."""
+    out_of_latent: Linear
+    """A stack: each head's value projection."""
+    out: Linear
+    heads: Heads
+    scores: Scores
+    rotation: Rotation
+    cache_spec: CacheSpec
+
+    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None) -> Tensor:
+        ops, heads, rotation = self.ops, self.heads, self.rotation
+        positions, slots, adapters = batch.positions, batch.slots[cache.group], batch.adapters_of(outputs)
+        compressed = self.compress(x, batch.adapters)
+        queries, keys = compressed[:, : -heads.width], compressed[:, -heads.width :]
+        ops.store_latents(keys, positions, slots, heads, rotation, cache.memory)
+        if outputs is not None:
+            if len(outputs.rows) == 0:
+                return x[:0]
+            queries, positions, slots = map(outputs.select, (queries, positions, slots))
+        if self.query is not None:
+            norm, widen = self.query
+            queries = widen(ops.norm(queries, norm), adapters)
+        queries = self._by_head(self.into_latent, queries, adapters)
+        query_heads, turn = Heads(heads.query, 0, heads.width), replace(rotation, key_norm=None)
+        queries = ops.rotate_and_store(queries, positions, slots, query_heads, turn, cache.memory)
+        mixed = ops.attend(queries, heads, self.scores, batch.layout_of(cache.group, outputs), cache.memory)
+        return self.group.all_reduce(self.out(self._by_head(self.out_of_latent, mixed, adapters), adapters))
+
+    def _by_head(self, stack: Linear, x: Tensor, adapters: Tensor | None) -> Tensor:
+        if adapters is None or not stack.lora:
+            return self.ops.linear_by_head(x, stack.weight)
+        return self.ops.linear_by_head(x, stack.weight, stack.lora[0][1], adapters)
