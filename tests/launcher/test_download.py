@@ -11,7 +11,9 @@ from tests.server import clean_environment
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 NEEDED = {
-    "config.json": json.dumps({"model_type": "llama", "num_attention_heads": 4, "max_position_embeddings": 64}),
+    "config.json": json.dumps(
+        {"model_type": "llama", "vocab_size": 8, "num_attention_heads": 4, "max_position_embeddings": 64}
+    ),
     "tokenizer.json": "{}",
     "chat_template.jinja": "",
     "model.safetensors.index.json": json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}),

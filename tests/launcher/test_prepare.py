@@ -11,7 +11,7 @@ from shardline_common.process.errors import LaunchError
 from shardline_common.settings import Options
 from shardline_launcher.prepare import checks as prepare
 
-CONFIG = {"model_type": "llama", "num_attention_heads": 4, "dtype": "bfloat16"}
+CONFIG = {"model_type": "llama", "vocab_size": 8, "num_attention_heads": 4, "dtype": "bfloat16"}
 
 
 @pytest.fixture

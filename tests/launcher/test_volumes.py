@@ -16,7 +16,7 @@ from shardline_launcher.prepare import checks
 from tests.launcher.hub import using_hub
 
 OLD, NEW, OTHER = "a" * 40, "b" * 40, "c" * 40
-CONFIG = {"model_type": "llama", "num_attention_heads": 4}
+CONFIG = {"model_type": "llama", "vocab_size": 8, "num_attention_heads": 4}
 SMALL = {"config.json": json.dumps(CONFIG), "tokenizer.json": "{}"}
 SHARDS = {f"model-0000{number}-of-00002.safetensors": "w" * 500 for number in (1, 2)}
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": dict(enumerate(SHARDS))})}
@@ -140,6 +140,9 @@ def test_a_single_file_wins_over_a_stale_index(hub, served):
     [
         ({"model_type": "abacus"}, {}, "abacus"),
         ({"quantization_config": {"quant_method": "exl2"}}, {}, "exl2"),
+        ({"rope_scaling": {"rope_type": "spiral"}}, {}, "spiral"),
+        ({"model_type": "bloom"}, {"rope_factor": 2}, "no rotary positions"),
+        ({"model_type": "t5"}, {"dtype": "float16"}, "overflow float16"),
         ({}, {"dtype": "float32"}, "Too little memory"),
     ],
 )

@@ -18,7 +18,7 @@ from shardline_common.model_files import MODEL_CONFIG, text_config
 from shardline_common.process import lifeline, logs
 from shardline_common.process.errors import LaunchError
 from shardline_common.process.memory import available_memory
-from shardline_common.settings import QUANTIZED_CHECKPOINTS, SETTINGS_VARIABLE, Options, Prepared
+from shardline_common.settings import QUANTIZED_CHECKPOINTS, SETTINGS_VARIABLE, Options, Prepared, ShardSettings
 from shardline_launcher.config.plan import PREPARED_FILE, shard_settings
 from shardline_launcher.prepare import sizes
 from shardline_launcher.prepare.download import (
@@ -123,14 +123,21 @@ def survey(options: Options, directory: Path, on_cpu: bool, online: bool = True)
 
 def choose_lane(found: Survey, options: Options) -> str:
     """Return the model's lane, or raise what the shards would on reading the configs."""
-    from shardline_shard.models import registry  # It brings torch.
+    from shardline_shard.models import registry, rehearsal  # It brings torch.
     from shardline_shard.weights import peft
 
+    def lane_of(settings: ShardSettings) -> str:
+        lane = registry.choose_lane(settings)
+        if lane == "native":
+            rehearsal.rehearse_native(settings)
+        return lane
+
     settings = shard_settings(options, found.prepared)
-    lane = registry.choose_lane(settings)
+    lane = lane_of(settings)
     if found.draft:
         alone = replace(settings, model_path=str(found.draft.path), world_size=1, rope_scaling=None, rope_factor=None)
-        registry.choose_lane(alone)
+        if lane_of(alone) == "stock" and lane != "stock":
+            raise LaunchError("The draft model runs in the stock lane, where its guesses could not be undone.")
     for name, adapter in found.adapters.items():
         try:
             peft.read_config(adapter.path / ADAPTER_CONFIG)

@@ -28,13 +28,14 @@ def weight_bytes(stored: int, text: Mapping[str, Any], options: Options) -> int:
     """The memory that files of `stored` bytes take once they are loaded."""
     if "quantization_config" in text:
         return int(text.get("weight_bytes", stored))  # Some types of GGUF are widened.
-    in_files = _stored_width(text)
+    in_files = _BYTES_PER_NUMBER[stored_type(text)]
     in_memory = _QUANTIZED_BYTES.get(options.quantize or "") or _BYTES_PER_NUMBER.get(options.dtype, in_files)
     return int(stored * in_memory // in_files)
 
 
-def _stored_width(text: Mapping[str, Any]) -> int:
-    return _BYTES_PER_NUMBER.get(text.get("dtype") or text.get("torch_dtype") or "", 4)
+def stored_type(text: Mapping[str, Any]) -> str:
+    name = text.get("dtype") or text.get("torch_dtype")
+    return str(name) if name in _BYTES_PER_NUMBER else "float32"
 
 
 def _factors(section: object) -> Iterator[float]:

@@ -17,14 +17,20 @@ from shardline_shard.weights.stacks import is_stacked
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
+class MissingTensor(LaunchError):
+    pass
+
+
 class Checkpoint:
     """Tensors by name. No file stays mapped once the checkpoint and its views are dropped."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, *, with_tensors: bool = True) -> None:
         self.path = Path(path)
         self.config = read_config(self.path)
         self._sources: MutableMapping[str, Source] = {}
         self._modules: set[str] | None = None
+        if not with_tensors:
+            return
         if names := self.config.get("gguf_files"):
             from shardline_shard.weights.gguf import index_gguf  # the gguf package takes a while to import
 
@@ -96,5 +102,5 @@ class Checkpoint:
 
     def _source(self, name: str) -> Source:
         if (source := self._sources.get(name)) is None:
-            raise LaunchError(f"The checkpoint in {self.path} has no tensor `{name}`, which its config calls for.")
+            raise MissingTensor(f"The checkpoint in {self.path} has no tensor `{name}`, which its config calls for.")
         return source
