@@ -24,7 +24,7 @@ def test_a_wheel_built_from_the_sdist_serves_on_the_tuned_kernels(tmp_path):
     # Installing an sdist is building this wheel, so one build covers both.
     leftovers = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=leftovers)
-    expected = {str(path.relative_to(source)).split("/", 1)[1] for path in source.glob("*/shardline_*/**/*.*")}
+    expected = {str(path.relative_to(source)).split("/", 1)[1] for path in source.glob("*/shardline*/**/*.*")}
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", cwd=source)
     shutil.rmtree(source)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
@@ -39,6 +39,7 @@ def test_a_wheel_built_from_the_sdist_serves_on_the_tuned_kernels(tmp_path):
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     assert run(python, "-c", "import shardline_shard as s; print(s.__file__)", cwd=tmp_path).startswith(str(packages))
+    assert run(python, "-c", "import shardline as s; print(s.__file__)", cwd=tmp_path).startswith(str(packages))
 
     port = free_port()
     model = tiny_checkpoint("llama", tmp_path / "model")

@@ -328,6 +328,8 @@ class ShardSettings(Settings):
 class RouterSettings(Settings):
     shard_address: str = ""
     """The gRPC target of rank 0, which names the others."""
+    http_socket: str = ""
+    """A Unix socket to listen on in place of the port."""
 
     @property
     def model_names(self) -> list[str]:

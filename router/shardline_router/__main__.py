@@ -11,26 +11,19 @@ import uvloop
 from shardline_common.process import inherited, lifeline, logs
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import RouterSettings
-from shardline_router.backend.shards import GrpcShards
 from shardline_router.dialects.app import build_app
 from shardline_router.http.server import serving
+from shardline_router.service.connect import connected
 from shardline_router.service.service import Service
-from shardline_router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 
 async def run(settings: RouterSettings) -> None:
-    tokenizer = Tokenizer(settings)
-    shards = await GrpcShards.connect(settings.shard_address)
-    try:
-        async with Service(settings, tokenizer, shards) as service:
-            await serve(service)
-        if service.failure:
-            raise LaunchError(f"The server cannot go on: {service.failure}.")
-        await shards.finish()
-    finally:
-        await shards.close()
+    async with connected(settings) as service:
+        await serve(service)
+    if service.failure:
+        raise LaunchError(f"The server cannot go on: {service.failure}.")
 
 
 async def serve(service: Service) -> None:

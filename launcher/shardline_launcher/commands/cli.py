@@ -11,9 +11,8 @@ from importlib.metadata import version
 
 from shardline_common.process import inherited, logs
 from shardline_common.process.errors import LaunchError
-from shardline_common.process.gpus import count_gpus
 from shardline_common.settings import Options
-from shardline_launcher.commands import bench
+from shardline_launcher.commands import batch, bench, check, compare
 from shardline_launcher.config import host
 from shardline_launcher.config.options import UsageError, add_flags, read_options, settle, split_words
 from shardline_launcher.processes.supervisor import supervising
@@ -23,6 +22,9 @@ logger = logging.getLogger(__name__)
 _VARIABLES_NOTE = "Each flag also reads the environment variable of its name: --max-total-tokens is MAX_TOTAL_TOKENS."
 _SERVE = "Download a model if need be, and serve it over HTTP."
 _DOWNLOAD = "Fill the cache with what `shardline serve` needs for the same flags, and exit."
+_CHECK = "Say how `shardline serve` would go with the same flags, without fetching weights; exit 1 if it would fail."
+_BATCH = "Answer a file of requests in OpenAI's batch format, or go on with one that was interrupted."
+_COMPARE = "Send a file of requests to two servers; exit 1 if their answers really differ."
 _BENCH = "Measure a running server at several numbers of concurrent clients."
 _SAGEMAKER_PORT = "8080"
 
@@ -31,20 +33,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="shardline", description="A server for language models.")
     parser.add_argument("-V", "--version", action="version", version=f"shardline {version('shardline')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    serve = commands.add_parser("serve", help=_SERVE, allow_abbrev=False)
-    _describe(serve, _SERVE)
-    download = commands.add_parser("download", help=_DOWNLOAD, allow_abbrev=False)
-    _describe(download, _DOWNLOAD)
-    download.add_argument("model", nargs="?", metavar="MODEL_ID", help="The same as --model-id.")
-    download.usage = "%(prog)s [MODEL_ID] [flags]"
+    for name, summary in {"serve": _SERVE, "download": _DOWNLOAD, "check": _CHECK, "batch": _BATCH}.items():
+        _describe(commands.add_parser(name, help=summary, allow_abbrev=False), summary)
+    for name in ("download", "check"):
+        commands.choices[name].add_argument("model", nargs="?", metavar="MODEL_ID", help="The same as --model-id.")
+        commands.choices[name].usage = "%(prog)s [MODEL_ID] [flags]"
+    batch.add_flags(commands.choices["batch"])
+    compare.add_flags(commands.add_parser("compare", help=_COMPARE, description=_COMPARE))
     bench.add_flags(commands.add_parser("bench", help=_BENCH, description=_BENCH))
 
     arguments = parser.parse_args(split_words(sys.argv[1:] if argv is None else argv))
     if arguments.command == "bench":
         return bench.run(arguments)
-    if arguments.command == "download" and arguments.model:
+    if arguments.command == "compare":
+        return compare.run(arguments)
+    if getattr(arguments, "model", None):
         arguments.model_id = arguments.model
-    return _run(serve if arguments.command == "serve" else download, arguments, os.environ)
+    return _run(commands.choices[arguments.command], arguments, os.environ)
 
 
 def serve_main(argv: Sequence[str] | None = None) -> int:
@@ -72,14 +77,20 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, environ
         options, notices = read_options(arguments, environment)
     except UsageError as error:
         parser.error(str(error))
+    if arguments.command == "check":
+        return check.run(options, notices)
     inherited.normalize()
-    logs.configure(options, "launcher")
+    # A batch may write its answers to standard output.
+    logs.configure(options, "launcher", logs.STANDARD_ERROR if arguments.command == "batch" else logs.STANDARD_OUTPUT)
     try:
         if arguments.command == "download":
             _download(options, environment)
+            return 0
+        for notice in notices:
+            logger.warning("%s", notice)
+        if arguments.command == "batch":
+            batch.run(arguments, options, environment)
         else:
-            for notice in notices:
-                logger.warning("%s", notice)
             _serve(options, environment)
     except LaunchError as error:
         logger.error("%s", error)
@@ -97,7 +108,7 @@ def _download(options: Options, environment: Mapping[str, str]) -> None:
 
 
 def _serve(options: Options, environment: Mapping[str, str]) -> None:
-    gpus = 0 if options.device == "cpu" else count_gpus(environment)
+    gpus = host.gpus_for(options, environment)
     if options.env:
         logger.info("Runtime environment", extra=host.describe(gpus))
     options = settle(options, environment, gpus)

@@ -13,9 +13,15 @@ from pathlib import Path
 import psutil
 
 from shardline_common.process.errors import LaunchError
+from shardline_common.process.gpus import count_gpus
+from shardline_common.settings import Options
 
 # A Unix socket's path holds 103 bytes on macOS and 107 on Linux, and the names of ours take up to 24.
 _LONGEST_SOCKET_PREFIX = 78
+
+
+def gpus_for(options: Options, environment: Mapping[str, str]) -> int:
+    return 0 if options.device == "cpu" else count_gpus(environment)
 
 
 def check_port(address: str, port: int, flag: str) -> int:

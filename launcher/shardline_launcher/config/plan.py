@@ -1,6 +1,7 @@
 """From options to the commands that one node runs. No I/O."""
 
 import json
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from shardline_common.settings import (
 PREPARED_FILE = "prepared.json"
 # Which command wants a model's files.
 Purpose = Literal["serve", "download"]
+# How requests reach the router: on the port, on a private socket, or as calls in the launcher's own process.
+Front = Literal["port", "socket", "caller"]
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,22 @@ def shard_commands(options: Options, prepared: Prepared, directory: Path, rendez
     return commands
 
 
-def router_settings(options: Options, prepared: Prepared, directory: Path) -> RouterSettings:
-    return RouterSettings(**_settings(asdict(options), prepared), shard_address=_socket(directory, 0))
+def router_settings(options: Options, prepared: Prepared, directory: Path, front: Front = "port") -> RouterSettings:
+    settings = RouterSettings(**_settings(asdict(options), prepared), shard_address=_socket(directory, 0))
+    if front == "port":
+        return settings
+    # The one client keeps to --max-concurrent-requests itself, but the router counts each answer of a request.
+    return replace(
+        settings,
+        http_socket=str(directory / "router") if front == "socket" else "",
+        api_key=None,
+        max_concurrent_requests=sys.maxsize,
+        log_level="warn" if options.log_level == "info" else options.log_level,  # No line for each request.
+    )
 
 
-def router_command(options: Options, prepared: Prepared, directory: Path) -> Command:
-    return Command("router", "shardline_router", router_settings(options, prepared, directory).to_environment())
+def router_command(options: Options, prepared: Prepared, directory: Path, front: Front = "port") -> Command:
+    return Command("router", "shardline_router", router_settings(options, prepared, directory, front).to_environment())
 
 
 def group_terms(options: Options, prepared: Prepared) -> dict[str, str]:

@@ -86,14 +86,14 @@ class Supervisor:
         finally:
             self._children.stop(_LAST_WORDS)
 
-    def serve(self, on_ready: Callable[[RouterSettings], None], with_router: bool = True) -> None:
-        """Call `on_ready` on node 0 once all children are ready. Without a router, the caller drives the shards."""
+    def serve(self, on_ready: Callable[[RouterSettings], None], front: plan.Front = "port") -> None:
+        """Call `on_ready` on node 0 once all children are ready."""
         try:
             self._nodes.connect()
             prepared = self._prepare("serve")
-            self._load(prepared, with_router)
+            self._load(prepared, front)
             if self._options.node_rank == 0:
-                on_ready(plan.router_settings(self._options, prepared, self._directory))
+                on_ready(plan.router_settings(self._options, prepared, self._directory, front))
             self._wait(lambda: False)
         except _Stopped:
             self._nodes.send(Note(stopped=True))
@@ -112,12 +112,12 @@ class Supervisor:
         self._wait(lambda: "download" in self._exited)
         return Prepared(**json.loads((self._directory / plan.PREPARED_FILE).read_text()))
 
-    def _load(self, prepared: Prepared, with_router: bool) -> None:
+    def _load(self, prepared: Prepared, front: plan.Front) -> None:
         options = self._options
         rendezvous = self._meet(prepared) if options.nnodes > 1 else f"file://{self._directory}/rendezvous"
         commands = plan.shard_commands(options, prepared, self._directory, rendezvous)
-        if with_router and options.node_rank == 0:
-            commands.append(plan.router_command(options, prepared, self._directory))
+        if front != "caller" and options.node_rank == 0:
+            commands.append(plan.router_command(options, prepared, self._directory, front))
         logger.info("Loading %s", options.model_id, extra={"shards": options.num_shard})
         for command in commands:
             self._children.start(command)

@@ -1,8 +1,8 @@
-"""Runs the application on a port."""
+"""Runs the application on a port or a Unix socket."""
 
 import asyncio
 import resource
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
@@ -25,20 +25,22 @@ async def serving(app: web.Application, settings: RouterSettings) -> AsyncIterat
     server = runner.server
     assert server is not None
     connections = Connections(_raise_descriptor_limit())
+    listener = await _listen(lambda: Connection(server, connections, settings.client_timeout), settings)
     try:
-        listener = await asyncio.get_running_loop().create_server(
-            lambda: Connection(server, connections, settings.client_timeout),
-            settings.hostname,
-            settings.port,
-            backlog=BACKLOG,
-        )
-    except OSError as error:
-        raise LaunchError(f"cannot listen on {settings.hostname}:{settings.port}: {error.strerror}") from error
-    try:
-        yield listener.sockets[0].getsockname()[1]
+        yield 0 if settings.http_socket else listener.sockets[0].getsockname()[1]
     finally:
         listener.close()
         await runner.cleanup()
+
+
+async def _listen(connect: Callable[[], Connection], settings: RouterSettings) -> asyncio.Server:
+    loop = asyncio.get_running_loop()
+    if settings.http_socket:
+        return await loop.create_unix_server(connect, settings.http_socket, backlog=BACKLOG)
+    try:
+        return await loop.create_server(connect, settings.hostname, settings.port, backlog=BACKLOG)
+    except OSError as error:
+        raise LaunchError(f"cannot listen on {settings.hostname}:{settings.port}: {error.strerror}") from error
 
 
 def _raise_descriptor_limit() -> int:

@@ -1,0 +1,90 @@
+"""The keyword arguments of `LLM.generate` and `LLM.chat`, and the request that they spell."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, with_config
+from typing_extensions import TypedDict  # pydantic cannot read that of Python 3.11.
+
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.request import Choices, Grammar, JsonSchema, Lark, Regex, Request, Sampling
+from shardline_router.http.body import check
+
+
+@with_config(ConfigDict(allow_inf_nan=False))
+class Parameters(TypedDict, total=False):
+    """With none of them the answer is greedy, and goes on to its end token or until the context is full."""
+
+    max_new_tokens: int | None
+    max_tokens: int | None
+    """OpenAI's and vLLM's name for `max_new_tokens`."""
+    min_new_tokens: int
+    stop: str | list[str]
+    """The text ends before the first of these."""
+    ignore_eos: bool
+    n: int
+    best_of: int | None
+
+    temperature: float
+    do_sample: bool
+    """Sample at temperature 1 unless another is given. `top_k`, `top_p`, `min_p` and `typical_p` imply it."""
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    typical_p: float | None
+    seed: int | None
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float]
+    no_repeat_ngram_size: int
+
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    choices: Sequence[str] | None
+    lark: str | None
+
+    top_n_tokens: int
+    prompt_logprobs: bool
+    truncate: int | None
+    add_special_tokens: bool
+    skip_special_tokens: bool
+    adapter_id: str | None
+    cache_salt: str | None
+    priority: int
+
+
+_SCHEMA: TypeAdapter[Any] = TypeAdapter(Parameters)
+_GRAMMARS: dict[str, type[Grammar]] = {"json_schema": JsonSchema, "regex": Regex, "choices": Choices, "lark": Lark}
+_SAMPLING = {entry.name for entry in fields(Sampling)}
+
+
+def base_request(parameters: Parameters) -> Request:
+    """The request without its prompt. The service checks the ranges."""
+    if unknown := sorted(parameters.keys() - Parameters.__annotations__.keys()):
+        raise TypeError(f"there is no parameter {unknown[0]!r}; there are {', '.join(Parameters.__annotations__)}")
+    given = {name: value for name, value in check(dict(parameters), _SCHEMA).items() if value is not None}
+    if "max_tokens" in given:
+        if "max_new_tokens" in given:
+            raise InvalidRequest("`max_tokens` is another name of `max_new_tokens`; give only one", "max_tokens")
+        given["max_new_tokens"] = given.pop("max_tokens")
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
+    sampling, grammar = _take_sampling(given), _take_grammar(given)
+    return Request(prompt="", sampling=sampling, grammar=grammar, cut_stop=True, raw_logprobs=True, **given)
+
+
+def _take_sampling(given: dict[str, Any]) -> Sampling:
+    chosen = {name: given.pop(name) for name in _SAMPLING & given.keys()}
+    has_filter = any(name in chosen for name in ("top_k", "top_p", "min_p", "typical_p"))
+    if given.pop("do_sample", has_filter):
+        chosen.setdefault("temperature", 1.0)
+    return Sampling(counts_skip_prompt=True, **chosen)
+
+
+def _take_grammar(given: dict[str, Any]) -> Grammar | None:
+    names = [name for name in _GRAMMARS if name in given]
+    if len(names) > 1:
+        raise InvalidRequest(f"give only one of `{names[0]}` and `{names[1]}`", names[1])
+    return _GRAMMARS[names[0]](given.pop(names[0])) if names else None

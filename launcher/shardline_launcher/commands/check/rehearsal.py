@@ -1,0 +1,66 @@
+"""The steps of a launch that need no weights, each by the code that a launch runs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from shardline_common.model_files import read_config, text_config
+from shardline_common.process.errors import LaunchError
+from shardline_common.settings import Options
+from shardline_launcher.commands.check import memory
+from shardline_launcher.commands.check.findings import Findings
+from shardline_launcher.config import host
+from shardline_launcher.config.options import settle
+from shardline_launcher.config.plan import shard_settings
+from shardline_launcher.prepare import checks, sizes
+from shardline_launcher.prepare.tokenizer import read_tokenizer
+from shardline_shard.models.registry import LACKS
+from shardline_shard.ops.select import DTYPES, select_dtype, uses_gpu
+
+
+def rehearse(options: Options, environment: Mapping[str, str], findings: Findings) -> None:
+    """Raises LaunchError for a refusal after which nothing more can be said."""
+    gpus = host.gpus_for(options, environment)
+    options = settle(options, environment, gpus)
+    if options.node_rank == 0:
+        try:
+            host.check_port(options.hostname, options.port, "--port")
+        except LaunchError as error:  # The server that is to be replaced may well hold it.
+            findings.notices.append(str(error))
+    with host.runtime_directory(options.shard_uds_path) as directory:
+        if gpus and not options.disable_custom_kernels:
+            with findings.refusing():
+                host.triton_cache(environment, directory)
+        found = checks.survey(options, directory, on_cpu=gpus == 0 and options.device != "cuda")
+        commit = f", commit {found.prepared.model_sha[:12]}" if found.prepared.model_sha else ""
+        findings.facts["Model"] = f"{options.model_id} ({read_config(found.model.path)['model_type']}){commit}"
+        lane = checks.choose_lane(found, options)
+        findings.facts["Lane"] = f"{lane}, which lacks {LACKS[lane]}" if LACKS[lane] else lane
+        with findings.refusing():
+            read_tokenizer(Path(found.prepared.tokenizer_path))
+        _plan(found, options, findings)
+
+
+def _plan(found: checks.Survey, options: Options, findings: Findings) -> None:
+    settings = shard_settings(options, found.prepared)
+    missing = sum(each.count_bytes(each.missing(each.weights(formats))) for each, formats in found.weights())
+    if missing:
+        findings.facts["Download"] = memory.show(missing)
+    models = [each for each in (found.model, found.draft) if each]
+    configs = [text_config(read_config(each.path)) for each in models]
+    device = torch.device("cuda" if uses_gpu(settings) else "cpu")
+    dtype = select_dtype(settings, device, DTYPES[sizes.stored_type(configs[0])])
+    dtype_name = str(dtype).removeprefix("torch.")
+    findings.facts["Shards"] = f"{settings.world_size} on {device.type}, in {dtype_name}"
+
+    as_held = replace(options, dtype=dtype_name)
+    weights = [
+        sizes.weight_bytes(each.count_bytes(each.weights()), config, as_held)
+        for each, config in zip(models, configs, strict=True)
+    ]
+    own, *draft = weights
+    plan = memory.plan(settings, device, dtype, own // settings.world_size + sum(draft))  # Rank 0 has a whole draft.
+    findings.facts |= plan.describe()
+    plan.check(settings)

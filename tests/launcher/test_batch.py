@@ -1,0 +1,187 @@
+"""`shardline batch`: its files against the real router over a scripted model, and the whole command."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import aiohttp
+import psutil
+import pytest
+
+from shardline_common.process.errors import LaunchError
+from shardline_launcher.commands.batch.ledger import open_ledger
+from shardline_launcher.commands.batch.sending import send_all
+from tests.checkpoints import tiny_checkpoint
+from tests.router.wire import serve
+from tests.server import clean_environment
+
+
+def line(custom_id, url="/v1/completions", **body):
+    body = body or {"prompt": f"Zürich\u2028{custom_id}", "max_tokens": 4, "temperature": 0}
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def answers(path):
+    return [json.loads(data) for data in path.read_bytes().splitlines()]
+
+
+@pytest.fixture
+async def wire(tmp_path):
+    async with serve(tmp_path, "Hello there") as wire:
+        yield wire
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "in.jsonl"
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def batch(wire, source, target):
+    async def run(text):
+        source.write_bytes(text if isinstance(text, bytes) else text.encode())
+        with open_ledger(source, target) as ledger:
+            await send_all(ledger, wire.session, "", concurrency=3, quiet=True)
+        return answers(target)
+
+    return run
+
+
+async def test_any_route_is_answered_in_openais_format(batch):
+    chat = line("chat", "/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}])
+    found = await batch("\n".join([chat, line("text"), line("tgi", "/generate", inputs="Hi")]))
+
+    bodies = {each["custom_id"]: each["response"]["body"] for each in found}
+    assert bodies["chat"]["choices"][0]["message"]["content"] == "Hello there"
+    assert bodies["text"]["choices"][0]["text"] == bodies["tgi"]["generated_text"] == "Hello there"
+    for each in found:
+        assert each.keys() == {"id", "custom_id", "response", "error"}
+        assert (each["response"]["status_code"], each["error"]) == (200, None)
+        assert each["response"]["request_id"]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda lines: "\ufeff" + "\r\n".join(lines) + "\r\n",
+        lambda lines: "\n \n" + "\n\n".join(lines) + "\n\t\n",
+        lambda lines: "".join(f"\ufeff{each}\n" for each in reversed(lines)),
+        lambda lines: "\r".join(lines),
+    ],
+)
+async def test_a_file_that_an_editor_saved_reads_as_the_clean_one(batch, wire, save):
+    lines = [line(name) for name in "abc"]
+    first = await batch(save(lines))
+
+    assert sorted((each["custom_id"], each["error"]) for each in first) == [(name, None) for name in "abc"]
+    assert await batch("\n".join(lines)) == first
+    assert len(wire.shards.admits) == 3
+
+
+async def test_each_bad_line_gets_an_error_that_names_it_once(batch):
+    bad = {
+        b'{"custom_id": "cut", ': "not JSON",
+        b"[1]": "not a JSON object",
+        b"[" * 100_000: "nested too deeply",
+        line("latin").replace("\u2028", "").encode("latin-1"): "not UTF-8",
+        line("good").encode(): "line 1 has the same `custom_id`",
+        line(None).encode(): "`custom_id` is required",
+        line("host", "http://elsewhere.invalid/v1/completions").encode(): "must be a path",
+        line("route", "/v1/nothing").encode(): "nothing is served",
+        line("stream", prompt="a", stream=True).encode(): "`stream`",
+        line("range", prompt="a", temperature=-1).encode(): "temperature",
+        b'{"custom_id": "\\ud800", "url": "/generate", "body": []}': "`body` must be",
+    }
+    data = b"\n".join([line("good").encode(), b"", *bad])
+    found = await batch(data)
+
+    errors = {each["error"]["line"]: each["error"]["message"] for each in found if each["error"]}
+    assert len(found) == len(errors) + 1
+    for number, reason in enumerate(bad.values(), start=3):
+        assert errors[number].startswith(f"Line {number}: ")
+        assert reason in errors[number]
+    assert await batch(data) == found
+
+
+async def test_wherever_the_output_was_cut_no_line_is_lost_or_doubled(batch, target):
+    text = "\n".join([line("a"), "oops", line("b"), line("c")])
+    await batch(text)
+    whole = target.read_bytes()
+    end = whole.index(b"\n", whole.index(b"\n") + 1)
+
+    for length, padding in [(0, 0), (1, 0), (end - 9, 0), (end, 0), (end + 1, 0), (end + 5, 0), (end + 1, 99)]:
+        target.write_bytes(whole[:length] + bytes(padding))
+        assert sorted(str(each["custom_id"]) for each in await batch(text)) == ["None", "a", "b", "c"]
+        assert target.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, length + 1) + 1])
+
+
+async def test_a_file_that_is_not_this_batchs_output_is_left_alone(batch, source, target):
+    await batch(line("a"))
+    for content, message in [(target.read_bytes(), "has changed since"), (b"my notes", "no answer of a batch")]:
+        target.write_bytes(content)
+        with pytest.raises(LaunchError, match=message):
+            await batch(line("a", prompt="another"))
+        assert target.read_bytes() == content
+    with pytest.raises(LaunchError, match="no answer of a batch"), open_ledger(source, source):
+        pass
+
+
+@pytest.mark.parametrize(("data", "message"), [(b"\n", "is empty"), (line("a").encode("utf-16"), "as UTF-8")])
+async def test_a_file_without_requests_is_refused_whole(batch, target, data, message):
+    with pytest.raises(LaunchError, match=message):
+        await batch(data)
+    assert not target.exists()
+
+
+def test_two_batches_cannot_share_an_output(source, target):
+    source.write_text(line("a"))
+    with open_ledger(source, target), pytest.raises(LaunchError, match="Another batch"), open_ledger(source, target):
+        pass
+
+
+async def test_a_server_that_fails_is_no_lines_fault(batch, wire, target):
+    await wire.service.drain()
+    with pytest.raises(aiohttp.ClientError):
+        await batch(line("a"))
+    assert answers(target) == []
+
+
+@pytest.mark.long
+def test_the_command_goes_on_after_a_kill_a_lost_shard_and_ctrl_c(tmp_path, source, target):
+    body = {"max_tokens": 40, "ignore_eos": True, "n": 3}  # More answers than --max-concurrent-requests.
+    source.write_text("".join(line(str(index), prompt=str(index), **body) + "\n" for index in range(300)))
+    flags = ["--model-id", tiny_checkpoint("llama", tmp_path / "model"), "--max-concurrent-requests", "4"]
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "shardline_launcher", "batch", source, "-o", target]
+    environment = clean_environment() | {"API_KEY": "for the server", "TMPDIR": str(tmp_path), "THREADS": "1"}
+
+    def run(interrupt):
+        written = target.stat().st_size if target.exists() else 0
+        with subprocess.Popen([*command, *flags], env=environment, stderr=subprocess.PIPE, text=True) as process:
+            while process.poll() is None and (not target.exists() or target.stat().st_size <= written):
+                time.sleep(0.01)
+            interrupt(psutil.Process(process.pid))
+            log = process.communicate()[1]  # It ends only when the children have gone too.
+        assert "Traceback" not in log
+        return process.returncode, log
+
+    def kill_shard(launcher):
+        next(child for child in launcher.children() if child.cmdline()[-1] == "shardline_shard").kill()
+
+    assert run(psutil.Process.kill)[0] == -signal.SIGKILL
+    for interrupt in (kill_shard, lambda launcher: launcher.send_signal(signal.SIGINT)):
+        status, log = run(interrupt)
+        assert status == 1
+        assert "the same command goes on from there" in log
+    status, log = run(lambda _: None)
+
+    assert (status, "300/300" in log) == (0, True)
+    found = answers(target)
+    assert sorted(int(each["custom_id"]) for each in found) == list(range(300))
+    assert {each["response"]["body"]["usage"]["completion_tokens"] for each in found} == {120}

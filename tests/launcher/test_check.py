@@ -1,0 +1,103 @@
+"""`shardline check`, against what a launch finds."""
+
+import json
+import os
+
+import pytest
+import torch
+
+from shardline_common.model_files import read_config
+from shardline_common.settings import ShardSettings
+from shardline_launcher.commands.check import memory
+from shardline_launcher.commands.cli import main
+from shardline_shard.layers.cache import CacheKind
+from shardline_shard.models.registry import load_model
+from shardline_shard.models.rehearsal import rehearse_native
+from shardline_shard.parallel import Group
+from tests.checkpoints import NATIVE, tiny_checkpoint, write_tokenizer
+from tests.harness import reference_ops
+from tests.launcher.hub import using_hub
+from tests.server import clean_environment
+
+LLAMA = {
+    **{"model_type": "llama", "dtype": "bfloat16", "vocab_size": 300, "max_position_embeddings": 4096},
+    **{"hidden_size": 512, "num_hidden_layers": 10, "num_attention_heads": 8, "num_key_value_heads": 2},
+}
+TOKEN_BYTES = 10 * 2 * 2 * 64 * 2
+COMMIT = "c" * 40
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    write_tokenizer(tmp_path)
+    files = {"config.json": json.dumps(LLAMA), "model.safetensors": "w" * 3000}
+    files["tokenizer.json"] = json.dumps(json.loads((tmp_path / "tokenizer.json").read_text()))
+    with using_hub(monkeypatch, tmp_path / "home", {"main": COMMIT}, {COMMIT: files}) as server:
+        yield server
+
+
+@pytest.fixture
+def check(hub, monkeypatch, capsys):
+    def run(flags="", **variables):
+        monkeypatch.setattr(os, "environ", clean_environment() | {"PORT": "0", "DEVICE": "cpu"} | variables)
+        monkeypatch.setattr(memory, "available_memory", lambda: memory.HOST_RESERVE + 3000 + 10_000_000)
+        status = main(["check", "--model-id", "owner/open", *flags.split()])
+        assert "model.safetensors" not in hub.fetched
+        return status, capsys.readouterr().out
+
+    return run
+
+
+def test_it_prints_the_lane_the_memory_and_what_is_ignored(check):
+    status, text = check("--max-waiting-tokens 7", MAX_TOTAL_TOKENS="1000", ATTENTION="flashinfer")
+
+    assert status == 0
+    assert "Lane      native" in text
+    assert "Download  3.0 kB" in text
+    assert f"{8_000_000 // TOKEN_BYTES:,} tokens of 5.1 kB; 1.6 requests of 1,000 tokens" in text
+    assert "--max-waiting-tokens has no effect" in text
+    assert "ATTENTION has no effect" in text
+
+
+def test_a_shards_warning_is_a_notice(check, hub):
+    hub.commits[COMMIT]["config.json"] = json.dumps(LLAMA | {"model_type": "gemma2"})
+    status, text = check("--dtype float16 --json-output")
+
+    assert (status, json.loads(text)["refusals"]) == (0, [])
+    assert "overflow float16" in json.loads(text)["notices"][0]
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "message"),
+    [
+        ({}, "--max-total-tokens 2000", "a request of 2000 tokens takes 10.2 MB"),
+        ({}, "--max-input-tokens 2000", "a request of 2001 tokens"),
+        ({}, "--max-total-tokens 5000", "only 4096 positions"),
+        ({}, "--max-input-tokens 9 --max-total-tokens 9", "must be less than"),
+        ({}, "--quantize exl2", "not implemented"),
+        ({}, "--lora-adapters owner/missing", "was not found"),
+        ({"model_type": "abacus"}, "", "abacus"),
+        ({"rope_scaling": {"rope_type": "spiral"}}, "", "spiral"),
+    ],
+)
+def test_it_exits_with_1_if_the_launch_would_fail(check, hub, config, flags, message):
+    hub.commits[COMMIT]["config.json"] = json.dumps(LLAMA | config)
+    status, text = check(flags)
+
+    assert status == 1
+    assert any(line.startswith("Refused") and message in line for line in text.splitlines()), text
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", [*NATIVE, "gpt_bigcode", "cohere2", "phi"])
+def test_the_estimate_is_the_cache_that_the_loaded_model_has(family, tmp_path):
+    settings = ShardSettings(model_path=str(tiny_checkpoint(family, tmp_path)), tokenizer_path="")
+    ops = reference_ops()
+    if family in NATIVE:
+        rehearse_native(settings)
+    kinds = (CacheKind.FULL, CacheKind.WINDOW)
+    specs = [spec for spec in load_model(settings, ops, Group()).spec.caches if spec.kind in kinds]
+    tokens = 100
+    expected = sum(spec.block_bytes(ops, torch.float32) * min(spec.window or tokens, tokens) for spec in specs)
+
+    assert memory.cache_shape(read_config(tmp_path), 1, 4).bytes_for(tokens) == expected // ops.block_size

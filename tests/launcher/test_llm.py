@@ -1,0 +1,127 @@
+"""`shardline.LLM` over a real shard."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+import shardline
+from tests.checkpoints import stock_model, tiny_checkpoint
+
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tiny_checkpoint("llama", tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def llm(path):
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD)]
+    with shardline.LLM(path, max_concurrent_requests=8, threads=1, device="cpu") as llm:
+        assert handlers == list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD)))
+        yield llm
+
+
+def stock_answer(path, text, count):
+    ids = Tokenizer.from_file(str(path / "tokenizer.json")).encode(text).ids
+    output = stock_model(path).generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)
+    return output[0, len(ids) :].tolist()
+
+
+def test_prompts_and_chats_are_answered_as_by_transformers(llm, path):
+    (text,), (chat,) = llm.generate("Hello", max_new_tokens=6), llm.chat(CHAT, max_tokens=6)
+
+    assert [token.id for token in text.tokens] == stock_answer(path, "Hello", 6)
+    assert [token.id for token in chat.tokens] == stock_answer(path, "<s>user\nHi</s><s>assistant\n", 6)
+    assert (text.prompt_tokens, text.finish_reason) == (5, "length")
+    assert [each.text for each in llm.chat([CHAT, CHAT], max_tokens=6)] == [chat.text] * 2
+
+
+def test_far_more_prompts_than_the_limit_from_several_threads_come_back_in_order(llm):
+    prompts = np.array(["x" * (1 + index % 50) for index in range(100)])
+    with ThreadPoolExecutor(3) as pool:
+        runs = list(pool.map(lambda n: llm.generate(prompts, max_new_tokens=2, n=n), (1, 2, 12)))
+
+    for run, others in zip(runs, (0, 1, 11), strict=True):
+        assert [(each.prompt_tokens, len(each.others)) for each in run] == [(len(each), others) for each in prompts]
+        assert [each.text for each in run] == [each.text for each in runs[0]]
+
+
+def test_sampling_and_grammars_work_and_results_can_leave_the_process(llm):
+    sampled = [llm.generate("Hi", top_p=0.9, seed=seed, max_new_tokens=9, top_n_tokens=2)[0] for seed in (1, 1, 2)]
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    (call,) = llm.chat(CHAT, tools=[tool], tool_choice=tool, max_tokens=200)[0].tool_calls
+
+    first, again, other = ([token.id for token in each.tokens] for each in sampled)
+    assert first == again != other
+    assert pickle.loads(pickle.dumps(sampled[0])) == sampled[0]
+    assert llm.generate("Hi", choices=["yes", "no"])[0].text in ("yes", "no")
+    assert (call.name, json.loads(call.arguments).keys()) == ("f", {"ok"})
+
+
+def test_a_bad_input_is_named_and_need_not_cost_the_others(llm):
+    prompts = ["Hi", None, "x" * 2000, [3, 4]]
+    with pytest.raises(shardline.InvalidRequest, match="input 1"):
+        llm.generate(prompts[:2], max_new_tokens=2)
+    with pytest.raises(TypeError, match="max_length"):
+        llm.generate("Hi", max_length=2)
+    with pytest.raises(shardline.InvalidRequest, match="temperature"):
+        llm.generate("Hi", temperature="hot")
+
+    found = llm.generate(prompts, max_new_tokens=2, keep_errors=True)
+    assert [each.error is None for each in found] == [True, False, False, True]
+    assert llm.generate([]) == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "error", "message"),
+    [
+        ({"max_total_token": 9}, TypeError, "did you mean 'max_total_tokens'"),
+        ({"dtype": "int4"}, ValueError, "dtype: expected one of"),
+        ({"num_shard": 7}, shardline.LaunchError, "6 attention heads"),
+    ],
+)
+def test_flags_are_checked_as_on_the_command_line(path, flags, error, message):
+    with pytest.raises(error, match=message):
+        shardline.LLM(path, **flags)
+
+
+@pytest.mark.long
+def test_a_lost_shard_is_an_error_and_closing_leaves_nothing(path):
+    before = set(psutil.Process().children())
+    with shardline.LLM(path, num_shard=2, threads=1, device="cpu") as llm:
+        assert llm.generate("Hi", max_new_tokens=2)[0].tokens
+        shards = set(psutil.Process().children()) - before
+        assert len(shards) == 2
+        next(iter(shards)).kill()
+        with pytest.raises(shardline.RequestError):
+            llm.generate(["Hi"] * 9, max_new_tokens=99, keep_errors=True)
+
+    assert not any(shard.is_running() for shard in shards)
+    with pytest.raises(shardline.RequestError, match="closed"):
+        llm.generate("Hi")
+
+
+@pytest.mark.long
+def test_a_program_keeps_its_output_and_ends_without_closing(path):
+    code = f"""import shardline, sys
+llm = shardline.LLM({str(path)!r}, log_level="info", threads=1)
+print(llm.generate("Hi", regex="ok")[0].text, "torch" in sys.modules)"""
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"PORT": "x"}, capture_output=True, text=True
+    )
+
+    assert (result.returncode, result.stdout) == (0, "ok False\n"), result.stderr
+    assert "Traceback" not in result.stderr
