@@ -9,20 +9,25 @@ from pathlib import Path
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardline" / "programs"
 
 _OTHER_NAMES = {"chromium": ("chromium-browser", "google-chrome")}
-_CONDA_PACKAGES = {"prometheus": "prometheus", "helm": "kubernetes-helm", "actionlint": "actionlint"}
+_CONDA_PACKAGES = {
+    "prometheus": "prometheus",
+    "helm": "kubernetes-helm",
+    "actionlint": "actionlint",
+    "llama-quantize": "llama.cpp",
+}
 _DEBIAN_PACKAGES = {"prometheus": "prometheus", "promtool": "prometheus", "chromium": "chromium"}
 
 
 def find(name: str) -> Path:
-    """Return the path of `chromium`, `prometheus`, `promtool`, `helm` or `actionlint`."""
+    """Return the path of `chromium`, `prometheus`, `promtool`, `helm`, `actionlint` or `llama-quantize`."""
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / f"{_DEBIAN_PACKAGES.get(name, name)}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         path = _look_for(name) or _from_debian(name) or _from_conda_forge(name)
     if path is None:
         raise RuntimeError(
-            f"The tests need {name}. Put it on PATH, or let them fetch it: helm and actionlint with micromamba, mamba "
-            "or conda, Prometheus and promtool with apt-get, and Chromium with apt-get as root."
+            f"The tests need {name}. Put it on PATH, or let them fetch it: helm, actionlint and llama.cpp with "
+            "micromamba, mamba or conda, Prometheus and promtool with apt-get, and Chromium with apt-get as root."
         )
     return path
 

@@ -106,12 +106,24 @@ def write_settings(family, directory, **changed):
     return config
 
 
+def vary_buffers(tensors):
+    """Gemma 4 stores numbers that are not parameters, and that start out without any effect."""
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in tensors.items():
+        if name.endswith(("layer_scalar", "std_scale", "std_bias")):
+            tensor.copy_(0.5 + torch.rand(tensor.shape, generator=generator))
+        elif name.endswith(("put_min", "put_max")):
+            tensor.fill_(2.0 if name.endswith("max") else -2.0)
+    return tensors
+
+
 def tiny_family(family, directory):
     config = write_settings(family, directory)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = transformers.AutoModelForImageTextToText.from_config(config)
     randomize(model, 0)
+    vary_buffers(model.state_dict())
     model.get_output_embeddings().weight.data[VOCAB_SIZE:] *= 0.01  # so that no answer holds a placeholder
     transformers.logging.disable_progress_bar()
     model.save_pretrained(directory)

@@ -30,6 +30,8 @@ FAMILIES = {
     "deepseek_v3": "deepseek:DeepseekV3",
     "gemma2": "gemma:Gemma2",
     "gemma3_text": "gemma:Gemma3",
+    "gemma4_text": "gemma4:Gemma4",
+    "gemma4_unified_text": "gemma4:Gemma4Unified",
     "glm4_moe": "glm:Glm4Moe",
     "glm4_moe_lite": "deepseek:Glm4MoeLite",
     "gpt2": "gpt2:load_gpt2",
@@ -38,6 +40,7 @@ FAMILIES = {
     "lfm2": "lfm2:Lfm2",
     "lfm2_moe": "lfm2:Lfm2Moe",
     "llama": "llama:Llama",
+    "ministral3": "mistral3:Ministral3",
     "mistral": "llama:Mistral",
     "mistral4": "deepseek:Mistral4",
     "mixtral": "mixtures:Mixtral",
@@ -50,6 +53,7 @@ FAMILIES = {
     "qwen3_5_text": "qwen35:Qwen35",
     "qwen3_next": "qwen35:Qwen35Moe",
     "qwen3_moe": "mixtures:Qwen3Moe",
+    "qwen3_vl_moe_text": "qwen_vl:Qwen3VlMoe",
     "qwen3_vl_text": "qwen_vl:Qwen3Vl",
     "t5": "t5:T5",
     **dict.fromkeys(ENCODERS, "bert:Bert"),
@@ -69,6 +73,8 @@ class Wrapper:
 
 WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", "Gemma3"),
+    "gemma4": Wrapper("gemma4_text", "Gemma4"),
+    "gemma4_unified": Wrapper("gemma4_unified_text", "Gemma4Unified"),
     "idefics3": Wrapper("llama", "Idefics3"),
     "kimi_k25": Wrapper("deepseek_v3"),
     "mistral3": Wrapper("mistral", "Mistral3"),

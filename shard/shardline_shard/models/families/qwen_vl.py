@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardline_shard.models.families.llama import Qwen2, Qwen3
+from shardline_shard.models.families.mixtures import Qwen3Moe
 from shardline_shard.models.loader import Loader
 
 
@@ -20,3 +21,11 @@ class Qwen2Vl(Qwen2):
 
 class Qwen3Vl(Qwen3):
     defaults = Qwen3.defaults | {"max_position_embeddings": 128_000, "rope_theta": 500_000.0}
+
+
+class Qwen3VlMoe(Qwen3Moe):
+    defaults = Qwen3Moe.defaults | {"max_position_embeddings": 128_000, "rope_theta": 500_000.0}
+
+    def __init__(self, loader: Loader, config: Mapping[str, Any] | None = None) -> None:
+        super().__init__(loader, config)
+        self.config["norm_topk_prob"] = True  # whatever the file says

@@ -1,0 +1,249 @@
+"""The text model of Gemma 4: dense, with experts beside the MLP, or with an input for each layer and shared keys."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardline_common.model_files import Config
+from shardline_common.process.errors import LaunchError
+from shardline_shard.layers.attention import Attention
+from shardline_shard.layers.batch import Batch
+from shardline_shard.layers.linear import FeedForward, Linear, Part
+from shardline_shard.layers.moe import Mixture
+from shardline_shard.layers.positions import rope_parameters
+from shardline_shard.layers.vocabulary import Vocabulary
+from shardline_shard.models.decoder import Block, Decoder, Input
+from shardline_shard.models.experts import ExpertShape, load_mixture, whole
+from shardline_shard.models.families.gemma import Gemma3
+from shardline_shard.models.loader import Loader, activation, shifted
+from shardline_shard.ops.interface import Activation, Norm, Ops, Rotation, Routing, Scores
+
+FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000.0}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerInputs(Input):
+    """Gives every block a narrow input of its own, from a second embedding and a projection of the first."""
+
+    table: Vocabulary
+    table_scale: float
+    projection: Linear
+    projection_norm: Norm
+    pad_token_id: int
+
+    def extras(self, ops: Ops, batch: Batch, hidden: Tensor) -> Sequence[Tensor]:
+        token_ids, width = batch.token_ids, len(self.projection_norm.weight)
+        if batch.embeddings is not None:
+            token_ids = token_ids.index_fill(0, batch.embeddings.places, self.pad_token_id)
+        projected = ops.norm(self.projection(hidden, batch.adapters).view(-1, width), self.projection_norm)
+        return self.table.embed(token_ids, self.table_scale, projected.view(len(hidden), -1)).split(width, dim=1)
+
+
+@dataclass(frozen=True, slots=True)
+class SideExperts:
+    """Experts whose result joins that of the MLP beside them. They and their router each norm the residual."""
+
+    mixture: Mixture
+    router_norm: Norm
+    input_norm: Norm
+    output_norm: Norm
+    dense_norm: Norm
+
+    def __call__(self, ops: Ops, dense: Tensor, residual: Tensor, adapters: Tensor | None) -> Tensor:
+        mixed = self.mixture(ops.norm(residual, self.input_norm), adapters, ops.norm(residual, self.router_norm))
+        return ops.add(ops.norm(dense, self.dense_norm), ops.norm(mixed, self.output_norm))
+
+
+@dataclass(frozen=True, slots=True)
+class InputGate:
+    """Lets the residual choose what it takes of the block's own input."""
+
+    gate: Linear
+    activation: Activation
+    projection: Linear
+    norm: Norm
+
+    def __call__(self, ops: Ops, residual: Tensor, extra: Tensor, adapters: Tensor | None) -> Tensor:
+        gated = ops.gate(extra, self.gate(residual, adapters), self.activation.function)
+        return ops.norm(self.projection(gated, adapters), self.norm)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScaledBlock(Block):
+    scale: Tensor
+    """`[1, width]`, for the whole residual at the block's end."""
+    experts: SideExperts | None
+    input_gate: InputGate | None
+
+    def feed_forward(
+        self,
+        ops: Ops,
+        update: Tensor,
+        residual: Tensor,
+        adapters: Tensor | None,
+        next_norm: Norm,
+        extra: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        assert self.mixer_output_norm is not None and self.mlp_output_norm is not None
+        x, residual = ops.add_norm(ops.norm(update, self.mixer_output_norm), residual, self.mlp_norm)
+        update = self.mlp(x, adapters)
+        if self.experts is not None:
+            update = self.experts(ops, update, residual, adapters)
+        residual = ops.add(residual, ops.norm(update, self.mlp_output_norm))
+        if self.input_gate is not None and extra is not None:
+            residual = ops.add(residual, self.input_gate(ops, residual, extra, adapters))
+        residual = ops.gate(residual, self.scale.expand_as(residual), None)
+        return ops.norm(residual, next_norm), residual
+
+
+class Gemma4(Gemma3):
+    """Of a full layer's wide heads only some columns turn. They are moved to the front, which keeps the table small."""
+
+    defaults = Gemma3.defaults | {
+        "vocab_size": 262_144,
+        "sliding_window": 512,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 262_144,
+        "num_kv_shared_layers": 0,
+    }
+    full_layers_see_spans = False
+
+    def __init__(self, loader: Loader, config: Mapping[str, Any] | None = None) -> None:
+        super().__init__(loader, config)
+        self.first_shared = self.config["num_hidden_layers"] - self.config["num_kv_shared_layers"]
+        self.activation = activation(self.config["hidden_act"])
+        self.last_storing: dict[bool, Attention] = {}
+        """By whether it slides."""
+
+    def build(self) -> Decoder:
+        config, decoder = self.config, super().build()
+        if width := config["hidden_size_per_layer_input"]:
+            total, size = width * config["num_hidden_layers"], config["vocab_size_per_layer_input"]
+            # The projection's own scale moves into its norm, and the halving of the sum into both terms.
+            norm = self.norm("model.per_layer_projection_norm")
+            decoder.embed = LayerInputs(
+                decoder.embed.tokens,
+                decoder.embed.scale,
+                table=self.loader.vocabulary("model.embed_tokens_per_layer", size, total),
+                table_scale=(width / 2) ** 0.5,
+                projection=self.loader.linear([whole("model.per_layer_model_projection", total, self.width)]),
+                projection_norm=Norm(norm.weight * 0.5**0.5, norm.eps * self.width),
+                pad_token_id=config.get("pad_token_id") or 0,
+            )
+        return decoder
+
+    def block(self, layer: str, index: int) -> Block:
+        plain, ops = super().block(layer, index), self.loader.ops
+        scale = self.loader.checkpoint.read(f"{layer}.layer_scalar").repeat(1, self.width)
+        return ScaledBlock(
+            *(plain.mixer_norm, plain.mixer, plain.mlp_norm, plain.mlp, plain.mixer_output_norm, plain.mlp_output_norm),
+            scale=scale.to(ops.device, ops.activation_dtype),
+            experts=self.experts(layer) if self.config.get("enable_moe_block") else None,
+            input_gate=self.input_gate(layer) if self.config["hidden_size_per_layer_input"] else None,
+        )
+
+    def attention(self, module: str, index: int) -> Attention:
+        slides = self.is_sliding(index)
+        heads = self.heads if slides else self.loader.split_heads(self.heads.total.query, *self.full_heads())
+        order = [range(heads.total.width)] if slides else self.turning_first()
+        # Where keys and values are one projection, it is held twice: the two differ in their norm and their order.
+        value_name = "k_proj" if self.config.get("attention_k_eq_v") and not slides else "v_proj"
+        query, key, value = heads.separate(f"{module}.q_proj", f"{module}.k_proj", f"{module}.{value_name}", self.width)
+        parts = [reordered(query, order)]
+        rotation = Rotation(self.sliding_table if slides else self.table, self.head_norm(f"{module}.q_norm", order))
+        if index < self.first_shared:
+            parts += [reordered(key, order), value]
+            key_norm, value_norm = self.head_norm(f"{module}.k_norm", order), self.bare_norm(heads.total.width)
+            rotation = replace(rotation, key_norm=key_norm, value_norm=value_norm)
+        scores = Scores(1.0, window=self.config["sliding_window"] if slides else None)
+        attention = self.loader.attention(heads, parts, heads.output(f"{module}.o_proj", self.width), scores, rotation)
+        attention = replace(attention, both_ways=slides or self.full_layers_see_spans)
+        if index < self.first_shared:
+            self.last_storing[slides] = attention
+            return attention
+        if slides not in self.last_storing:
+            raise LaunchError(f"`{module}` shares the keys of an earlier layer of its type, and there is none.")
+        return replace(attention, cache_spec=self.last_storing[slides].cache_spec, stores=False)
+
+    def full_heads(self) -> tuple[int, int]:
+        """Return the number and the width of a full layer's key-value heads."""
+        config = self.config
+        if "per_layer_config" in config:  # as transformers saves it
+            own = config | next(iter(config["per_layer_config"].values()), {})
+            return own["num_key_value_heads"], own["head_dim"]
+        count = config.get("attention_k_eq_v") and config.get("num_global_key_value_heads")
+        return count or config["num_key_value_heads"], config.get("global_head_dim", 512)
+
+    def full_rope(self) -> tuple[dict[str, Any], int]:
+        """Return a full layer's rotary settings, and how many pairs of its columns turn."""
+        rope = (self.config.get("rope_parameters") or {}).get("full_attention", FULL_ROPE)
+        share = rope.get("partial_rotary_factor", 1) if rope["rope_type"] == "proportional" else 1
+        return rope, int(share * self.full_heads()[1] // 2)
+
+    def rope(self) -> Config:
+        (rope, pairs), (_, width) = self.full_rope(), self.full_heads()
+        if rope["rope_type"] == "proportional":  # the frequencies of the whole head, of which the first are used
+            rope = rope | {"rope_type": "linear", "rope_theta": rope["rope_theta"] ** (2 * pairs / width)}
+        # The table is made for a share of a sliding layer's head. The half keeps that from being rounded down.
+        rope = rope | {"partial_rotary_factor": (2 * pairs + 0.5) / self.heads.total.width}
+        return rope_parameters(self.config | {"rope_parameters": rope}, self.loader.settings)
+
+    def turning_first(self) -> list[range]:
+        pairs, half = self.full_rope()[1], self.full_heads()[1] // 2
+        return [range(pairs), range(half, half + pairs), range(pairs, half), range(half + pairs, 2 * half)]
+
+    def mlp(self, layer: str, index: int) -> FeedForward:
+        doubled = index >= self.first_shared and self.config.get("use_double_wide_mlp")
+        inner = self.config["intermediate_size"] * (2 if doubled else 1)
+        up, down = [f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"], f"{layer}.mlp.down_proj"
+        return self.loader.mlp(up, down, self.width, inner, replace(self.activation, gated=True))
+
+    def experts(self, layer: str) -> SideExperts:
+        config, loader, gated = self.config, self.loader, replace(self.activation, gated=True)
+        shape = ExpertShape(config["num_experts"], self.width, config["moe_intermediate_size"], gated)
+        gains, scales = (
+            loader.place(loader.checkpoint.read(f"{layer}.router.{name}")) for name in ("scale", "per_expert_scale")
+        )
+        return SideExperts(
+            load_mixture(loader, layer, shape, Routing(config["top_k_experts"], scales=scales), router="router.proj"),
+            router_norm=Norm(gains * self.width**-0.5, config["rms_norm_eps"]),
+            input_norm=self.norm(f"{layer}.pre_feedforward_layernorm_2"),
+            output_norm=self.norm(f"{layer}.post_feedforward_layernorm_2"),
+            dense_norm=self.norm(f"{layer}.post_feedforward_layernorm_1"),
+        )
+
+    def input_gate(self, layer: str) -> InputGate:
+        width = self.config["hidden_size_per_layer_input"]
+        gate = self.loader.linear([whole(f"{layer}.per_layer_input_gate", width, self.width)])
+        projection = self.loader.linear([whole(f"{layer}.per_layer_projection", self.width, width)])
+        return InputGate(gate, self.activation, projection, self.norm(f"{layer}.post_per_layer_input_norm"))
+
+    def norm(self, module: str) -> Norm:
+        return self.loader.norm(module, self.config["rms_norm_eps"])
+
+    def head_norm(self, module: str, order: list[range]) -> Norm:
+        norm = self.norm(module)
+        return replace(norm, weight=norm.weight[[column for run in order for column in run]])
+
+    def bare_norm(self, width: int) -> Norm:
+        return Norm(self.loader.place(torch.ones(width)), self.config["rms_norm_eps"])
+
+
+class Gemma4Unified(Gemma4):
+    defaults = Gemma4.defaults | {
+        "max_position_embeddings": 262_144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    }
+    full_layers_see_spans = True
+
+
+def reordered(part: Part, order: list[range]) -> Part:
+    """Put the columns of each head in this order."""
+    if len(order) == 1:
+        return part
+    starts = part.outputs[0][:: sum(map(len, order))]
+    return replace(part, outputs=[shifted(run, start) for start in starts for run in order if run])

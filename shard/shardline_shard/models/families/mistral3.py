@@ -1,0 +1,24 @@
+"""Ministral 3 and Devstral 2. Mistral Small 3 has a plain Mistral for its text."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from shardline_shard.models.families.llama import Mistral
+from shardline_shard.ops.interface import Rotation
+
+
+class Ministral3(Mistral):
+    defaults = Mistral.defaults | {"head_dim": 128, "rms_norm_eps": 1e-5, "sliding_window": None}
+
+    @cached_property
+    def query_scales(self) -> Tensor:
+        """Attention sharpens each time that the context has grown by the length of training."""
+        rope = self.rope()
+        lengths = torch.arange(self.max_positions) // rope["original_max_position_embeddings"]
+        return self.loader.place(1 + (rope.get("llama_4_scaling_beta") or 0) * torch.log1p(lengths.float()))
+
+    def rotation(self, module: str, index: int) -> Rotation:
+        return replace(super().rotation(module, index), query_scales=self.query_scales)
