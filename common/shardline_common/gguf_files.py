@@ -1,5 +1,6 @@
 """What GGUF files hold: their metadata, and where each tensor lies."""
 
+import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,9 +31,9 @@ class GgufTensor:
     """In torch's order, which is the reverse of the file's."""
 
     @property
-    def row_bytes(self) -> int:
+    def nbytes(self) -> int:
         weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[self.type]]
-        return self.shape[-1] // weights * size
+        return math.prod(self.shape) // weights * size
 
 
 class Metadata(Mapping[str, Any]):

@@ -39,12 +39,13 @@ class Hub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def reply(self, status, body, headers=None):
+        body = body.encode() if isinstance(body, str) else body
         self.send_response(status)
-        for name, value in {"Content-Length": len(body.encode()), **(headers or {})}.items():
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body.encode())
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -52,7 +53,7 @@ class Hub(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving_hub(branches, commits):
-    """`commits` has the text of each file. `busy` counts the 429s to give for a method and a file."""
+    """`commits` has the text or the bytes of each file. `busy` counts the 429s to give for a method and a file."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.branches, server.commits = branches, commits
         server.fetched, server.forbidden, server.busy = set(), set(), Counter()

@@ -4,6 +4,7 @@ A quantized matrix has a `weight` that is widened to float32 when it is read and
 its bytes as well. A stack of experts becomes a module for each.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,7 +30,8 @@ class Place:
     """What a tensor of the file is to transformers."""
 
     name: str
-    """A module, to which the tensor's own `.weight` or `.bias` is added. `{}` stands for an expert's number."""
+    """A module, to which the tensor's own `.weight` or `.bias` is added. `{expert}` stands for an expert's number,
+    and `{half}` for `gate` and `up` where each matrix holds both."""
     bare: bool = False
     """`name` is the tensor's, and nothing is added."""
     rows: Tensor | None = None
@@ -51,11 +53,11 @@ class Naming:
         places = {stem: Place(place) if isinstance(place, str) else place for stem, place in layer.items()}
         return replace(self, layer=self.layer | places)
 
-    def with_norms_less_one(self, but: Sequence[str] = ()) -> "Naming":
+    def with_norms_less_one(self) -> "Naming":
         """The converter adds the 1 that these models add to their norms' weights."""
 
         def restored(places: dict[str, Place]) -> dict[str, Place]:
-            norms = (stem for stem in places if stem.endswith("norm") and stem not in but)
+            norms = (stem for stem in places if stem.endswith("norm"))
             return places | {stem: replace(places[stem], restore=lambda weight: weight - 1) for stem in norms}
 
         return Naming(restored(self.model), restored(self.layer))
@@ -77,11 +79,38 @@ COMMON = Naming(
     ffn_up="mlp.up_proj",
     ffn_down="mlp.down_proj",
     ffn_gate_inp="mlp.gate",
-    ffn_gate_exps="mlp.experts.{}.gate_proj",
-    ffn_up_exps="mlp.experts.{}.up_proj",
-    ffn_down_exps="mlp.experts.{}.down_proj",
+    ffn_gate_exps="mlp.experts.{expert}.gate_proj",
+    ffn_up_exps="mlp.experts.{expert}.up_proj",
+    ffn_gate_up_exps="mlp.experts.{expert}.{half}_proj",
+    ffn_down_exps="mlp.experts.{expert}.down_proj",
 )
 GEMMA = COMMON.changed(ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm")
+GEMMA4 = Naming(
+    GEMMA.model
+    | {
+        "per_layer_token_embd": Place("model.embed_tokens_per_layer"),
+        "per_layer_model_proj": Place("model.per_layer_model_projection"),
+        "per_layer_proj_norm": Place("model.per_layer_projection_norm"),
+    },
+    GEMMA.layer
+    | {
+        "ffn_gate_inp.scale": Place("router.scale", bare=True),
+        "ffn_down_exps.scale": Place("router.per_expert_scale", bare=True),
+    },
+).changed(
+    layer_output_scale=Place("layer_scalar", bare=True),
+    inp_gate="per_layer_input_gate",
+    proj="per_layer_projection",
+    post_norm="post_per_layer_input_norm",
+    pre_ffw_norm_2="pre_feedforward_layernorm_2",
+    post_ffw_norm_1="post_feedforward_layernorm_1",
+    post_ffw_norm_2="post_feedforward_layernorm_2",
+    ffn_gate_inp="router.proj",
+    ffn_gate_exps="experts.{expert}.gate_proj",
+    ffn_up_exps="experts.{expert}.up_proj",
+    ffn_gate_up_exps="experts.{expert}.{half}_proj",
+    ffn_down_exps="experts.{expert}.down_proj",
+)
 
 
 def _llama(config: Mapping[str, Any]) -> Naming:
@@ -99,20 +128,51 @@ def _llama(config: Mapping[str, Any]) -> Naming:
 def _mixtral(config: Mapping[str, Any]) -> Naming:
     return _llama(config).changed(
         ffn_gate_inp="block_sparse_moe.gate",
-        ffn_gate_exps="block_sparse_moe.experts.{}.w1",
-        ffn_up_exps="block_sparse_moe.experts.{}.w3",
-        ffn_down_exps="block_sparse_moe.experts.{}.w2",
+        ffn_gate_exps="block_sparse_moe.experts.{expert}.w1",
+        ffn_up_exps="block_sparse_moe.experts.{expert}.w3",
+        ffn_down_exps="block_sparse_moe.experts.{expert}.w2",
+    )
+
+
+def _qwen35(config: Mapping[str, Any]) -> Naming:
+    """The file has the first value head of every key head, then the second of every one, and so on."""
+    key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+
+    def grouped(width: int) -> Tensor:
+        return torch.arange(heads * width).view(-1, key_heads, width).transpose(0, 1).flatten()
+
+    before_values = 2 * key_heads * config["linear_key_head_dim"]
+    values, each_head = grouped(config["linear_value_head_dim"]), grouped(1)
+    channels = torch.cat([torch.arange(before_values), before_values + values])
+    return COMMON.with_norms_less_one().changed(
+        attn_qkv=Place("linear_attn.in_proj_qkv", rows=channels),
+        attn_gate=Place("linear_attn.in_proj_z", rows=values),
+        ssm_alpha=Place("linear_attn.in_proj_a", rows=each_head),
+        ssm_beta=Place("linear_attn.in_proj_b", rows=each_head),
+        ssm_a=Place("linear_attn.A_log", bare=True, rows=each_head, restore=lambda rates: (-rates).log()),
+        ssm_dt=Place("linear_attn.dt_bias", bare=True, rows=each_head),
+        ssm_conv1d=Place("linear_attn.conv1d", rows=channels),
+        ssm_norm="linear_attn.norm",
+        ssm_out=Place("linear_attn.out_proj", columns=values),
+        ffn_gate_inp_shexp=Place("mlp.shared_expert_gate", shape=(1, config["hidden_size"])),
+        ffn_gate_shexp="mlp.shared_expert.gate_proj",
+        ffn_up_shexp="mlp.shared_expert.up_proj",
+        ffn_down_shexp="mlp.shared_expert.down_proj",
     )
 
 
 NAMINGS: dict[str, Callable[[Mapping[str, Any]], Naming]] = {
     "gemma2": lambda _: GEMMA.with_norms_less_one(),
     "gemma3_text": lambda _: GEMMA.with_norms_less_one(),
+    "gemma4_text": lambda _: GEMMA4,
     "gpt_oss": lambda _: COMMON.changed(ffn_gate_inp="mlp.router", attn_sinks=Place("self_attn.sinks", bare=True)),
     "llama": _llama,
+    "ministral3": _llama,
     "mixtral": _mixtral,
     "qwen2": lambda _: COMMON,
     "qwen3": lambda _: COMMON,
+    "qwen3_5_moe_text": _qwen35,
+    "qwen3_5_text": _qwen35,
     "qwen3_moe": lambda _: COMMON,
 }
 """By the model type in the config that the launcher wrote for the file."""
@@ -135,16 +195,21 @@ def index_gguf(paths: Sequence[Path], config: Mapping[str, Any]) -> dict[str, So
             raise LaunchError(f"{tensor.path} has the tensor `{name}`, which is unknown in {config['model_type']}.")
         target = (f"model.layers.{parts['layer']}." if parts["layer"] else "") + place.name
         target += "" if place.bare else parts["suffix"] or ""
-        for expert, each in _unstacked(tensor) if "{}" in target else [(0, tensor)]:
-            sources.update(_sources(target.format(expert), files[tensor.path], each, place))
+        stacked = "{expert}" in target
+        if stacked and len(tensor.shape) < 2:
+            raise LaunchError(f"`{name}` in {tensor.path} has shape {list(tensor.shape)}, and is no stack of experts.")
+        for own_name, each in _unstacked(target, tensor) if stacked else [(target, tensor)]:
+            sources.update(_sources(own_name, files[tensor.path], each, place))
     return sources
 
 
-def _unstacked(stack: GgufTensor) -> Iterator[tuple[int, GgufTensor]]:
-    count, *shape = stack.shape
-    size = stack.row_bytes * (shape[0] if len(shape) > 1 else 1)
-    for expert in range(count):
-        yield expert, replace(stack, offset=stack.offset + expert * size, shape=tuple(shape))
+def _unstacked(name: str, stack: GgufTensor) -> Iterator[tuple[str, GgufTensor]]:
+    """Yield each expert's matrices, or its bias."""
+    count, outputs, *inputs = stack.shape
+    halves = ("gate", "up") if "{half}" in name else ("",)
+    part = replace(stack, shape=(outputs // len(halves), *inputs))
+    for index, (expert, half) in enumerate(itertools.product(range(count), halves)):
+        yield name.format(expert=expert, half=half), replace(part, offset=stack.offset + index * part.nbytes)
 
 
 def _sources(name: str, file: MappedFile, tensor: GgufTensor, place: Place) -> Iterator[tuple[str, Source]]:

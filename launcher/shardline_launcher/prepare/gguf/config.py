@@ -37,8 +37,12 @@ def model_config(metadata: Metadata, tensors: Tensors) -> Settings:
         raise LaunchError(f"{metadata.path} has no tensor `token_embd.weight`, so it holds no whole model.")
     if not metadata.get("{arch}.attention.causal", True):
         raise LaunchError(f"{metadata.path} attends in both directions: it makes embeddings and cannot generate text.")
-    config = _decoder(metadata, tensors)
-    config |= ARCHITECTURES[architecture](metadata, tensors, config)
+    try:
+        config = _decoder(metadata, tensors)
+        _check_sizes(config, tensors)
+        config |= ARCHITECTURES[architecture](metadata, tensors, config)
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise LaunchError(f"The metadata of {metadata.path} describe no {architecture} model: {error}.") from error
     if any(tensor.type not in DTYPES for tensor in tensors.values()):
         return config | {"quantization_config": {"quant_method": "gguf"}, "dtype": "bfloat16"}
     return config | {"dtype": DTYPES[tensors["token_embd.weight"].type]}
@@ -61,6 +65,17 @@ def _decoder(metadata: Metadata, tensors: Tensors) -> Settings:
         "rope_parameters": _rope(metadata, tensors),
         "tie_word_embeddings": "output.weight" not in tensors,
     }
+
+
+def _check_sizes(config: Settings, tensors: Tensors) -> None:
+    """Lists and tables of these sizes are made before any tensor is compared with them."""
+    layers, width = config["num_hidden_layers"], config["head_dim"]
+    if not 0 < layers <= len(tensors):
+        raise ValueError(f"{len(tensors)} tensors cannot make {layers} layers")
+    longest = max(max(tensor.shape, default=0) for tensor in tensors.values())
+    for heads in (config["num_attention_heads"], np.max(config["num_key_value_heads"]).item()):
+        if not isinstance(heads * width, int) or width % 2 or not 0 < heads * width <= longest:
+            raise ValueError(f"no tensor fits {heads} heads of width {width}")
 
 
 def _rope(metadata: Metadata, tensors: Tensors) -> Settings:
@@ -101,6 +116,15 @@ def _llama(metadata: Metadata, tensors: Tensors, config: Settings) -> Settings:
     return {"model_type": "llama"}
 
 
+def _mistral3(metadata: Metadata, tensors: Tensors, config: Settings) -> Settings:
+    keys = {
+        "mscale_all_dim": "{arch}.rope.scaling.yarn_log_multiplier",
+        "llama_4_scaling_beta": "{arch}.attention.temperature_scale",
+    }
+    rope = config["rope_parameters"] | {"mscale": 1.0} | _present(metadata, keys)
+    return {"model_type": "ministral3", "rope_parameters": rope}
+
+
 def _qwen2(metadata: Metadata, tensors: Tensors, config: Settings) -> Settings:
     return {"model_type": "qwen2"}
 
@@ -116,6 +140,29 @@ def _qwen3_moe(metadata: Metadata, tensors: Tensors, config: Settings) -> Settin
         "moe_intermediate_size": metadata["{arch}.expert_feed_forward_length"],
         "mlp_only_layers": dense,
         "norm_topk_prob": True,
+    }
+
+
+def _qwen35(metadata: Metadata, tensors: Tensors, config: Settings) -> Settings:
+    heads = metadata["{arch}.ssm.time_step_rank"]
+    recurrent = (f"blk.{layer}.ssm_out.weight" in tensors for layer in range(config["num_hidden_layers"]))
+    return {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
+        "partial_rotary_factor": metadata["{arch}.rope.dimension_count"] / config["head_dim"],
+        "linear_num_key_heads": metadata["{arch}.ssm.group_count"],
+        "linear_key_head_dim": metadata["{arch}.ssm.state_size"],
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": metadata["{arch}.ssm.inner_size"] // heads,
+    }
+
+
+def _qwen35_moe(metadata: Metadata, tensors: Tensors, config: Settings) -> Settings:
+    return {
+        **_qwen35(metadata, tensors, config),
+        **_qwen3_moe(metadata, tensors, config),
+        "model_type": "qwen3_5_moe_text",
+        "shared_expert_intermediate_size": metadata["{arch}.expert_shared_feed_forward_length"],
     }
 
 
@@ -148,6 +195,36 @@ def _gemma3(metadata: Metadata, tensors: Tensors, config: Settings) -> Settings:
     }
 
 
+def _gemma4(metadata: Metadata, tensors: Tensors, config: Settings) -> Settings:
+    """Sizes may be lists with an entry for each layer, and the rotary table stops the columns that do not turn."""
+    settings = _gemma3(metadata, tensors, config)
+    sliding, full = (settings["layer_types"].index(kind) for kind in ("sliding_attention", "full_attention"))
+    kv_heads, inner = (
+        np.broadcast_to(config[name], config["num_hidden_layers"]).tolist()
+        for name in ("num_key_value_heads", "intermediate_size")
+    )
+    rope = config["rope_parameters"]
+    turning = rope["short_factor"].count(1.0) / len(rope["short_factor"])
+    proportional = {"rope_type": "proportional", "rope_theta": rope["rope_theta"], "partial_rotary_factor": turning}
+    return settings | {
+        "model_type": "gemma4_text",
+        "rope_parameters": settings["rope_parameters"] | {"full_attention": proportional},
+        "head_dim": metadata["{arch}.attention.key_length_swa"],
+        "num_key_value_heads": kv_heads[sliding],
+        "per_layer_config": {str(full): {"head_dim": config["head_dim"], "num_key_value_heads": kv_heads[full]}},
+        "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in tensors,
+        "num_kv_shared_layers": metadata.get("{arch}.attention.shared_kv_layers", 0),
+        "intermediate_size": inner[0],
+        "use_double_wide_mlp": inner[-1] != inner[0],
+        "hidden_size_per_layer_input": metadata.get("{arch}.embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "enable_moe_block": bool(metadata.get("{arch}.expert_count")),
+        "num_experts": metadata.get("{arch}.expert_count"),
+        "top_k_experts": metadata.get("{arch}.expert_used_count"),
+        "moe_intermediate_size": metadata.get("{arch}.expert_feed_forward_length"),
+    }
+
+
 def _gpt_oss(metadata: Metadata, tensors: Tensors, config: Settings) -> Settings:
     return _experts(metadata, "num_local_experts") | {
         "model_type": "gpt_oss",
@@ -160,11 +237,18 @@ def _gpt_oss(metadata: Metadata, tensors: Tensors, config: Settings) -> Settings
 
 ARCHITECTURES: dict[str, Callable[[Metadata, Tensors, Settings], Settings]] = {
     "llama": _llama,
+    "mistral3": _mistral3,
     "qwen2": _qwen2,
+    "qwen2vl": _qwen2,
     "qwen3": _qwen3,
     "qwen3moe": _qwen3_moe,
+    "qwen3vl": _qwen3,
+    "qwen3vlmoe": _qwen3_moe,
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35_moe,
     "gemma2": _gemma2,
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
     "gpt-oss": _gpt_oss,
 }
 """By `general.architecture`: what to change in the settings that all decoders share. The shard's `weights/gguf.py` has

@@ -18,18 +18,19 @@ logger = logging.getLogger(__name__)
 def write_directory(files: Sequence[Path], directory: Path, targets: Sequence[Path] | None = None) -> Path:
     """`files` are the parts of one model, in order. If they hold only headers, `targets` are the whole files."""
     metadata, tensors = read_gguf(files)
-    config, tokenizer = model_config(metadata, tensors), GgufTokenizer(metadata)
-    directory.mkdir(parents=True, exist_ok=True)
+    config = model_config(metadata, tensors)
     try:
-        tokenizer.build().save(str(directory / "tokenizer.json"), pretty=False)
+        tokenizer = GgufTokenizer(metadata)
+        built, settings, generation = tokenizer.build(), tokenizer.config(), tokenizer.generation_config()
     except LaunchError:
         raise
     except Exception as error:  # tokenizers raises nothing more specific.
         raise LaunchError(f"The tokenizer in {files[0]} is damaged: {error}") from error
-    generation = tokenizer.generation_config()
+    directory.mkdir(parents=True, exist_ok=True)
+    built.save(str(directory / "tokenizer.json"), pretty=False)
     config |= {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
     config |= {"gguf_files": [file.name for file in files], "weight_bytes": _report_size(files[0], tensors)}
-    contents = {MODEL_CONFIG: config, "tokenizer_config.json": tokenizer.config(), "generation_config.json": generation}
+    contents = {MODEL_CONFIG: config, "tokenizer_config.json": settings, "generation_config.json": generation}
     for name, content in contents.items():
         (directory / name).write_text(json.dumps(content, indent=2))
     for file in targets or files:
@@ -42,7 +43,7 @@ def _report_size(file: Path, tensors: Mapping[str, GgufTensor]) -> int:
     stored = held = 0.0
     widened = set()
     for tensor in tensors.values():
-        size = math.prod(tensor.shape[:-1]) * tensor.row_bytes
+        size: float = tensor.nbytes
         stored += size
         if tensor.type not in (*FLOAT_TYPES, *KEPT_TYPES):
             size = math.prod(tensor.shape) * WIDER_BITS.get(tensor.type, 16) / 8

@@ -127,6 +127,6 @@ def _fetch_header(origin: Repository, part: str, directory: Path) -> Path:
             continue  # If more does not help, the reason is given when the copy is read.
         if min((tensor.offset for tensor in tensors.values()), default=math.inf) <= stop:
             if table := tensors.get(ROTARY_TABLE):
-                fill(table.offset, table.offset + table.row_bytes)
+                fill(table.offset, table.offset + table.nbytes)
             break
     return copy

@@ -1,0 +1,76 @@
+"""Small GGUF files, written with the gguf package."""
+
+import gguf
+import numpy as np
+from tokenizers import pre_tokenizers
+
+TOKENS = ["<pad>", "</s>", "<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+WIDTH = 256
+"""One block of the types with the widest blocks."""
+METADATA = {
+    "llama.context_length": 128,
+    "llama.block_count": 1,
+    "llama.vocab_size": len(TOKENS),
+    "llama.embedding_length": WIDTH,
+    "llama.feed_forward_length": 2 * WIDTH,
+    "llama.attention.head_count": 4,
+    "llama.attention.head_count_kv": 2,
+    "llama.attention.layer_norm_rms_epsilon": 1e-5,
+    "llama.rope.dimension_count": 64,
+    "llama.rope.freq_base": 500.0,
+    "tokenizer.ggml.model": "gpt2",
+    "tokenizer.ggml.pre": "gpt-2",
+    "tokenizer.ggml.tokens": [*TOKENS[:-1], "ab"],
+    "tokenizer.ggml.token_type": [int(gguf.TokenType.CONTROL)] * 3 + [int(gguf.TokenType.NORMAL)] * 256,
+    "tokenizer.ggml.merges": ["a b"],
+    "tokenizer.ggml.eos_token_id": 1,
+    "tokenizer.ggml.bos_token_id": 2,
+    "tokenizer.chat_template": "{{ bos_token }}{{ messages[0].content }}",
+}
+MATRICES = {
+    "token_embd": (len(TOKENS), WIDTH),
+    "output": (len(TOKENS), WIDTH),
+    "blk.0.attn_q": (WIDTH, WIDTH),
+    "blk.0.attn_k": (WIDTH // 2, WIDTH),
+    "blk.0.attn_v": (WIDTH // 2, WIDTH),
+    "blk.0.attn_output": (WIDTH, WIDTH),
+    "blk.0.ffn_gate": (2 * WIDTH, WIDTH),
+    "blk.0.ffn_up": (2 * WIDTH, WIDTH),
+    "blk.0.ffn_down": (WIDTH, 2 * WIDTH),
+}
+NORMS = ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")
+
+
+def random_blocks(kind, shape, seed=0):
+    """Return a matrix's bytes. They are random, so they use every bit, and kept if they stand for likely weights."""
+    kind, generator = gguf.GGMLQuantizationType[kind], np.random.default_rng(seed)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = generator.integers(0, 256, (4096, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+    likely = blocks[(largest > 0.03) & (largest < 0.3)]
+    return generator.choice(likely, np.prod(shape) // weights).reshape(*shape[:-1], -1)
+
+
+def add_metadata(writer, metadata):
+    for key, value in metadata.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+
+def write_llama(path, kinds=("Q8_0",), metadata=None, matrices=None, architecture="llama", **options):
+    """The matrices take `kinds` in turn. An entry of None in `metadata` or `matrices` leaves that one out."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    add_metadata(writer, METADATA | (metadata or {}))
+    for index, (name, shape) in enumerate((MATRICES | (matrices or {})).items()):
+        if shape is not None:
+            kind = kinds[index % len(kinds)]
+            blocks = random_blocks(kind, shape, index)
+            writer.add_tensor(f"{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType[kind])
+    for index, name in enumerate(NORMS):
+        writer.add_tensor(f"{name}.weight", np.random.default_rng(index).normal(0, 1, WIDTH).astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
