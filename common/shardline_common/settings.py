@@ -187,6 +187,9 @@ class LimitFlags:
     max_json_depth: int = flag(64, positive, "Nesting in a body.")
     max_grammar_bytes: int = flag(262_144, positive, "Bytes in a grammar or schema.")
     disable_grammar_support: bool = switch("Refuse grammars.")
+    allow_control_tokens: bool = switch(
+        "Read control tokens that are typed in chat messages, such as <|im_end|>, as tokens and not as text."
+    )
     allowed_image_hosts: list[str] = flag(
         [], comma_list, "Hosts that image links may point to. data: links always work.", repeatable=True
     )

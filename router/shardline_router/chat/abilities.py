@@ -1,86 +1,150 @@
 """What a chat template can express, found by rendering small conversations and looking at what comes out."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from shardline_router.chat.formats import NATIVE_FORMATS, CallFormat
-from shardline_router.chat.parser import END_THINK, THINK
+from shardline_router.chat.content import parts_of
 from shardline_router.chat.template import ChatTemplate, Message, TemplateError
+
+THINKING = ("enable_thinking", "thinking")
+"""The variables by which templates turn reasoning on and off."""
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
+"""The names by which templates know a message's reasoning."""
+SHORT_ID = 9
+
+Tools = Sequence[dict[str, Any]] | None
 
 _TOOL = {
     "type": "function",
     "function": {
         "name": "sample",
-        "description": "PURPOSE",
-        "parameters": {"type": "object", "properties": {"key": {"type": "integer", "description": "A key."}}},
+        "description": "Probepurpose",
+        "parameters": {
+            "type": "object",
+            "properties": {"probekey": {"type": "integer", "description": "A key."}},
+            "required": ["probekey"],
+        },
     },
 }
-_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "sample", "arguments": {"key": 1}}}
-_RESULT = {"role": "tool", "tool_call_id": "abcdefghi", "content": "RESULT"}
+_ARGUMENT, _ID, _LONG_ID = 7351, "probeidaa", "call_probeidaa"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Calls:
+    """How a template wants the calls of the history."""
+
+    without_tools: bool
+    """It writes calls and results also when it is given no tools."""
+    parallel: bool
+    """One message can hold several calls."""
+    arguments_as_text: bool
+    short_ids: bool
+    """It refuses ids of any other length than SHORT_ID."""
+    names_in_ids: bool
+    """It writes a call's id and not its name, so the id has to hold the name."""
+    beside_text: bool
+    beside_text_and_reasoning: bool
+    user_after_result: bool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Abilities:
     system_role: bool
+    later_system: bool
+    """A system message may stand anywhere, and not only first."""
     developer_role: bool
+    repeated_roles: bool
+    """The user and the assistant need not take turns."""
     needs_parts: bool
     """Content must be a list of parts, even if it is only text."""
+    reasoning_as_part: bool
     image_token: str | None
     """What the template writes for an image."""
-    call_format: CallFormat | None
-    """Set if the template lists tools, and writes calls and their results."""
-    calls_without_tools: bool
-    """It writes calls and results also when it is given no tools."""
-    parallel_calls: bool
-    """One message can hold several calls."""
-    reasons: bool
+    no_tools: Tools
+    """What stands for no tools: None, or an empty list for a template that would fail on None."""
+    lists_tools: bool
+    calls: Calls | None
+    """Set if the template writes calls and their results."""
 
     @classmethod
     def of(cls, template: ChatTemplate) -> Self:
-        def render(*messages: Message, tools: Sequence[dict[str, Any]] | None = None) -> str:
-            try:
-                return template.render([_with_parts(m) if needs_parts else m for m in messages], tools=tools)
-            except TemplateError:
-                return ""
-
-        question = {"role": "user", "content": "QUESTION"}
-        needs_parts = False
-        needs_parts = "QUESTION" not in render(question) and "QUESTION" in render(_with_parts(question))
+        samples = _Samples(template)
+        render, shows = samples.render, samples.shows
+        user, system = _said("user"), _said("system")
         parts = [{"type": "text", "text": "BEFORE"}, {"type": "image"}, {"type": "text", "text": "AFTER"}]
-        around_image = render({"role": "user", "content": parts})
-        image_token = around_image.partition("BEFORE")[2].partition("AFTER")[0].strip()
-
-        one_call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-        two_calls = {**one_call, "tool_calls": [_CALL, _CALL]}
-        with_tools = render(question, one_call, _RESULT, tools=[_TOOL])
-        call_format = _format_in(with_tools) if "PURPOSE" in with_tools else None
+        image_token = render(user | {"content": parts}).partition("BEFORE")[2].partition("AFTER")[0].strip()
+        answer = _said("assistant")
+        thought = answer | {"content": [{"type": "thinking", "thinking": "Probethought"}, *parts_of("Yes")]}
         return cls(
-            system_role="RULES" in render({"role": "system", "content": "RULES"}, question),
-            developer_role="developer" in template.source
-            and "RULES" in render({"role": "developer", "content": "RULES"}, question),
-            needs_parts=needs_parts,
+            system_role=shows(system, user),
+            later_system=shows(system, _said("system", 2), user, answer, _said("system", 3), _said("user", 2)),
+            developer_role="developer" in template.source and shows(_said("developer"), user),
+            repeated_roles=shows(answer, user, _said("user", 2), _said("assistant", 2), _said("assistant", 3)),
+            needs_parts=samples.needs_parts,
             # A template that knows no parts may print the list as Python would.
+            reasoning_as_part="Probethought" in (text := render(user, thought)) and "'type'" not in text,
             image_token=image_token if image_token and "'type'" not in image_token else None,
-            call_format=call_format,
-            calls_without_tools=call_format is not None and _format_in(render(question, one_call, _RESULT)) is not None,
-            parallel_calls=render(question, two_calls, _RESULT, _RESULT, tools=[_TOOL]).count('{"key": 1}') == 2,
-            reasons=THINK in template.source or END_THINK in template.source,
+            no_tools=samples.no_tools,
+            lists_tools="Probepurpose" in render(user, tools=[_TOOL]),
+            calls=_probe_calls(samples),
         )
 
 
-def _with_parts(message: Message) -> Message:
-    content = message["content"]
-    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+class _Samples:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self.needs_parts = False
+        self.no_tools: Tools = None
+        ways: list[tuple[bool, Tools]] = [(False, None), (True, None), (False, []), (True, []), (False, None)]
+        for way in ways:
+            self.needs_parts, self.no_tools = way
+            if self.shows(_said("user")):
+                break
+
+    def render(self, *messages: Message, tools: Tools = None) -> str:
+        """Empty if the template refuses."""
+        if self.needs_parts:
+            messages = tuple(message | {"content": parts_of(message["content"])} for message in messages)
+        try:
+            return self._template.render(messages, tools=tools or self.no_tools)
+        except TemplateError:
+            return ""
+
+    def shows(self, *messages: Message) -> bool:
+        text = self.render(*messages)
+        return all(text.count(message["content"]) == 1 for message in messages)
 
 
-def _format_in(prompt: str) -> CallFormat | None:
-    """The format of the sample call in `prompt`, if its result is there too. Blanks do not count."""
-    dense = "".join(prompt.split())
-    for form in NATIVE_FORMATS:
-        written = (
-            ("" if form.marker_is_optional else form.marker) + form.openings[0] + form.head("sample") + '{"key":1}'
-        )
-        if "".join(written.split()) in dense and "RESULT" in dense.replace("_RESULT", ""):
-            return form
-    return None
+def _probe_calls(samples: _Samples) -> Calls | None:
+    def render(*later: Message, count: int = 1, id: str = _ID, tools: Tools = (_TOOL,), **fields: str) -> str:
+        call = {"id": id, "type": "function", "function": {"name": "probecalled", "arguments": arguments}}
+        message = {"role": "assistant", "content": "", "tool_calls": [call] * count, **fields}
+        result = {"role": "tool", "tool_call_id": id, "name": "sample", "content": "Proberesult"}
+        text = samples.render(_said("user"), message, *[result] * count, *later, tools=tools and list(tools))
+        return text if text.count(str(_ARGUMENT)) == count and "Proberesult" in text else ""
+
+    arguments: dict[str, int] | str = {"probekey": _ARGUMENT}
+    as_object = render()
+    arguments = json.dumps(arguments)
+    # A template that expects text prints an object as Python would.
+    arguments_as_text = (not as_object or "{'probekey'" in as_object) and arguments in render()
+    if not arguments_as_text:
+        arguments = {"probekey": _ARGUMENT}
+    if not (one := render()):
+        return None
+    return Calls(
+        without_tools=bool(render(tools=None)),
+        parallel=bool(render(count=2)),
+        arguments_as_text=arguments_as_text,
+        short_ids=not render(id=_LONG_ID),
+        names_in_ids="probecalled" not in one and _ID in one,
+        beside_text=bool(render(content="Yes")),
+        beside_text_and_reasoning=bool(render(content="Yes", **dict.fromkeys(REASONING_FIELDS, "Hm"))),
+        user_after_result=bool(render(_said("user", 2))),
+    )
+
+
+def _said(role: str, number: int = 1) -> Message:
+    return {"role": role, "content": f"Probe{role}{number}"}

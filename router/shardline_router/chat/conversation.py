@@ -9,6 +9,10 @@ from shardline_router.core.errors import InvalidRequest
 
 LONGEST_NAME = 256
 """Of a function or a special token. A prompt may repeat it for every message."""
+MOST_TOOLS = 2048
+"""Each schema is compiled by itself."""
+# Keywords that can ask for properties other than those listed beside them.
+_WIDENING = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf", "if"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,15 @@ class Tool:
     def for_template(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in ("name", "description", "parameters", "strict")}
         return {"type": "function", "function": {name: value for name, value in fields.items() if value is not None}}
+
+    def arguments_schema(self) -> dict[str, Any]:
+        schema = dict(self.parameters or {"properties": {}})
+        if schema.get("type") in ("string", "integer", "number", "boolean", "array"):
+            problem = f"the `parameters` of the function {self.name!r} must have the type `object`"
+            raise InvalidRequest(f"{problem}, at #/type. Given: {schema['type']}", "tools")
+        if schema.get("properties") == {} and not schema.get("required") and not _WIDENING & schema.keys():
+            schema["additionalProperties"] = False
+        return schema | {"type": "object"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,8 +67,18 @@ class Conversation:
     def __post_init__(self) -> None:
         if not self.messages:
             raise InvalidRequest("`messages` cannot be empty", "messages")
+        last = self.messages[-1]
+        if self.continue_final_message and (last["role"] != "assistant" or "tool_calls" in last):
+            problem = "`continue_final_message` needs a final assistant message without calls"
+            raise InvalidRequest(problem, "continue_final_message")
         self._check_tools()
         self._check_variables()
+
+    @property
+    def continues(self) -> bool:
+        last = self.messages[-1]
+        can_continue = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
+        return can_continue and self.continue_final_message is not False
 
     @property
     def callable_tools(self) -> list[Tool]:
@@ -65,6 +88,8 @@ class Conversation:
         return [tool for tool in self.tools if allowed is None or tool.name in allowed]
 
     def _check_tools(self) -> None:
+        if len(self.tools) > MOST_TOOLS:
+            raise InvalidRequest(f"`tools` may have {MOST_TOOLS} entries at most. Given: {len(self.tools)}", "tools")
         names = {tool.name for tool in self.tools}
         if len(names) < len(self.tools):
             raise InvalidRequest("each function in `tools` must have a name of its own", "tools")

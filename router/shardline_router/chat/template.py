@@ -74,7 +74,7 @@ class ChatTemplate:
         if continue_final_message:
             messages = [*messages[:-1], _with_end_mark(messages[-1])]
         defaults = {**self._special_tokens, "documents": None, "add_generation_prompt": not continue_final_message}
-        template = self._default if tools is None else self._tool_use
+        template = self._tool_use if tools else self._default
         try:
             text = template.render({**defaults, **(variables or {}), "messages": messages, "tools": tools})
         except Exception as error:  # a template is a program, and can fail in any way that Python can

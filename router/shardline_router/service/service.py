@@ -16,6 +16,7 @@ from shardline_router.backend.dispatcher import Dispatcher
 from shardline_router.backend.shards import Shards
 from shardline_router.chat.conversation import Conversation
 from shardline_router.chat.model import ChatModel
+from shardline_router.chat.request import chat_request
 from shardline_router.chat.template import ChatTemplate
 from shardline_router.core.errors import InvalidRequest, Overloaded, Phrase, RequestError, Unavailable
 from shardline_router.core.limits import derive_capacity, derive_limits
@@ -79,13 +80,21 @@ class Service:
 
     @cached_property
     def chat(self) -> ChatModel:
-        """Makes requests of conversations. It blocks, as does its first use. Without a template: TemplateError."""
+        """The first use blocks, while the template is probed. Without a template: TemplateError."""
         template = ChatTemplate.load(self.settings.model_path, self.settings.tokenizer_config_path)
-        return ChatModel(template, self.tokenizer, accepts_images=self.info.accepts_images)
+        return ChatModel(
+            template,
+            self.tokenizer,
+            accepts_images=self.info.accepts_images,
+            allow_control_tokens=self.settings.allow_control_tokens,
+        )
 
     async def chat_request(self, conversation: Conversation, base: Request) -> Request:
         """Complete `base`, whose grammar is the format of an answer that is no call."""
-        return await self.offload(lambda: self.chat.request(conversation, base))
+        model = await self.offload(lambda: self.chat)
+        return await chat_request(
+            model, conversation, base, self.grammars, self._workers, self.settings.max_grammar_bytes
+        )
 
     @property
     def failure(self) -> str | None:

@@ -18,17 +18,21 @@ Span = tuple[int, int, int]
 _CONTROL = re.compile(r"<[|｜].+[|｜]>")
 
 
+def control_tokens(backend: tokenizers.Tokenizer, special_ids: Collection[int]) -> dict[int, str]:
+    return {
+        token_id: token.content
+        for token_id, token in backend.get_added_tokens_decoder().items()
+        if token_id in special_ids or _CONTROL.fullmatch(token.content)
+    }
+
+
 class Controls:
     """A typed token is cut in two by a mark, so that the search for added tokens misses it. Normalizing removes the
     mark again, and the text is then tokenized just as if the vocabulary did not have the token."""
 
     def __init__(self, backend: tokenizers.Tokenizer, special_ids: Collection[int]) -> None:
         self._backend = backend
-        self._spellings = {
-            token_id: token.content
-            for token_id, token in backend.get_added_tokens_decoder().items()
-            if token_id in special_ids or _CONTROL.fullmatch(token.content)
-        }
+        self._spellings = control_tokens(backend, special_ids)
         self._mark = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))  # Unicode's noncharacters
 
     def typed(self, prompt: Parts, encoding: tokenizers.Encoding) -> list[int]:

@@ -24,8 +24,8 @@ class Tokenizer:
             vocabulary = Vocabulary(settings.tokenizer_path)
         except Exception as error:  # tokenizers raises nothing more specific
             raise LaunchError(f"Cannot read the tokenizer {settings.tokenizer_path}: {error}") from error
-        self._backend = vocabulary.tokenizer
-        self.size: int = self._backend.get_vocab_size()
+        self.backend = vocabulary.tokenizer
+        self.size: int = self.backend.get_vocab_size()
 
         directory = Path(settings.model_path)
         config_path = Path(settings.tokenizer_config_path or directory / "tokenizer_config.json")
@@ -40,14 +40,14 @@ class Tokenizer:
         named_ids = (self.token_id(token) for token in named if token)
         self.special_ids = vocabulary.special_ids | {token_id for token_id in named_ids if token_id is not None}
         self._spellings = Spellings(vocabulary, self.special_ids)
-        self._controls = Controls(self._backend, self.special_ids)
+        self._controls = Controls(self.backend, self.special_ids)
 
     def encode(self, text: str, add_special_tokens: bool = True, truncate: int | None = None) -> list[int]:
         """`truncate` keeps that many ids: the special tokens that were added, and the end of the text."""
         _check_unicode(text)
         for ending in endings(text, truncate or len(text)):
             # Only the batch calls release the GIL.
-            (encoding,) = self._backend.encode_batch_fast([ending], add_special_tokens=add_special_tokens)
+            (encoding,) = self.backend.encode_batch_fast([ending], add_special_tokens=add_special_tokens)
             if truncate and len(encoding) >= truncate + CUT_MARGIN_TOKENS:
                 break
         ids: list[int] = encoding.ids
@@ -79,7 +79,7 @@ class Tokenizer:
     def _spans(self, prompt: Parts, add_special_tokens: bool) -> Iterable[Span]:
         text = prompt.text
         _check_unicode(text)
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        (encoding,) = self.backend.encode_batch([text], add_special_tokens=add_special_tokens)
         if typed := self._controls.typed(prompt, encoding):
             return self._controls.spans(text, typed, add_special_tokens)
         # One call for each token, since `encoding.offsets` would hold the GIL for the whole of a long text.
@@ -110,14 +110,14 @@ class Tokenizer:
 
     def token_id(self, token: str) -> int | None:
         """The id of an entry of the vocabulary, such as `</s>`."""
-        token_id: int | None = self._backend.token_to_id(token)
+        token_id: int | None = self.backend.token_to_id(token)
         return token_id
 
     def _named_token(self, name: str, model: dict[str, Any]) -> str | None:
         token = _content(self.config.get(f"{name}_token"))
         token_id = model.get(f"{name}_token_id")
         if f"{name}_token" not in self.config and isinstance(token_id, int) and token_id >= 0:
-            token = self._backend.id_to_token(token_id)
+            token = self.backend.id_to_token(token_id)
         return token
 
     def _eos_token_ids(self, configured: list[int] | int | None) -> tuple[int, ...]:

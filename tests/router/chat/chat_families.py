@@ -74,6 +74,80 @@ MISTRAL_ARGS = _MISTRAL.replace(
 {{ call.function.arguments | tojson }}{% endfor %}{{""",
 )
 
+# Each of these fills in how calls are written.
+_FRAME = """\
+{% macro plain(value) %}{{ value if value is string else value | tojson }}{% endmacro %}
+{% macro bare(value) %}
+{% if value is string %}<|"|>{{ value }}<|"|>
+{%- elif value is mapping %}{{ '{' }}{% for key, item in value.items() %}{{ key }}:{{ bare(item) }}\
+{{ '' if loop.last else ',' }}{% endfor %}}
+{%- elif value is sequence %}[{% for item in value %}{{ bare(item) }}{{ '' if loop.last else ',' }}{% endfor %}]
+{%- else %}{{ value | tojson }}{% endif %}
+{% endmacro %}
+{% if tools %}<|turn|>{{ tools | tojson }}{{ eos_token }}{% endif %}
+{% for message in messages %}
+<|turn|>{{ message.role }}
+{% if message.reasoning_content %}OPEN{{ message.reasoning_content }}CLOSE{% endif %}{{ message.content }}
+{%- if message.tool_calls %}FIRST{% for call in message.tool_calls | map(attribute='function') %}CALL{% endfor %}LAST\
+{% endif %}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}{{ '<|turn|>assistant\\n' }}{% endif %}"""
+
+
+def framed(call, first="", last="", open="<think>", close="</think>"):
+    text = _FRAME.replace("FIRST", first).replace("LAST", last).replace("OPEN", open).replace("CLOSE", close)
+    return text.replace("}CALL{", "}" + call + "{")
+
+
+def each_argument(entry):
+    return "{% for key, value in call.arguments.items() %}" + entry + "{% endfor %}"
+
+
+TAGGED = framed(
+    "<tool_call>\n<function={{ call.name }}>{{ '\\n' }}"
+    + each_argument("<parameter={{ key }}>\n{{ value | tojson if value is mapping else value }}\n</parameter>\n")
+    + "</function>\n</tool_call>{{ '' if loop.last else '\\n' }}"
+)
+KEYED = framed(
+    "<call>{{ call.name }}" + each_argument("<key>{{ key }}</key><value>{{ plain(value) }}</value>") + "</call>"
+)
+TYPED = framed(
+    '<invoke name="{{ call.name }}">'
+    + each_argument('<arg name="{{ key }}" string="{{ (value is string) | tojson }}">{{ plain(value) }}</arg>')
+    + "</invoke>",
+    first="<calls>",
+    last="</calls>",
+    open="<plan>",
+    close="</plan>",
+)
+PYTHON = framed(
+    "{{ call.name }}("
+    + each_argument("{{ key }}={{ ([value] | string)[1:-1] }}{{ '' if loop.last else ', ' }}")
+    + "){{ '' if loop.last else ', ' }}",
+    first="<|calls|>[",
+    last="]<|done|>",
+)
+GEMMA = framed(
+    "<|call>call:{{ call.name }}{{ bare(call.arguments) }}<call|>", open="<|aside>thought\n", close="<aside|>"
+)
+NUMBERED = framed(
+    "<|call|>functions.{{ call.name }}:{{ loop.index0 }}<|arguments|>{{ call.arguments | tojson }}<|done|>",
+    first="<|calls|>",
+    open="[THINK]",
+    close="[/THINK]",
+)
+HARMONY = """\
+{% if tools %}<|start|>developer<|message|>{{ tools | tojson }}<|stop|>{% endif %}
+{% for message in messages %}
+{% if message.role != 'assistant' %}<|start|>{{ message.role }}<|message|>{{ message.content }}<|stop|>{% else %}
+{% if message.thinking and message.content and message.tool_calls %}{{ raise_exception('one or the other') }}{% endif %}
+{% if message.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ message.thinking }}<|stop|>{% endif %}
+{% if message.tool_calls %}{% set call = message.tool_calls[0].function %}
+<|start|>assistant to=functions.{{ call.name }}<|channel|>commentary json<|message|>{{ call.arguments | tojson }}
+{%- else %}<|start|>assistant<|channel|>final<|message|>{{ message.content }}{% endif %}{{ eos_token }}{% endif %}
+{% endfor %}
+{% if add_generation_prompt %}<|start|>assistant{% endif %}"""
+
 VISION = """\
 {% for message in messages %}{{ message.role | capitalize }}:{% for part in message.content %}
 {{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{{ eos_token }}{% endfor %}
@@ -87,7 +161,7 @@ class Family:
     added: tuple[str, ...] = ()
     """Single tokens that are not flagged as special."""
 
-    def write(self, directory: Path) -> Path:
+    def write(self, directory: Path, **settings) -> Path:
         """Write the tokenizer's files, as a checkpoint has them."""
         tokenizer = Tokenizer(models.BPE())
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -105,7 +179,7 @@ class Family:
         directory.mkdir(parents=True, exist_ok=True)
         tokenizer.save(str(directory / "tokenizer.json"))
         config = {"chat_template": self.template, "eos_token": END, "tokenizer_class": "PreTrainedTokenizerFast"}
-        (directory / "tokenizer_config.json").write_text(json.dumps(config))
+        (directory / "tokenizer_config.json").write_text(json.dumps(config | settings))
         return directory
 
 
@@ -120,5 +194,12 @@ FAMILIES = {
     "llama": Family(LLAMA_3, special=("<|python_tag|>",)),
     "mistral": Family(MISTRAL, special=("[TOOL_CALLS]",)),
     "mistral args": Family(MISTRAL_ARGS, special=("[TOOL_CALLS]",), added=("[ARGS]",)),
+    "tagged": Family(TAGGED, added=("<tool_call>", "</tool_call>", "<think>", "</think>")),
+    "keyed": Family(KEYED, added=("<call>", "</call>", "<key>", "</key>", "<value>", "</value>")),
+    "typed": Family(TYPED),
+    "python": Family(PYTHON, special=("<|calls|>", "<|done|>")),
+    "gemma": Family(GEMMA, special=("<|call>", "<call|>", '<|"|>', "<|aside>", "<aside|>")),
+    "numbered": Family(NUMBERED, special=("<|calls|>", "<|call|>", "<|arguments|>", "<|done|>", "[THINK]", "[/THINK]")),
+    "harmony": Family(HARMONY, special=("<|start|>", "<|channel|>", "<|message|>", "<|stop|>", "<|constrain|>")),
     "vision": Family(VISION, special=("<image>",)),
 }

@@ -6,19 +6,13 @@ from functools import cache
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher
 
-from shardline_common.settings import RouterSettings
-from shardline_common.vocabulary import grammar_tokenizer
-from shardline_router.chat.conversation import Conversation, Tool
-from shardline_router.chat.model import ChatModel
-from shardline_router.chat.parser import ReplyParser
-from shardline_router.chat.template import ChatTemplate
+from shardline_router.chat.conversation import Tool
 from shardline_router.core.errors import InvalidRequest
-from shardline_router.core.events import Reply
+from shardline_router.core.prompt import ImageLink
 from shardline_router.core.request import ANY_JSON_OBJECT, JsonSchema, Regex
-from shardline_router.text.tokenizer import Tokenizer
 from tests.router.chat.chat_families import FAMILIES
+from tests.router.chat.chat_models import QUESTION, Model, parse
 
 # One name is the end of the other, and both schemas call a definition `Value`.
 PARAMETERS = {
@@ -36,7 +30,6 @@ PARAMETERS = {
     "wait": None,
 }
 TOOLS = [Tool(name, f"About {name}.", parameters) for name, parameters in PARAMETERS.items()]
-QUESTION = {"role": "user", "content": "Light?"}
 ON, NOTE = '{"on": true}', r'{"note": "\"}\\<tool_call>"}'
 TWO_CALLS = [("set_lamp", ON), ("lamp", NOTE)]
 PERSON = JsonSchema({"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]})
@@ -58,51 +51,13 @@ WRITTEN = [
     ("mistral", "[TOOL_CALLS] " + JSON_LIST),
     ("mistral args", "[TOOL_CALLS]set_lamp[ARGS]ON|[TOOL_CALLS]lamp[ARGS]NOTE|"),
 ]
+IN_JSON = sorted(FAMILIES.keys() - {"tagged", "keyed", "typed", "python", "gemma", "numbered", "harmony"})
 REASONERS = [name for name in FAMILIES if name.startswith("reasoning")]
 
 
-class Model:
-    def __init__(self, directory):
-        path = str(directory / "tokenizer.json")
-        self.tokenizer = Tokenizer(RouterSettings(model_path=str(directory), tokenizer_path=path))
-        self.vocabulary = grammar_tokenizer(path, self.tokenizer.size)
-        template = ChatTemplate.load(str(directory))
-        self.chat = ChatModel(template, self.tokenizer, accepts_images="<image>" in template.source)
-
-    def turn(self, messages=(QUESTION,), choice=None, parallel=True, answer=None, tools=TOOLS, **fields):
-        fields |= {"tools": tools, "tool_choice": choice or "none", "parallel_calls": parallel}
-        return self.chat.turn(Conversation(messages=messages, **fields), answer)
-
-    def matcher(self, turn):
-        matcher = LLMatcher(self.vocabulary, LLMatcher.grammar_from_lark(turn.grammar.text), log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher
-
-    def allows(self, turn, text, *, spelled=False):
-        """A marker is its own token, but for one inside a JSON string, or everywhere if `spelled`."""
-        parts = list(text) if spelled else text.replace("\\<", "\\<\0").split("\0")
-        matcher = self.matcher(turn)
-        for token in (token for part in parts for token in self.tokenizer.encode(part)):
-            if not (matcher.compute_logit_bias()[token] and matcher.consume_token(token)):
-                return False
-        return matcher.is_accepting()
-
-
 @pytest.fixture(scope="module")
-def family(tmp_path_factory):
-    return cache(lambda name: Model(FAMILIES[name].write(tmp_path_factory.mktemp("family"))))
-
-
-def parse(turn, text):
-    """Return reasoning, content and calls, having checked that they do not depend on where the text is cut."""
-    outcomes = []
-    for size in (len(text), 1, 2, 3, 7):
-        parser = ReplyParser(turn.shape)
-        events = [event for at in range(0, len(text), size) for event in parser.feed(text[at : at + size])]
-        reply = Reply.of(events + parser.finish())
-        outcomes.append((reply.reasoning, reply.text, [(call.name, call.arguments) for call in reply.calls]))
-    assert outcomes == outcomes[:1] * len(outcomes)
-    return outcomes[0]
+def family(family_files):
+    return cache(lambda name: Model(family_files(name), TOOLS))
 
 
 def written(pattern, first=ON, second=NOTE):
@@ -151,7 +106,7 @@ def test_spelling_out_a_marker_does_not_escape_the_grammar(family, name, marker)
     assert not model.allows(model.turn(choice="auto"), f"Well {marker} anything", spelled=True)
 
 
-@pytest.mark.parametrize("name", sorted(FAMILIES))
+@pytest.mark.parametrize("name", IN_JSON)
 def test_whatever_the_grammar_allows_is_read_as_calls_that_fit(family, name):
     model, chance = family(name), random.Random(name)
     turn = model.turn(choice="required", variables={"enable_thinking": False})
@@ -247,7 +202,7 @@ HISTORY = [
 ]
 
 
-@pytest.mark.parametrize("name", sorted(FAMILIES))
+@pytest.mark.parametrize("name", IN_JSON)
 @pytest.mark.parametrize("choice", ["auto", None])
 def test_every_template_shows_the_tools_and_the_calls_so_far(family, name, choice):
     prompt = family(name).turn(HISTORY, choice=choice).prompt
@@ -274,12 +229,14 @@ def test_roles_parts_and_the_tool_prompt(family):
     assert "ab\n---\nPick.<|end|>" in family("plain").turn(messages, choice="auto", tool_prompt="Pick.").prompt
 
 
-def test_images_go_where_the_template_puts_them(family):
+def test_images_go_where_the_template_puts_them(family, family_files):
     parts = [{"type": "image", "url": "data:a"}, {"type": "text", "text": "or"}, {"type": "image", "url": "b(1)"}]
     messages = [{"role": "system", "content": "Look."}, {"role": "user", "content": parts}]
 
-    assert family("vision").turn(messages).prompt == "System:Look.<|end|>User:![](data:a)or![](b(1%29)<|end|>Assistant:"
+    expected = ["System:Look.<|end|>User:", ImageLink("data:a"), "or", ImageLink("b(1)"), "<|end|>Assistant:"]
+    assert family("vision").turn(messages).prompt.parts == expected
     with pytest.raises(InvalidRequest, match="takes no images"):
         family("plain").turn(messages)
+    literal = Model(family_files("vision"), allow_control_tokens=True)
     with pytest.raises(InvalidRequest, match="has 2 images"):
-        family("vision").turn([*messages, {"role": "user", "content": "<image>"}])
+        literal.turn([*messages, {"role": "user", "content": "<image>"}])

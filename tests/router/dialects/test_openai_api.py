@@ -307,7 +307,6 @@ async def test_bad_requests_get_openais_error_before_any_stream(serve):
         (CHAT, {"tools": TOOLS * 2}, "name of its own"),
         (CHAT, function(name='a"b'), "name"),
         (CHAT, function(parameters={"type": "string"}), "object"),
-        (CHAT, function(parameters={"properties": {"a": {"$ref": "#/nowhere"}}}), "nowhere"),
         (COMPLETIONS, {"prompt": []}, "empty"),
         (COMPLETIONS, {"prompt": [[1], []]}, "empty"),
         (COMPLETIONS, {"prompt": [-1]}, "-1"),

@@ -36,14 +36,14 @@ def test_the_last_tokens_are_those_of_the_whole_text(tmp_path, build):
 
 def test_two_megabytes_of_digits_are_not_tokenized_to_keep_a_hundred(tmp_path):
     tokenizer, _ = load(tmp_path)
-    backend, read = tokenizer._backend, []
+    backend, read = tokenizer.backend, []
 
     class Counting:
         def encode_batch_fast(self, texts, **options):
             read.extend(map(len, texts))
             return backend.encode_batch_fast(texts, **options)
 
-    tokenizer._backend = Counting()
+    tokenizer.backend = Counting()
 
     assert len(tokenizer.encode("1234567" * 285_000, truncate=100)) == 100
     assert sum(read) < 20_000

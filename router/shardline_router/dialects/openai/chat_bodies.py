@@ -29,7 +29,22 @@ class ImagePart(Body):
     image_url: ImageUrl | str
 
 
-Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+class ThinkingPart(Body):
+    """Reasoning in the history, as Anthropic's, Mistral's and other clients send it back."""
+
+    type: Literal["thinking", "reasoning", "redacted_thinking"]
+    text: Annotated[list[TextPart], Field(fail_fast=True)] | str = Field(
+        "", validation_alias=AliasChoices("text", "thinking", "reasoning")
+    )
+    signature: Any = None
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    refusal: str
+
+
+Part = Annotated[TextPart | ImagePart | ThinkingPart | RefusalPart, Field(discriminator="type")]
 
 
 class CalledFunction(Body):
@@ -53,6 +68,8 @@ class ChatMessage(Body):
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[PastToolCall] = Field(default_factory=list, fail_fast=True)
     tool_call_id: str | int | None = None
+    function_call: CalledFunction | None = None
+    """The older form of `tool_calls`."""
     refusal: Any = None
     annotations: Any = None
 
@@ -70,14 +87,33 @@ class Tool(Body):
     function: Function
 
 
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool] = Field(fail_fast=True)
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class ChatRequest(GenerationBody):
     messages: list[ChatMessage] = Field(fail_fast=True, examples=[[{"role": "user", "content": "Name a river."}]])
-    """A final `assistant` message is continued."""
+    continue_final_message: bool | None = None
+    """By default a final `assistant` message with text and no calls is continued."""
+    add_generation_prompt: bool = True
+    """Begin an assistant's turn, unless a message is continued."""
+    reasoning_effort: str | None = Field(None, max_length=LONGEST_NAME)
+    """`none` turns reasoning off. Any other value turns it on, and goes to the template."""
     logprobs: bool = False
     top_logprobs: Annotated[Integer, Field(ge=0)] = 0
     tools: list[Tool] = Field(default_factory=list, fail_fast=True)
-    tool_choice: Tool | str = "auto"
-    """`auto`, `required`, `none`, or a function, which may also be given by its bare name."""
+    tool_choice: Tool | AllowedToolsChoice | str = "auto"
+    """`auto`, `required`, `none`, some of the tools, or one function, which may also be given by its bare name."""
+    functions: list[Function] = Field(default_factory=list, fail_fast=True)
+    """The older form of `tools`. The reply then has one `function_call` in place of `tool_calls`."""
+    function_call: Function | Literal["auto", "none"] | None = None
+    """The older form of `tool_choice`."""
     parallel_tool_calls: bool = True
     tool_prompt: str | None = None
     """Appended to the last message when tools may be called."""
@@ -89,46 +125,93 @@ class ChatRequest(GenerationBody):
         return self.logprobs or self.top_logprobs > 0
 
     @property
+    def uses_functions(self) -> bool:
+        return bool(self.functions) and not self.tools
+
+    @property
     def forced_function(self) -> str | None:
-        if isinstance(self.tool_choice, Tool):
-            return self.tool_choice.function.name
-        return None if self.tool_choice in ("auto", "none", "required") else self.tool_choice
+        match self.function_call or self.tool_choice:
+            case Tool(function=Function(name=name)) | Function(name=name):
+                return name
+            case str(name) if name not in ("auto", "none", "required"):
+                return name
+        return None
 
     def to_conversation(self) -> Conversation:
-        forced = self.forced_function
-        functions = [tool.function for tool in self.tools]
+        if (
+            self.continue_final_message
+            and self.add_generation_prompt
+            and "add_generation_prompt" in self.model_fields_set
+        ):
+            problem = "`continue_final_message` and `add_generation_prompt` cannot both be true"
+            raise InvalidRequest(problem, "continue_final_message")
+        functions = [tool.function for tool in self.tools] or self.functions
+        mode, allowed = self._choice()
         return Conversation(
             messages=[_message(message, position) for position, message in enumerate(self.messages)],
             tools=[conversation.Tool(f.name, f.description, f.parameters, f.strict) for f in functions],
-            tool_choice="auto" if self.tool_choice == "auto" else "none" if self.tool_choice == "none" else "required",
-            allowed_tools=None if forced is None else [forced],
-            parallel_calls=self.parallel_tool_calls and forced is None,
+            tool_choice=mode,
+            allowed_tools=allowed,
+            parallel_calls=self.parallel_tool_calls and self.forced_function is None and not self.uses_functions,
             tool_prompt=self.tool_prompt,
+            reasoning_effort=self.reasoning_effort,
+            continue_final_message=self._continues(),
+            add_generation_prompt=self.add_generation_prompt,
             variables=self.chat_template_kwargs,
         )
 
+    def _continues(self) -> bool | None:
+        """As in vLLM, to give `add_generation_prompt` alone is to say that the final message is whole."""
+        if self.continue_final_message is None and "add_generation_prompt" in self.model_fields_set:
+            return False
+        return self.continue_final_message
+
+    def _choice(self) -> tuple[Literal["auto", "required", "none"], list[str] | None]:
+        choice = self.function_call or self.tool_choice
+        if isinstance(choice, AllowedToolsChoice):
+            return choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
+        if self.forced_function is not None:
+            return "required", [self.forced_function]
+        return "auto" if choice == "auto" else "none" if choice == "none" else "required", None
+
 
 def _message(message: ChatMessage, position: int) -> Message:
-    if message.content is None and message.role != "assistant":
+    role = "tool" if message.role == "function" else message.role
+    if message.content is None and role not in ("assistant", "tool"):
         raise InvalidRequest(f"`messages[{position}].content` is required", f"messages[{position}].content")
-    content = message.content or ""
+    content: str | list[Any] = message.content or (message.refusal if isinstance(message.refusal, str) else "")
+    thoughts = []
+    if not isinstance(content, str):
+        thoughts = [_thought(part) for part in content if isinstance(part, ThinkingPart)]
+        content = [_part(part) for part in content if not isinstance(part, ThinkingPart)] or ""
+    called = [(str(call.id), call.function) for call in message.tool_calls]
+    call_id = None if message.tool_call_id is None else str(message.tool_call_id)
+    # In the older form, a function's name is all that ties a result to its call.
+    if message.function_call and not called:
+        called = [(message.function_call.name, message.function_call)]
+    if message.role == "function":
+        call_id = call_id or message.name
     calls = [
-        {"id": str(call.id), "type": "function", "function": call.function.model_dump(include={"name", "arguments"})}
-        for call in message.tool_calls
+        {"id": id, "type": "function", "function": function.model_dump(include={"name", "arguments"})}
+        for id, function in called
     ]
     fields = {
-        "role": message.role,
-        "content": content if isinstance(content, str) else [_part(part) for part in content],
+        "role": role,
+        "content": content,
         "name": message.name,
-        "reasoning_content": message.reasoning_content,
+        "reasoning_content": message.reasoning_content or "\n\n".join(filter(None, thoughts)) or None,
         "tool_calls": calls or None,
-        "tool_call_id": None if message.tool_call_id is None else str(message.tool_call_id),
+        "tool_call_id": call_id,
     }
     # Templates ask whether a key is there, not whether its value is null.
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _part(part: Part) -> dict[str, str]:
+def _thought(part: ThinkingPart) -> str:
+    return part.text if isinstance(part.text, str) else "".join(each.text for each in part.text)
+
+
+def _part(part: TextPart | ImagePart | RefusalPart) -> dict[str, str]:
     if isinstance(part, ImagePart):
         return {"type": "image", "url": part.image_url if isinstance(part.image_url, str) else part.image_url.url}
-    return {"type": "text", "text": part.text}
+    return {"type": "text", "text": part.text if isinstance(part, TextPart) else part.refusal}

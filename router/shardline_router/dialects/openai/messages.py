@@ -19,6 +19,7 @@ class MessageWriter:
         self._tokenizer = tokenizer
         self._with_logprobs = body.wants_logprobs
         self._call_is_forced = body.forced_function is not None
+        self._uses_functions = body.uses_functions
         self._started = False
         self._calls = 0
         self._ends_with_whole_call = False
@@ -29,7 +30,7 @@ class MessageWriter:
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         if reply.calls:
-            message["tool_calls"] = [_new_call(call.name, call.arguments) for call in reply.calls]
+            message |= self._with_calls([_new_call(call.name, call.arguments) for call in reply.calls])
             self._ends_with_whole_call = reply.calls[-1].whole
         return {
             "index": self._index,
@@ -61,12 +62,15 @@ class MessageWriter:
             case CallStart(name):
                 self._calls += 1
                 self._ends_with_whole_call = False
-                return {"tool_calls": [{"index": self._calls - 1, **_new_call(name, "")}]}
+                return self._with_calls([{"index": self._calls - 1, **_new_call(name, "")}])
             case Arguments(text):
-                return {"tool_calls": [{"index": self._calls - 1, "function": {"arguments": text}}]}
+                return self._with_calls([{"index": self._calls - 1, "function": {"arguments": text}}])
             case CallEnd():
                 self._ends_with_whole_call = True
                 return {}
+
+    def _with_calls(self, calls: list[dict[str, Any]]) -> dict[str, Any]:
+        return {"function_call": calls[0]["function"]} if self._uses_functions else {"tool_calls": calls}
 
     def _choice(self, delta: dict[str, Any], reason: str | None = None) -> Choice:
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": reason}
@@ -75,7 +79,9 @@ class MessageWriter:
         reason = finish_reason(finish)
         # OpenAI says `stop` after a call to a function that `tool_choice` named.
         chose_calls = self._ends_with_whole_call and not self._call_is_forced
-        return "tool_calls" if reason == "stop" and chose_calls else reason
+        if reason == "stop" and chose_calls:
+            return "function_call" if self._uses_functions else "tool_calls"
+        return reason
 
 
 def _new_call(name: str, arguments: str) -> dict[str, Any]:

@@ -1,0 +1,26 @@
+"""A message's content, which is a text or a list of parts."""
+
+from typing import Any
+
+Content = str | list[Any]
+
+
+def parts_of(content: Content) -> list[Any]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def joined(separator: str, *contents: Content) -> Content:
+    """Empty contents are left out. The result is a text if all are."""
+    present = [content for content in contents if content]
+    texts = [content for content in present if isinstance(content, str)]
+    if len(texts) == len(present):
+        return separator.join(texts)
+    return [part for content in present for part in (*parts_of(separator), *parts_of(content))][1:]
+
+
+def text_of(content: Content) -> str:
+    return "".join(part["text"] for part in parts_of(content) if part["type"] == "text")
+
+
+def image_urls(content: Content) -> list[str]:
+    return [part["url"] for part in parts_of(content) if part["type"] == "image"]

@@ -1,0 +1,1 @@
+"""The syntax of a model's replies: learned from its template, described as data, enforced and read back."""

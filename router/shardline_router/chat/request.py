@@ -1,0 +1,61 @@
+"""The request for a chat turn. A tool's schema is loosened as far as it must be, and never blocks a conversation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from shardline_router.chat.conversation import Conversation
+from shardline_router.chat.formats.grammar import reply_grammar
+from shardline_router.chat.formats.schemas import outline
+from shardline_router.chat.model import ChatModel
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.request import Grammar, JsonSchema, Lark, Request
+from shardline_router.core.workers import Workers
+from shardline_router.grammar.checker import GrammarChecker
+from shardline_router.grammar.lark import to_llguidance
+
+Functions = Mapping[str, Mapping[str, Any]]
+
+
+async def chat_request(
+    model: ChatModel,
+    conversation: Conversation,
+    base: Request,
+    checker: GrammarChecker,
+    workers: Workers,
+    most_bytes: int,
+) -> Request:
+    """Complete `base`, whose grammar is the format of an answer that is no call."""
+    functions, unenforced = {}, set()
+    for tool in conversation.callable_tools:
+        loosened = await checker.loosen(tool.arguments_schema(), forgiving=True)
+        functions[tool.name] = loosened.schema
+        unenforced.update(loosened.unenforced)
+    answer = base.grammar
+    if isinstance(answer, JsonSchema):
+        loosened = await checker.loosen(answer.schema, forgiving=False)
+        answer = replace(answer, schema=loosened.schema)
+        unenforced.update(loosened.unenforced)
+    turn = await workers.run(model.turn, conversation, functions, base.grammar)
+
+    def assemble(simplify: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None) -> tuple[Request, str]:
+        shape, given_up = turn.shape, unenforced
+        if simplify:
+            shape = replace(shape, functions={name: simplify(schema) for name, schema in functions.items()})
+            given_up = unenforced | {"properties"}
+        grammar: Grammar | None = reply_grammar(shape, answer, most_bytes)
+        if not isinstance(grammar, Lark) or grammar is answer:
+            return turn.request(base, base.grammar), ""
+        grammar = replace(grammar, unenforced=sorted({*given_up, *grammar.unenforced}))
+        return replace(turn, shape=shape).request(base, grammar), to_llguidance(grammar, most_bytes)
+
+    # Each schema compiles by itself, but all together, or in the model's syntax, they may not.
+    for simplify in (None, outline) if functions else ():
+        try:
+            request, text = await workers.run(assemble, simplify)
+            await checker.check(text)
+            return request
+        except InvalidRequest:
+            continue
+    request, _ = await workers.run(assemble, (lambda _: {"type": "object"}) if functions else None)
+    return request

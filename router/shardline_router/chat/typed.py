@@ -1,0 +1,63 @@
+"""Carries through a template what is not plain prompt: the control tokens that a client typed, and images."""
+
+import re
+import secrets
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from shardline_router.chat.content import image_urls, parts_of
+from shardline_router.chat.template import Message
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.prompt import ImageLink, Part, Parts, PlainText
+from shardline_router.text.search import any_of
+
+
+class Marks:
+    """A mark goes into each typed token before rendering, and comes out afterwards. No client can know it."""
+
+    def __init__(self, controls: Collection[str], reasoning: str, image_token: str | None) -> None:
+        """`reasoning` holds the markers of reasoning, which a system prompt or an earlier reply may use."""
+        # Digits pass through every filter unchanged.
+        self._mark, self._image = (str(10**23 + secrets.randbelow(9 * 10**23)) for _ in range(2))
+        self._image_token = image_token
+        self._controls = re.compile(any_of(controls))
+        self._of_assistant = re.compile(any_of(control for control in controls if control not in reasoning))
+
+    def message(self, message: Message) -> Message:
+        """Images that the template does not know become a mark too."""
+        content = message["content"]
+        if not (self._image_token and image_urls(content)):
+            texts = (part["text"] if part["type"] == "text" else self._image for part in parts_of(content))
+            content = "".join(texts)
+        controls = self._of_assistant if message["role"] in ("system", "developer", "assistant") else self._controls
+        return dict(self._marked(message | {"content": content}, controls))
+
+    def tools(self, tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        return list(self._marked(list(tools), self._controls))
+
+    def parts(self, prompt: str, urls: Sequence[str]) -> str | Parts:
+        """A prompt without images and typed tokens stays a text."""
+        if not urls and self._mark not in prompt:
+            return prompt
+        first, *rest = prompt.split(self._image_token or self._image) if urls else [prompt]
+        if len(rest) != len(urls):
+            problem = f"`messages` has {len(urls)} images, but the template's prompt has places for {len(rest)}"
+            raise InvalidRequest(problem, "messages")
+        parts = self._text_parts(first)
+        for url, text in zip(urls, rest, strict=True):
+            parts += [ImageLink(url), *self._text_parts(text)]
+        return Parts(parts)
+
+    def _text_parts(self, text: str) -> list[Part]:
+        """One plain character is enough to keep a token from being read."""
+        *marked, last = text.split(self._mark)
+        return [*(part for piece in marked for part in (piece[:-1], PlainText(piece[-1:]))), last]
+
+    def _marked(self, value: Any, controls: re.Pattern[str]) -> Any:
+        if isinstance(value, str):
+            return controls.sub(lambda found: found[0][0] + self._mark + found[0][1:], value)
+        if isinstance(value, list):
+            return [self._marked(item, controls) for item in value]
+        if isinstance(value, dict):
+            return {self._marked(key, controls): self._marked(item, controls) for key, item in value.items()}
+        return value

@@ -1,0 +1,19 @@
+"""Finds any of many strings in a text."""
+
+import os
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+
+def any_of(strings: Iterable[str]) -> str:
+    """A regular expression for the longest of the strings. It is a tree, so thousands of them cost no more than few."""
+    ordered = sorted(set(strings))
+    if not ordered:
+        return "(?!)"
+    stem = os.path.commonprefix(ordered)  # noqa: RUF071 (these are no paths)
+    rests = [string[len(stem) :] for string in ordered if string != stem]
+    if not rests:
+        return re.escape(stem)
+    branches = "|".join(any_of(group) for _, group in groupby(rests, lambda rest: rest[0]))
+    return f"{re.escape(stem)}(?:{branches}){'?' if stem in ordered else ''}"
