@@ -1,4 +1,4 @@
-"""Draft models and Medusa heads for tiny checkpoints."""
+"""Draft models, Medusa heads and prediction heads for tiny checkpoints."""
 
 import json
 import shutil
@@ -6,6 +6,8 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
+
+from tests.checkpoints import edit_tensors
 
 
 def nearby_model(checkpoint, directory):
@@ -55,3 +57,24 @@ def constant_medusa(checkpoint, directory, token, count=3):
     output = torch.zeros(config["vocab_size"], width)
     output[token] = 1
     return write_medusa(directory, checkpoint, [(torch.zeros(width, width), torch.full([width], 9.0), output)] * count)
+
+
+def add_prediction_head(checkpoint, like):
+    """Add a head in the layout that the family publishes. Its layer is a shuffled copy of layer `like`."""
+    config = json.loads((checkpoint / "config.json").read_text())
+    width, generator = config["hidden_size"], torch.Generator().manual_seed(0)
+    layer = f"model.layers.{config['num_hidden_layers']}"
+    modules = [f"{layer}.{name}" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
+    if config["model_type"].startswith("qwen"):
+        layer, modules = "mtp.layers.0", ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+
+    def add(tensors):
+        head = {f"{module}.weight": 0.5 + torch.rand(width, generator=generator) for module in modules[1:]}
+        head[f"{modules[0]}.weight"] = torch.randn(width, 2 * width, generator=generator) * width**-0.5
+        for name, tensor in tensors.items():
+            if name.startswith(f"model.layers.{like}."):
+                head[name.replace(f"model.layers.{like}", layer)] = tensor.roll(1, dims=-1)
+        return tensors | {name: tensor.to(tensors["model.norm.weight"].dtype) for name, tensor in head.items()}
+
+    edit_tensors(checkpoint, add)
+    return checkpoint

@@ -10,10 +10,11 @@ from llguidance import LLMatcher
 
 from tests.checkpoints import EOS, PAD, tiny_checkpoint
 from tests.harness import ServedShards, Shards, request
-from tests.speculators import fit_medusa, nearby_model
+from tests.speculators import add_prediction_head, fit_medusa, nearby_model
 from tests.vision import encoded, image_prompt, markup, picture, tiny_vision_checkpoint
 
-FAMILIES = {"decoder": "llama", "fallback": "granite", "encoder-decoder": "t5", "vision": None}
+WITH_PREDICTION_HEADS = {"recurrent hybrid": "qwen3_5_text", "latent attention and experts": "deepseek_v3"}
+FAMILIES = {"decoder": "llama", "fallback": "granite", "encoder-decoder": "t5", "vision": None} | WITH_PREDICTION_HEADS
 PRINTABLE = LLMatcher.grammar_from_regex("[ -~]{14}")
 TEXT = [40, 41, 42, 40, 41, 42, 40]
 STYLES = list(itertools.product([False, True], repeat=2))
@@ -21,7 +22,7 @@ STYLES = list(itertools.product([False, True], repeat=2))
 
 class Model:
     def __init__(self, kind, directory):
-        self.directory, self.native = directory, kind != "fallback"
+        self.kind, self.directory, self.native = kind, directory, kind != "fallback"
         if kind == "vision":
             self.path = tiny_vision_checkpoint(directory / "model")
             prompt = image_prompt(self.path, f"{markup(encoded(picture()))}EFGEFGE")
@@ -29,10 +30,12 @@ class Model:
         else:
             self.path = tiny_checkpoint(FAMILIES[kind], directory / "model")
             self.prompt = {"token_ids": [PAD], "source_ids": TEXT} if kind == "encoder-decoder" else {"token_ids": TEXT}
+        if kind in WITH_PREDICTION_HEADS:
+            add_prediction_head(self.path, like=1)
 
     def request(self, speculator, sampled, grammar, top_n=0):
         # A random model does not repeat itself unless it is pushed to.
-        bias = {40: 7.0, 41: 7.0} if speculator == "ngram" else {}
+        bias = {40: 8.0, 41: 7.0} if speculator == "default" else {}
         settings = {"temperature": 0.8, "top_p": 0.95, "seed": 7} if sampled else {}
         settings |= {"eos": [EOS], "min_new_tokens": 12, "grammar": PRINTABLE * grammar, "logit_bias": bias}
         return request(**self.prompt, max_new_tokens=16, top_n=top_n, **settings)
@@ -75,9 +78,11 @@ def serve(model):
 @pytest.mark.parametrize("grammar", [False, True], ids=["free", "grammar"])
 @pytest.mark.parametrize("sampled", [False, True], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("top_n", [0, 3])
-@pytest.mark.parametrize("speculator", ["ngram", "draft", "medusa"])
+@pytest.mark.parametrize("speculator", ["default", "draft", "medusa"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_speculation_composes(model, serve, ranks, speculator, top_n, sampled, grammar):
+    if (model.kind, speculator) == ("recurrent hybrid", "draft"):
+        pytest.skip("a copy of a recurrent model cannot be a draft model")
     asked = model.request(speculator, sampled, grammar, top_n)
     mate = model.request(speculator, not sampled, not grammar, top_n=3 - top_n)
 

@@ -19,7 +19,7 @@ from shardline_router.scheduling.sequence import Sequence
 from tests.adapters import tiny_adapter
 from tests.checkpoints import EOS, PAD, tiny_checkpoint
 from tests.harness import Answer, Shards, cpu_ops, request
-from tests.speculators import constant_medusa, nearby_model
+from tests.speculators import add_prediction_head, constant_medusa, nearby_model
 
 SMALL_CACHE = {"blocks": 12, "states": 10}
 
@@ -126,6 +126,9 @@ CASES = {
     "delta net": {"family": "qwen3_5_text", "dtype": torch.bfloat16, "adapters": 1},
     "mamba on two ranks, running ahead": {"family": "nemotron_h", "ranks": 2, "ahead": True},
     "short convolution": {"family": "lfm2", "speculator": "medusa"},
+    "latent attention and prediction head": {"family": "deepseek_v3", "speculator": "head", "dtype": torch.bfloat16},
+    "delta net and prediction head, running ahead": {"family": "qwen3_5_moe_text", "speculator": "head", "ahead": True},
+    "sinks and quantized experts": {"family": "gpt_oss", "quantize": "int4", "window_groups": False},
     "t5": {"family": "t5"},
     "running ahead": {"ahead": True},
     "running ahead on two ranks": {"ahead": True, "ranks": 2},
@@ -147,6 +150,8 @@ def check_case(
         speculation["draft_model_path"] = str(nearby_model(checkpoint, tmp_path / "draft"))
     elif speculator == "medusa":
         speculation["medusa_path"] = str(constant_medusa(checkpoint, tmp_path / "medusa", token=40))
+    elif speculator == "head":
+        add_prediction_head(checkpoint, like=1)
     prefixes = [rng.choices(range(3, 259), k=70) for _ in range(2)]
     seen = Counter()
     needed = ["preemptions", "accepted drafts"] + ["prefix hits"] * (family != "t5") + ["steps ahead"] * ahead

@@ -18,6 +18,9 @@ from shardline_shard.layers.batch import Embeddings
 from shardline_shard.models.interface import Encoding, Model, Source
 from shardline_shard.ops.interface import Ops
 
+StateReader = Callable[[list[Chunk], Tensor, Tensor | None], None]
+"""Takes a step's chunks, the final hidden states of all their rows, and the ids that they give as `ON_DEVICE`."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Capacity:
@@ -43,6 +46,7 @@ class Runner:
         self._buckets = capacity.buckets if spec.capturable else ()
         self._adaptable = any(linear.lora for linear in model.linears)  # a draft model is not
         self._recordings: dict[Shape, Callable[[], Tensor]] = {}
+        self.reader: StateReader | None = None
         self.staged_ns = 0
         """When the last forward pass had its inputs, and began."""
 
@@ -57,19 +61,25 @@ class Runner:
         `carried` has, in order, the ids that the chunks give as `ON_DEVICE`.
         """
         shape = Shape.of(chunks, self._adaptable)
+        hidden = self._run(chunks, replace(shape, outputs=shape.rows) if self.reader else shape, embeddings, carried)
+        if self.reader is not None:
+            self.reader(chunks, hidden, carried)
+        if len(hidden) == shape.outputs:
+            return hidden
+        ends = zip(chunks, accumulate(len(chunk.token_ids) for chunk in chunks), strict=True)
+        wanted = np.concatenate([np.arange(end - chunk.outputs, end) for chunk, end in ends])
+        return hidden[upload(wanted, self.ops.device)]
+
+    def _run(self, chunks: list[Chunk], shape: Shape, embeddings: Embeddings | None, carried: Tensor | None) -> Tensor:
+        """Return the states of the outputs, or from a recording those of all rows."""
         padded = self._bucket(shape) if embeddings is None else None
         replay = None if padded is None else self._recording(padded)
         self._staging.write(chunks, padded or shape, carried)
         self.staged_ns = time.perf_counter_ns()
-        if replay is None:
-            batch = replace(self._staging.batch(shape, embeddings), memos=[chunk.sequence.memo for chunk in chunks])
-            return self.model.forward(batch, self.cache.layers)
-        hidden = replay()
-        if shape.outputs == shape.rows:
-            return hidden[: shape.rows]
-        ends = zip(chunks, accumulate(len(chunk.token_ids) for chunk in chunks), strict=True)
-        wanted = np.concatenate([np.arange(end - chunk.outputs, end) for chunk, end in ends])
-        return hidden[upload(wanted, self.ops.device)]
+        if replay is not None:
+            return replay()[: shape.rows]
+        batch = replace(self._staging.batch(shape, embeddings), memos=[chunk.sequence.memo for chunk in chunks])
+        return self.model.forward(batch, self.cache.layers)
 
     def record_all(self, adapters: bool) -> None:
         """Record every shape now and not at its first use."""

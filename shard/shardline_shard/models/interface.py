@@ -80,6 +80,8 @@ class Model(ABC):
     spec: ModelSpec
     linears: Sequence[Linear] = ()
     """Every matrix that an adapter may change."""
+    prediction_head: "Model | None" = None
+    """The checkpoint's `PredictionHead`, on the rank that drafts."""
 
     def expand(self, images: Sequence[SourceImage]) -> list[int]:
         """Return the tokens of a prompt with images, from any thread. Bad input raises ValueError."""

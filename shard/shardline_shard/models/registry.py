@@ -13,10 +13,12 @@ from shardline_common.model_files import Config, read_config
 from shardline_common.pooling import ENCODERS, Pooling, read_pooling
 from shardline_common.settings import ShardSettings
 from shardline_common.vision.families import read_preprocessor
+from shardline_shard.models.decoder import Decoder
 from shardline_shard.models.families.llama import Llama
 from shardline_shard.models.interface import Model
 from shardline_shard.models.loader import Loader
 from shardline_shard.models.pooling import add_pooling
+from shardline_shard.models.prediction import load_prediction_head
 from shardline_shard.ops.interface import Ops
 from shardline_shard.parallel import Group
 from shardline_shard.weights.checkpoint import Checkpoint
@@ -148,6 +150,8 @@ def load_native(loader: Loader) -> Model:
         config["tie_word_embeddings"] = "lm_head.weight" in checkpoint or not checkpoint.has_module("lm_head")
     built = resolve(f"families.{FAMILIES[config['model_type']]}")(loader)
     model: Model = built.build() if isinstance(built, Llama) else built
+    if isinstance(built, Llama) and isinstance(model, Decoder):
+        model.prediction_head = load_prediction_head(built, model)
     if wrapper is not None and wrapper.tower is not None:
         if read_preprocessor(loader.settings.model_path):
             resolve("vision.encoder:add_tower")(loader, model, resolve(f"vision.towers:{wrapper.tower}"))

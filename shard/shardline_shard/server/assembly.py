@@ -13,6 +13,7 @@ from shardline_shard.execution.cache import Cache
 from shardline_shard.execution.pools import arrange, size_pools
 from shardline_shard.execution.runner import Capacity, Runner
 from shardline_shard.models.interface import Model
+from shardline_shard.models.prediction import PredictionHead
 from shardline_shard.models.registry import load_model
 from shardline_shard.ops.interface import Ops
 from shardline_shard.ops.traits import traits_of
@@ -23,6 +24,7 @@ from shardline_shard.speculation.draft import DraftModelSpeculator
 from shardline_shard.speculation.drafter import Drafter
 from shardline_shard.speculation.interface import Speculator
 from shardline_shard.speculation.medusa import MedusaSpeculator, load_heads, make_local
+from shardline_shard.speculation.mtp import HeadSpeculator
 from shardline_shard.speculation.ngram import NgramSpeculator
 
 logger = logging.getLogger(__name__)
@@ -57,8 +59,11 @@ class Assembly:
         elif self.drafts and settings.medusa_path is not None:
             heads = load_heads(Path(settings.medusa_path), model, ops) if group.rank == 0 else []
             self._heads = make_local(heads, model, ops, group)
+        self._prediction_head = model.prediction_head if self.drafts else None
+        self._first_rank_has_head = bool(group.gather_text("yes" if self._prediction_head else "")[0])
         self.capacity = self._capacity()
-        drafting = () if self._draft_model is None else self._draft_model.spec.caches
+        drafting_model = self._draft_model or self._prediction_head
+        drafting = () if drafting_model is None else drafting_model.spec.caches
         self.pools = arrange(model.spec.caches, drafting, window_groups=settings.window_groups)
         self._cache_dtype = self._select_cache_dtype()
         self._block_bytes = [pool.block_bytes(ops, self._cache_dtype) for pool in self.pools]
@@ -113,15 +118,22 @@ class Assembly:
         cache = Cache(self.pools, self.pool_sizes(blocks, states), self.ops, self._cache_dtype)
         runner = Runner(self.model, self.ops, self.capacity, cache)
         if self.group.rank != 0:
+            if self._first_rank_has_head:  # It reads every row, so all ranks must take them through the last layer.
+                runner.reader = lambda *_: None
             return Engine(runner, self.group, sampler=None)
         sampler = Sampler(self.ops, self.model.spec.vocab_size, self.settings.tokenizer_path)
         drafter = None
         if self.drafts:
-            drafter = Drafter(self._speculator(cache), self.drafts, costs or Costs(self.traits.free_rows))
+            speculator, copier = self._speculator(cache), None
+            if isinstance(speculator, HeadSpeculator):
+                runner.reader, copier = speculator.read, NgramSpeculator()
+            drafter = Drafter(speculator, self.drafts, costs or Costs(self.traits.free_rows), copier)
         return Engine(runner, self.group, sampler, drafter)
 
     def _speculator(self, cache: Cache) -> Speculator:
         if self._draft_model is not None:
             runner = Runner(self._draft_model, self.ops, replace(self.capacity, drafts=1), cache)
             return DraftModelSpeculator(runner, self.model.spec.vocab_size)
+        if isinstance(self._prediction_head, PredictionHead):
+            return HeadSpeculator(self._prediction_head, self.capacity, cache)
         return MedusaSpeculator(self._heads, self.ops, self.model.spec.width) if self._heads else NgramSpeculator()

@@ -2,12 +2,13 @@
 
 import time
 from collections import Counter
+from collections.abc import Container
 
 import numpy as np
 from torch import Tensor
 
 from shardline_shard.execution.generation import Sample
-from shardline_shard.execution.sequence import Chunk
+from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.speculation.costs import Costs, follow
 from shardline_shard.speculation.interface import Speculator
 
@@ -22,11 +23,14 @@ SEQUENCES_PER_REVIEW = 8
 BACKLOG_SHARE = 1 / 3
 
 
-def choose_counts(chances: list[list[float]], rows: int, costs: Costs, stall: float = 0.0) -> Counter[int]:
+def choose_counts(
+    chances: list[list[float]], rows: int, costs: Costs, stall: float = 0.0, free: Container[int] = ()
+) -> Counter[int]:
     """Return the drafts for each list of `chances`, in a step that has `rows` rows without them.
 
     A certain row is worth 1 and a draft its chance. Chances fall along a run, so taking the best first takes a
-    leading part of each. `stall` is the seconds that having any drafts at all adds to the step.
+    leading part of each. `stall` is the seconds that having any drafts at all adds to the step. The runs that
+    `free` lists take no time to draft.
     """
     ranked = sorted(
         (-chance, depth, owner) for owner, run in enumerate(chances) for depth, chance in enumerate(run, start=1)
@@ -34,6 +38,7 @@ def choose_counts(chances: list[list[float]], rows: int, costs: Costs, stall: fl
     if not ranked:
         return Counter()
     negated, depths, owners = zip(*ranked, strict=True)
+    depths = tuple(0 if owner in free else depth for depth, owner in zip(depths, owners, strict=True))
     worth = rows - np.cumsum((0, *negated))
     seconds = costs.seconds(rows + np.arange(len(worth))) + costs.draft_seconds * np.maximum.accumulate((0, *depths))
     seconds[1:] += stall
@@ -43,8 +48,11 @@ def choose_counts(chances: list[list[float]], rows: int, costs: Costs, stall: fl
 
 
 class Drafter:
-    def __init__(self, speculator: Speculator, max_drafts: int, costs: Costs) -> None:
-        self.speculator = speculator
+    def __init__(self, speculator: Speculator, max_drafts: int, costs: Costs, copier: Speculator | None = None) -> None:
+        """A `copier` drafts at no cost, and takes the speculator's place for a sequence whenever it promises more."""
+        self.speculator, self._copier = speculator, copier
+        self._copying: set[Sequence] = set()
+        """Those for which the copier promised more, when drafts were last weighed."""
         self._max_drafts, self._costs = max_drafts, costs
         self._unreviewed = 0
         self._drafting_seconds = 0.0
@@ -55,13 +63,21 @@ class Drafter:
 
     def _counts(self, chunks: list[Chunk], spare_rows: list[int]) -> Counter[int]:
         chances, backlog_per_token = [], BACKLOG_SHARE * self._costs.free_rows / max(len(chunks), 1)
+        self._copying.clear()
         for chunk, spare in zip(chunks, spare_rows, strict=True):
             sequence = chunk.sequence
             # The sample after the last draft is emitted too, so the last token allowed needs no draft.
             limit = min(spare, self._max_drafts, sequence.room - 1)
             worthwhile = limit > 0 and self.speculator.backlog(sequence) <= backlog_per_token * sequence.room
             chances.append(self.speculator.chances(sequence, limit) if worthwhile else [])
-        counts = choose_counts(chances, sum([len(chunk.token_ids) for chunk in chunks]), self._costs, self.stall)
+            if self._copier is not None and limit > 0:
+                copied = self._copier.chances(sequence, limit)
+                if sum(copied) > sum(chances[-1]):
+                    chances[-1] = copied
+                    self._copying.add(sequence)
+        rows = sum([len(chunk.token_ids) for chunk in chunks])
+        free = {owner for owner, chunk in enumerate(chunks) if chunk.sequence in self._copying}
+        counts = choose_counts(chances, rows, self._costs, self.stall, free)
         self.wanted = bool(counts)
         return counts
 
@@ -75,15 +91,21 @@ class Drafter:
     def propose(self, chunks: list[Chunk], spare_rows: list[int]) -> list[tuple[Chunk, list[int]]]:
         """Return drafts for some of the chunks, within the rows that their grants have to spare."""
         counts = self._counts(chunks, spare_rows)
-        if not counts:
-            return []
-        chosen = [chunks[owner] for owner in counts]
-        started = time.perf_counter()
-        drafts = self.speculator.draft([chunk.sequence for chunk in chosen], list(counts.values()))
-        self._drafting_seconds = time.perf_counter() - started
-        if depth := max(map(len, drafts)):
-            self._costs.record_drafting(depth, self._drafting_seconds)
-        return list(zip(chosen, drafts, strict=True))
+        proposed: dict[int, list[int]] = {}
+
+        def draft(speculator: Speculator, owners: list[int]) -> None:
+            drafts = speculator.draft([chunks[owner].sequence for owner in owners], [counts[owner] for owner in owners])
+            proposed.update(zip(owners, drafts, strict=True))
+
+        if owners := [owner for owner in counts if chunks[owner].sequence not in self._copying]:
+            started = time.perf_counter()
+            draft(self.speculator, owners)
+            self._drafting_seconds = time.perf_counter() - started
+            if depth := max(map(len, proposed.values())):
+                self._costs.record_drafting(depth, self._drafting_seconds)
+        if self._copier is not None:
+            draft(self._copier, [owner for owner in counts if chunks[owner].sequence in self._copying])
+        return [(chunks[owner], drafts) for owner, drafts in proposed.items()]
 
     def record_preparation(self, seconds: float) -> None:
         """Learn the stall from the host's time between a request and its forward pass, of which drafting is no part."""
@@ -101,6 +123,9 @@ class Drafter:
         first = 0
         for chunk, samples in zip(chunks, accepted, strict=True):
             if not chunk.sequence.finish:
-                tokens = [sample.id for sample in samples]
-                self.speculator.observe(chunk.sequence, chunk.drafts, tokens, hidden, first + len(tokens) - 1)
+                tokens, row = [sample.id for sample in samples], first + len(samples) - 1
+                own, copied = ([], chunk.drafts) if chunk.sequence in self._copying else (chunk.drafts, [])
+                self.speculator.observe(chunk.sequence, own, tokens, hidden, row)
+                if self._copier is not None:
+                    self._copier.observe(chunk.sequence, copied, tokens, hidden, row)
             first += chunk.samples
