@@ -6,7 +6,8 @@ import shlex
 import statistics
 import time
 from collections import deque
-from contextlib import ExitStack
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 
 import aiohttp
 import torch
@@ -22,21 +23,26 @@ from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.select import device_name
 from tests.server import launch
 
-FLAGS = {"16-bit": [], "int8": ["--quantize", "int8"]}
-DEFAULT_WORK = {
-    "16-bit": ["solo", "crowd", "long", "warm", "copy"],
-    "int8": ["solo", "crowd", "long"],
-    "flags": list(WORK),
+FLAGS = {"16-bit": [], "int8": ["--quantize", "int8"], "Q4_K_M": []}
+PLAIN_WORK = ["solo", "crowd", "long"]
+RACES = {
+    "360m": {"16-bit": [*PLAIN_WORK, "warm", "copy", "agent"], "int8": PLAIN_WORK},
+    "1.7b": {"Q4_K_M": ["solo", "long"]},
+    "experts": {"int8": ["solo", "long"]},
+    "hybrid": {"16-bit": ["solo", "long"]},
 }
+"""By model: the precisions that are raced by default, and their workloads."""
+AGAINST_FLAGS = [*PLAIN_WORK, "warm", "copy", "edit"]
+SINGLE_ROUND = {"agent"}  # which takes minutes, and so evens out the noise by itself
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
     parser.add_argument("--model", choices=TITLES, default="360m")
-    parser.add_argument("--precision", choices=FLAGS, help="default: both against the peers, 16-bit with --against")
+    parser.add_argument("--precision", choices=FLAGS, help="default: by the model, or 16-bit with --against")
     parser.add_argument("--only", type=lambda text: text.split(","), help=f"some of {','.join(WORK)}")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peers", type=lambda text: text.split(","), help="some of f16,bf16,q8_0,fp16,int8, or none")
+    parser.add_argument("--peers", type=lambda text: text.split(","), help="some formats, as in bf16,fp16, or none")
     parser.add_argument(
         "--against",
         action="append",
@@ -53,60 +59,74 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-async def take_turns(heat: Heat, urls: dict[str, str], names: list[str], args: argparse.Namespace) -> None:
+@asynccontextmanager
+async def connect(urls: dict[str, str], seed: int) -> AsyncIterator[dict[str, Client]]:
     timeout, connector = aiohttp.ClientTimeout(total=3600), aiohttp.TCPConnector(force_close=True)
     async with aiohttp.ClientSession(timeout=timeout, connector=connector) as http:
-        clients = {server: Client(http, url, args.seed) for server, url in urls.items()}
+        clients = {server: Client(http, url, seed) for server, url in urls.items()}
         for client in clients.values():
             await client.seconds(client.words(512), new_tokens=8)  # allocates the buffers of a full step
-        for work in names:
-            runs: dict[str, list[float]] = {server: [] for server in clients}
-            order = deque(clients)
-            for _ in range(args.rounds):
-                for server in order:
-                    runs[server].append(await WORK[work](clients[server]))
-                order.rotate(-1)  # so that no server always goes first
-            heat.speeds[work] = {server: statistics.median(speeds) for server, speeds in runs.items()}
-            print(*([heat.header()] if work == names[0] else []), heat.row(work), sep="\n", flush=True)
-        if heat.bounds and not args.only:
-            gap, first_token = await stream_gap(clients["shardline"])
-            heat.notes.append(
-                f"While 2,048 tokens were prefilled, the longest gap in another stream was {gap:.2f} s, "
-                f"{gap / first_token:.0%} of that prompt's {first_token:.1f} s to its first token."
-            )
-        if args.against and not args.only:
-            costs = await schema_costs(clients["shardline"], args.rounds)
-            heat.notes.append(
+        yield clients
+
+
+async def take_turns(urls: dict[str, str], work: str, args: argparse.Namespace) -> dict[str, float]:
+    """Return each server's median speed."""
+    runs: dict[str, list[float]] = {server: [] for server in urls}
+    order = deque(urls)
+    async with connect(urls, args.seed + list(WORK).index(work)) as clients:
+        for _ in range(1 if work in SINGLE_ROUND else args.rounds):
+            for server in order:
+                runs[server].append(await WORK[work](clients[server]))
+            order.rotate(-1)  # so that no server always goes first
+    return {server: statistics.median(speeds) for server, speeds in runs.items()}
+
+
+async def side_note(url: str, args: argparse.Namespace) -> str:
+    async with connect({"": url}, args.seed - 1) as clients:
+        if args.against:
+            costs = await schema_costs(clients[""], args.rounds)
+            return (
                 f"A JSON schema changed the time per token of `crowd` by {statistics.median(costs):+.1%}: the median "
                 f"of back-to-back pairs, which ranged from {min(costs):+.1%} to {max(costs):+.1%}."
             )
+        gap, first_token = await stream_gap(clients[""])
+        return (
+            f"While 2,048 tokens were prefilled, the longest gap in another stream was {gap:.2f} s, "
+            f"{gap / first_token:.0%} of that prompt's {first_token:.1f} s to its first token."
+        )
 
 
 def run_heat(heat: Heat, rivals: list[peers.Peer], args: argparse.Namespace) -> None:
     model, flags = model_path(args.model), FLAGS[heat.title]
+    if heat.title == "Q4_K_M":  # the very file that llama.cpp serves
+        model = peers.prepare(peers.Peer("llama.cpp", heat.title), args.model)
+    usual = AGAINST_FLAGS if args.against else RACES.get(args.model, {}).get(heat.title, PLAIN_WORK)
     with ExitStack() as servers:
         start = time.perf_counter()
         ours = servers.enter_context(launch(model, *flags))
-        ready, shard = time.perf_counter() - start, ours.children("shardline_shard")[0]
-        urls, idle_memory = {"shardline": ours.url}, shard.memory_info().rss
+        ready, memory = time.perf_counter() - start, ours.children("shardline_shard")[0].memory_info().rss
+        urls = {"shardline": ours.url}
         for other in args.against or ():
             urls[f"`{other}`"] = servers.enter_context(launch(model, *flags, *shlex.split(other))).url
-        for peer in rivals:
-            urls[peer.name] = servers.enter_context(peers.serve(peer, peers.prepare(peer, args.model), usable_cores()))
-        asyncio.run(take_turns(heat, urls, args.only or DEFAULT_WORK["flags" if args.against else heat.title], args))
+        for work in args.only or usual:
+            with ExitStack() as others:
+                for peer in rivals:
+                    serving = peers.serve(peer, peers.prepare(peer, args.model), work, usable_cores())
+                    urls[peer.name] = others.enter_context(serving)
+                heat.speeds[work] = asyncio.run(take_turns(urls, work, args))
+            print(*([heat.header()] if len(heat.speeds) == 1 else []), heat.row(work), sep="\n", flush=True)
         if not args.against:
-            weights = Size.of(model).weights * (1 if heat.title == "int8" else 2)
-            heat.notes.append(
-                f"shardline was ready in {ready:.1f} s. With {weights / 1e6:,.0f} MB of weights, its shard held "
-                f"{idle_memory / 1e6:,.0f} MB then, and {shard.memory_info().rss / 1e6:,.0f} MB after the race, "
-                "when its prefix cache held every prompt."
-            )
+            heat.notes.append(f"shardline was ready in {ready:.1f} s, and its shard then held {memory / 1e6:,.0f} MB.")
+        if not args.only and heat.title == "16-bit":
+            heat.notes.append(asyncio.run(side_note(ours.url, args)))
     print("", *heat.notes, "", sep="\n", flush=True)
 
 
 def main() -> None:
     args = parse_arguments()
-    precisions = [args.precision] if args.precision else ["16-bit"] if args.against else list(FLAGS)
+    precisions = ["16-bit"] if args.against else list(RACES.get(args.model, ["16-bit", "int8"]))
+    if args.precision:
+        precisions = [args.precision]
     ops = CpuOps(torch.bfloat16)
     rivals = {name: [] if args.against else peers.chosen(name, args.peers, ops.instruction_set) for name in precisions}
     for peer in (peer for group in rivals.values() for peer in group):
@@ -123,8 +143,10 @@ def main() -> None:
         + (f"Medians of {args.rounds} rounds." if args.rounds > 1 else "One round.")
     )
     print(intro, end="\n\n", flush=True)
-    heats = [Heat(n, bounds={} if args.against else bounds(size, limits, n, ops.instruction_set)) for n in precisions]
+    heats = [Heat(precision, against_peers=not args.against) for precision in precisions]
     for heat in heats:
+        if size is not None and heat.against_peers:
+            heat.bounds = bounds(size, limits, heat.title, ops.instruction_set)
         run_heat(heat, rivals[heat.title], args)
     if args.write:
         section = f"{'flags' if args.against else 'race'} {args.model}"

@@ -4,12 +4,14 @@ from benchmarks.limits import Limits
 from benchmarks.race.models import Size
 from benchmarks.race.work import CROWD
 
+WEIGHT_BITS = {"16-bit": 12, "int8": 8, "Q4_K_M": 4.9}
+
 
 def bounds(size: Size, limits: Limits, precision: str, instruction_set: str) -> dict[str, float]:
     """A step takes as long as its reading or its arithmetic, whichever is slower, and nothing else takes any time."""
-    weight_bytes = 1 if precision == "int8" else 1.5
+    weight_bytes = WEIGHT_BITS[precision] / 8
     # On AVX2 both kinds of weight are multiplied as 16-bit integers.
-    kind = "int8" if precision == "int8" or instruction_set == "avx2" else "bfloat16"
+    kind = "int8" if precision != "16-bit" or instruction_set == "avx2" else "bfloat16"
 
     def step(rows: int, sampled: int, keys_per_row: float, keys_read: float) -> float:
         linear = (rows * size.layer_weights + sampled * size.head_weights) / limits.multiply_adds[kind]

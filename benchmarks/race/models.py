@@ -5,21 +5,51 @@ import shutil
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from safetensors.torch import save_file
 
 CACHE = Path.home() / ".cache/shardline"
-HUB_IDS = {"135m": "HuggingFaceTB/SmolLM2-135M-Instruct", "360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
-TITLES = {name: hub_id.split("/")[1] for name, hub_id in HUB_IDS.items()} | {"3b": "a 3B llama with random weights"}
-SHAPE_3B = {
-    "hidden_size": 3072,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 24,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
+HUB_IDS = {size.lower(): f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+SHAPES: dict[str, dict[str, Any]] = {
+    "3b": {
+        "model_type": "llama",
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 8,
+    },
+    "experts": {
+        "model_type": "qwen3_moe",
+        "hidden_size": 1024,
+        "moe_intermediate_size": 512,
+        "num_experts": 64,
+        "num_experts_per_tok": 8,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 64,
+        "norm_topk_prob": True,
+    },
+    "hybrid": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+    },
+}
+"""Models with random weights, and the vocabulary of SmolLM2."""
+TITLES = {name: hub_id.split("/")[1] for name, hub_id in HUB_IDS.items()} | {
+    "3b": "the layers of Llama 3.2 3B",
+    "experts": "64 experts of width 512, 8 of them active",
+    "hybrid": "the layers of Qwen3.5-0.8B",
 }
 
 
@@ -37,8 +67,11 @@ class Size:
         return self.layer_weights + self.head_weights
 
     @classmethod
-    def of(cls, model: Path) -> "Size":
+    def of(cls, model: Path) -> "Size | None":
+        """Known only for a llama."""
         config = json.loads((model / "config.json").read_text())
+        if config["model_type"] != "llama":
+            return None
         width, layers = config["hidden_size"], config["num_hidden_layers"]
         kv_width = width // config["num_attention_heads"] * config["num_key_value_heads"]
         per_layer = width * (2 * width + 2 * kv_width + 3 * config["intermediate_size"])
@@ -49,31 +82,19 @@ class Size:
 def model_path(name: str) -> Path:
     if name in HUB_IDS:
         return Path(snapshot_download(HUB_IDS[name], allow_patterns=["*.json", "*.safetensors", "*.txt"]))
-    directory = CACHE / "random-3b"
-    if not (directory / "config.json").exists():
-        _write_random_llama(directory, model_path("360m"))
+    directory = CACHE / f"random-{name}"
+    if not (directory / "tokenizer.json").exists():
+        _write_random(directory, SHAPES[name], model_path("360m"))
     return directory
 
 
-def _write_random_llama(directory: Path, template: Path) -> None:
-    """Llama 3.2 3B's layers, with the template's vocabulary."""
-    config = json.loads((template / "config.json").read_text()) | SHAPE_3B
-    width, inner = config["hidden_size"], config["intermediate_size"]
-    kv_width = config["num_key_value_heads"] * config["head_dim"]
-    shapes = {f"self_attn.{name}_proj": (width if name in "qo" else kv_width, width) for name in "qkvo"}
-    shapes |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
-    generator = torch.Generator().manual_seed(0)
+def _write_random(directory: Path, shape: dict[str, Any], template: Path) -> None:
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    def random(*shape: int) -> torch.Tensor:
-        return (torch.randn(shape, generator=generator) * 0.02).bfloat16()
-
-    tensors = {"embed_tokens": random(config["vocab_size"], width), "norm": torch.ones(width).bfloat16()}
-    for layer in range(config["num_hidden_layers"]):
-        tensors |= {f"layers.{layer}.{name}": random(*shape) for name, shape in shapes.items()}
-        tensors |= {f"layers.{layer}.{name}_layernorm": tensors["norm"].clone() for name in ("input", "post_attention")}
-    directory.mkdir(parents=True, exist_ok=True)
-    named = {f"model.{name}.weight": tensor for name, tensor in tensors.items()}
-    save_file(named, directory / "model.safetensors", {"format": "pt"})
-    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+    given = json.loads((template / "config.json").read_text())
+    kept = ("vocab_size", "bos_token_id", "eos_token_id", "max_position_embeddings", "tie_word_embeddings")
+    config = AutoConfig.for_model(**shape, **{name: given[name] for name in kept})
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(directory)
+    for name in ("generation_config.json", "tokenizer_config.json", "tokenizer.json"):  # the last marks it complete
         shutil.copy(template / name, directory)
-    (directory / "config.json").write_text(json.dumps(config))  # last, since it marks the directory as complete

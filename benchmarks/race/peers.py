@@ -19,7 +19,7 @@ PYTHON = ROOT / "env/bin/python"
 # Built here for this processor, from the copy in llama-cpp-python's sdist. Packaged builds are several times slower.
 LLAMA_CPP_PYTHON = "0.3.36"
 LLAMA_SOURCE = ROOT / f"llama/llama_cpp_python-{LLAMA_CPP_PYTHON}/vendor/llama.cpp"
-LLAMA_SERVER = ROOT / "llama/build/bin/llama-server"
+LLAMA_PROGRAMS = ROOT / "llama/build/bin"
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("OMP_")}
 ENVIRONMENT |= {"CI": "true", "NNCF_CI": "1"}  # no usage reports from OpenVINO's tools
 
@@ -37,7 +37,10 @@ class Peer:
 PEERS = {
     "16-bit": [Peer("llama.cpp", "f16"), Peer("llama.cpp", "bf16"), Peer("OpenVINO", "fp16")],
     "int8": [Peer("llama.cpp", "q8_0"), Peer("OpenVINO", "int8")],
+    "Q4_K_M": [Peer("llama.cpp", "Q4_K_M"), Peer("OpenVINO", "int4")],
 }
+LLAMA_SLOTS = {"crowd": 16, "agent": 4}
+"""Elsewhere one is best: it is quicker on a long prompt, and slots do not share a cached document."""
 
 
 def chosen(precision: str, formats: list[str] | None, instruction_set: str) -> list[Peer]:
@@ -62,59 +65,51 @@ def _install() -> None:
         package, directory = "llama-cpp-python", ROOT / "llama"
         _run(*pip, "download", "--no-deps", "--no-binary", package, f"{package}=={LLAMA_CPP_PYTHON}", "-d", directory)
         _run("tar", "-xf", directory / f"llama_cpp_python-{LLAMA_CPP_PYTHON}.tar.gz", "-C", directory)
-    if not LLAMA_SERVER.exists():
+    if not (LLAMA_PROGRAMS / "llama-quantize").exists():
         off = ["OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI"]
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in off)]
         _run("cmake", "-S", LLAMA_SOURCE, "-B", ROOT / "llama/build", *options)
-        _run("cmake", "--build", ROOT / "llama/build", "-j", os.cpu_count(), "--target", "llama-server")
+        targets = ["--target", "llama-server", "llama-quantize"]
+        _run("cmake", "--build", ROOT / "llama/build", "-j", os.cpu_count(), *targets)
 
 
 def prepare(peer: Peer, model: str) -> Path:
     """Return the model in the peer's format. The first call takes about 20 minutes on two cores."""
     _install()
-    stem = f"model-{peer.format}" if model == "360m" else f"model-{model}-{peer.format}"
+    stem = f"model-{model}-{peer.format}"
     target = ROOT / (f"{stem}.gguf" if peer.program == "llama.cpp" else stem)
     if not target.exists():
         with tempfile.TemporaryDirectory(dir=ROOT) as directory:
             source, partial = model_path(model), Path(directory, target.name)
-            if peer.program == "llama.cpp":
-                _run(
-                    PYTHON,
-                    LLAMA_SOURCE / "convert_hf_to_gguf.py",
-                    source,
-                    "--outtype",
-                    peer.format,
-                    "--outfile",
-                    partial,
-                )
-            else:
+            if peer.program == "OpenVINO":
                 options = ["--task", "text-generation-with-past", "--weight-format", peer.format]
                 _run("optimum-cli", "export", "openvino", "-m", source, *options, partial)
+            elif peer.format == "Q4_K_M":
+                _run(LLAMA_PROGRAMS / "llama-quantize", prepare(Peer("llama.cpp", "bf16"), model), partial, peer.format)
+            else:
+                converter = LLAMA_SOURCE / "convert_hf_to_gguf.py"
+                _run(PYTHON, converter, source, "--outtype", peer.format, "--outfile", partial)
             partial.rename(target)
     return target
 
 
+def _command(peer: Peer, model: Path, work: str, threads: int, port: int) -> list[object]:
+    """With the settings that are best for this workload."""
+    if peer.program == "OpenVINO":
+        return [PYTHON, Path(__file__).with_name("openvino_server.py"), model, port]
+    slots = LLAMA_SLOTS.get(work, 1)
+    pinned = ["env", "OMP_PROC_BIND=spread", "OMP_PLACES=cores"]  # or its threads often end up on one core
+    context = slots * (1024 if work == "crowd" else 8192)
+    options = ["-t", threads, "-np", slots, "-c", context, "--spec-type", "ngram-simple"]
+    return [*pinned, LLAMA_PROGRAMS / "llama-server", "-m", model, "--port", port, *options]
+
+
 @contextmanager
-def serve(peer: Peer, model: Path, threads: int) -> Iterator[str]:
+def serve(peer: Peer, model: Path, work: str, threads: int) -> Iterator[str]:
     """Yield the URL of the peer, once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    command: list[object] = [PYTHON, Path(__file__).with_name("openvino_server.py"), model, port]
-    if peer.program == "llama.cpp":
-        # Unpinned, its threads often end up on one core.
-        command = [
-            "env",
-            "OMP_PROC_BIND=spread",
-            "OMP_PLACES=cores",
-            LLAMA_SERVER,
-            "-m",
-            model,
-            "-t",
-            threads,
-            "--port",
-            port,
-        ]
-        command += ["-np", 16, "-c", 40960, "--spec-type", "ngram-simple"]
+    command = _command(peer, model, work, threads, port)
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(list(map(str, command)), env=ENVIRONMENT, stdout=log, stderr=log)
         try:

@@ -15,6 +15,7 @@ class Heat:
     """Servers that took turns. The first is the one being judged."""
 
     title: str
+    against_peers: bool
     speeds: dict[str, dict[str, float]] = field(default_factory=dict)
     """Median tokens per second, by workload and server."""
     bounds: dict[str, float] = field(default_factory=dict)
@@ -29,21 +30,21 @@ class Heat:
         return first / max(others, default=first)
 
     def header(self) -> str:
-        ratios = ["Ratio to the best other"] if self.bounds else [f"Ratio to {name}" for name in self.servers[1:]]
-        columns = [*self.servers, *ratios, *(["Limit", "Share of limit"] if self.bounds else [])]
+        ratios = (
+            ["Ratio to the best other"] if self.against_peers else [f"Ratio to {name}" for name in self.servers[1:]]
+        )
+        columns = [*self.servers, *ratios, *(["Share of limit"] if self.bounds else [])]
         return f"| {self.title}, tokens/s | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}"
 
     def row(self, work: str) -> str:
         first, *others = speeds = self.speeds[work].values()
         cells = [f"{speed:.1f}" for speed in speeds]
-        if not self.bounds:
-            cells += [f"{first / other:.2f}x" for other in others]
+        if self.against_peers:
+            cells.append(f"**{self.ratio(work):.2f}x**")
         else:
-            bound = self.bounds.get(work)
-            cells += [
-                f"**{self.ratio(work):.2f}x**",
-                *([f"{bound:.0f}", f"{first / bound:.0%}"] if bound else ["", ""]),
-            ]
+            cells += [f"{first / other:.2f}x" for other in others]
+        if self.bounds:
+            cells.append(f"{first / self.bounds[work]:.0%}" if work in self.bounds else "")
         return f"| `{work}` | {' | '.join(cells)} |"
 
     def markdown(self) -> str:

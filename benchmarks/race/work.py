@@ -1,4 +1,4 @@
-"""The workloads. Each returns tokens per second. Prompts are new every time, so only `warm` can use a prefix cache."""
+"""The workloads. Each returns tokens per second. Prompts are new every time, so no round profits from another."""
 
 import asyncio
 import random
@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from itertools import pairwise
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import aiohttp
@@ -19,6 +20,9 @@ WORDS = (  # noqa: SIM905
 ).split()
 SAMPLED = {"temperature": 1.0, "top_p": 0.95}
 CROWD = [32, 96, 160, 224] * 4
+REFERENCE = " ".join(" ".join(dict.fromkeys(topics.values())).split())
+"""The Python language reference, which has about 4.1 characters to a token."""
+AGENT_TURNS, AGENT_TURN_CHARACTERS = 6, 4000
 PERSON = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "member": {"type": "boolean"}},
@@ -40,17 +44,18 @@ class Client:
         body = {"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True, "temperature": 0}
         return self.http.post(f"{self.url}/v1/completions", json=body | options, raise_for_status=True)
 
+    async def complete(self, prompt: str, new_tokens: int, **options: Any) -> str:
+        """A short answer is an error, not a win."""
+        async with self.post(prompt, new_tokens, **options) as response:
+            reply = await response.json()
+        if (made := reply["usage"]["completion_tokens"]) != new_tokens:
+            raise RuntimeError(f"{self.url} made {made} tokens of {new_tokens}")
+        return str(reply["choices"][0]["text"])
+
     async def seconds(self, *prompts: str, new_tokens: int, **options: Any) -> float:
-        """Send all prompts at once and time them. A short answer is an error, not a win."""
-
-        async def complete(prompt: str) -> None:
-            async with self.post(prompt, new_tokens, **options) as reply:
-                made = (await reply.json())["usage"]["completion_tokens"]
-            if made != new_tokens:
-                raise RuntimeError(f"{self.url} made {made} tokens of {new_tokens}")
-
+        """Send all prompts at once and time them."""
         start = time.perf_counter()
-        await asyncio.gather(*map(complete, prompts))
+        await asyncio.gather(*(self.complete(prompt, new_tokens, **options) for prompt in prompts))
         return time.perf_counter() - start
 
 
@@ -92,6 +97,20 @@ async def edit(client: Client) -> float:
     return made / (time.perf_counter() - start)
 
 
+async def agent(client: Client) -> float:
+    """4 users, each with a history that grows to 6,000 tokens of real text in 6 turns, 32 sampled tokens out a turn."""
+
+    async def converse(history: str, start: int) -> None:
+        for turn in range(AGENT_TURNS):
+            history += REFERENCE[start + turn * AGENT_TURN_CHARACTERS :][:AGENT_TURN_CHARACTERS]
+            history += await client.complete(history, 32, **SAMPLED)
+
+    starts = client.random.sample(range(len(REFERENCE) - AGENT_TURNS * AGENT_TURN_CHARACTERS), 4)
+    began = time.perf_counter()
+    await asyncio.gather(*(converse(client.words(8), start) for start in starts))
+    return len(starts) * AGENT_TURNS * 32 / (time.perf_counter() - began)
+
+
 async def schema_costs(client: Client, pairs: int) -> list[float]:
     """Return the share of time that a JSON schema adds to `crowd`. Runs are paired, as speed drifts by more than it."""
     await client.seconds(client.words(8), new_tokens=8, response_format=AS_PEOPLE)  # loads the grammars' vocabulary
@@ -113,5 +132,5 @@ async def stream_gap(client: Client) -> tuple[float, float]:
 
 TYPOS = Path(__file__).with_name("typos.txt").read_text()
 WORK: dict[str, Callable[[Client], Awaitable[float]]] = {
-    work.__name__: work for work in (solo, crowd, long, warm, copy, edit)
+    work.__name__: work for work in (solo, crowd, long, warm, copy, edit, agent)
 }
