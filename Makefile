@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Extra arguments, as in `make serve ARGS="--port 8080"`.
 ARGS ?=
 
-.PHONY: install serve test lint unit integration proto bench soak gpu-check
+.PHONY: install serve test test-all lint unit integration proto bench soak gpu-check
 
 install: .venv/installed
 
@@ -19,6 +19,12 @@ serve: install
 
 test: lint unit integration
 
+# Adds the slow tests, and those that need a browser, helm, Prometheus or other clients' environments.
+test-all: test
+	$(BIN)/python -m tests.clients
+	$(BIN)/pytest tests --numprocesses 2 -m long $(ARGS)
+	$(BIN)/pytest integration-tests -m long $(ARGS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -26,11 +32,10 @@ lint: install
 	$(BIN)/mypy
 
 unit: install
-	HF_HUB_OFFLINE=1 $(BIN)/pytest tests --numprocesses 2 $(ARGS)
+	HF_HUB_OFFLINE=1 $(BIN)/pytest tests --numprocesses 2 -m 'not long' $(ARGS)
 
 integration: install
-	$(BIN)/python -m tests.clients
-	$(BIN)/pytest integration-tests $(ARGS)
+	$(BIN)/pytest integration-tests -m 'not long' $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.race $(ARGS)
