@@ -7,7 +7,9 @@ from urllib.error import HTTPError
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from tests import clients
 from tests.adapters import stock_adapted, tiny_adapter
 from tests.checkpoints import stock_model, tiny_checkpoint
 from tests.server import launch
@@ -21,6 +23,8 @@ def root(tmp_path_factory):
     model = tiny_checkpoint("gpt2", root / "model")
     for seed, name in enumerate(["listed", "directory/b", "directory/c", "directory/team/d", "outside"]):
         tiny_adapter(model, root / name, seed=seed, target_modules=["attn.c_attn", "attn.c_proj"])
+    tiny_adapter(model, root / "directory/team/mlp", seed=7, lora_alpha=3, target_modules=["attn.c_attn", "c_fc"])
+    tiny_adapter(model, root / "directory/team/wide", rank=8, target_modules=["attn.c_attn"])
     shutil.copytree(root / "listed", root / "directory/broken")
     (root / "directory/broken/adapter_model.safetensors").write_bytes(b"cut short")
     return root
@@ -61,6 +65,39 @@ def test_the_prefix_cache_keeps_adapters_apart(server, root):
     again = server.post("/v1/completions", {"model": "a", "prompt": PROMPT, "max_tokens": 1})
     assert again["model"] == "a"
     assert again["usage"]["prompt_tokens_details"]["cached_tokens"] > 150, "the cache was not tested"
+
+
+def test_loraxs_client_merges_adapters_as_lorax_does(server, root):
+    def ask(url, prompt):
+        import pytest
+        from lorax import Client
+        from lorax.errors import ValidationError
+
+        def generate(ids, weights):
+            merged = {"ids": ids, "weights": weights, "merge_strategy": "linear", "density": 0.2}
+            reply = Client(url).generate(prompt, merged_adapters=merged, max_new_tokens=8, ignore_eos_token=True)
+            return [(token.id, token.logprob) for token in reply.details.tokens]
+
+        with pytest.raises(ValidationError, match="one rank"):
+            generate(["a", "team/wide"], [1, 1])
+        with pytest.raises(ValidationError, match="finite"):
+            generate(["a", "b"], [1e300, 1])
+        generate(["a", "team/mlp"], [1, 1])  # Its blocks in the prefix cache must not serve other weights.
+        return generate(["a", "team/mlp"], [0.5, -1.5])
+
+    ids, logprobs = zip(*clients.run(ask, server.url, PROMPT), strict=True)
+
+    # LoRAX adds up the tensors of the files, and keeps the first config with the modules of all.
+    merged = tiny_adapter(root / "model", root / "merged", target_modules=["attn.c_attn", "attn.c_proj", "c_fc"])
+    first, second = (load_file(root / name / "adapter_model.safetensors") for name in ("listed", "directory/team/mlp"))
+    sums = {name: 0.5 * first.get(name, 0) - 1.5 * second.get(name, 0) for name in first | second}
+    save_file(sums, merged / "adapter_model.safetensors")
+    prompt = [token["id"] for token in server.post("/tokenize", {"inputs": PROMPT})]
+    with torch.no_grad():
+        logits = stock_adapted(root / "model", merged)(torch.tensor([[*prompt, *ids[:-1]]])).logits
+    expected = logits[0, -len(ids) :].log_softmax(1).max(1)
+    assert list(ids) == expected.indices.tolist()
+    assert logprobs == pytest.approx(expected.values.tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ class Shards:
         return list((map if len(items) == 1 else self._threads.map)(function, items))
 
     def load_adapter(self, slot, path):
-        self.on_every_rank(lambda adapters: adapters.load(slot, Path(path).name, str(path)), self.adapters)
+        self.on_every_rank(lambda adapters: adapters.load(slot, Path(path).name, [(path, 1)]), self.adapters)
 
     def step(self, message):
         return self.on_every_rank(lambda engine: engine.step(message), self.engines)[0]

@@ -235,7 +235,7 @@ class FakeShards:
         await self._killed.wait()
         raise ShardFailure("shard 0 is gone")
 
-    async def load_adapter(self, slot: int, name: str, path: str) -> None:
+    async def load_adapter(self, slot: int, name: str, parts: Sequence[tuple[Path, float]]) -> None:
         assert all(sequence.admit.adapter_slot != slot for sequence in self.engine.sequences.values())
         self.loaded_adapters[slot] = name
 

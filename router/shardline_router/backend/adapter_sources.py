@@ -3,8 +3,10 @@
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from shardline_common.settings import RouterSettings
 from shardline_router.core.errors import InvalidRequest
@@ -18,20 +20,25 @@ NAMES_IN_A_MESSAGE = 10
 @dataclass(frozen=True, slots=True)
 class Found:
     name: str
-    path: Path
+    parts: Sequence[tuple[Path, float]]
+    """Directories and their weights: one, or those to merge."""
     digest: bytes
 
+    @classmethod
+    def of(cls, name: str, parts: Sequence[tuple[Path, float]]) -> Self:
+        return cls(name, parts, fingerprint(parts))
 
-def fingerprint(path: Path) -> bytes:
-    """Return a digest that changes whenever one of an adapter's files does, without reading them."""
+
+def fingerprint(parts: Sequence[tuple[Path, float]]) -> bytes:
+    """Return a digest that changes whenever one of the adapters' files does, without reading them."""
     marks = []
-    for file in (CONFIG, *WEIGHTS):
+    for file in (path / name for path, _ in parts for name in (CONFIG, *WEIGHTS)):
         try:
-            status = (path / file).stat()
+            status = file.stat()
         except OSError:
             continue
         marks.append((file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return hashlib.sha256(repr((path, marks)).encode()).digest()
+    return hashlib.sha256(repr((parts, marks)).encode()).digest()
 
 
 class AdapterSources:
@@ -55,7 +62,7 @@ class AdapterSources:
     def find(self, name: str) -> Found | None:
         """Return an adapter that is on disk."""
         path = self._local(name) or self._downloaded.get(name)
-        return None if path is None else Found(name, path, fingerprint(path))
+        return None if path is None else Found.of(name, [(path, 1.0)])
 
     def download(self, name: str) -> Found:
         """Return an adapter that is not on disk yet, or refuse its name."""
@@ -71,7 +78,7 @@ class AdapterSources:
             reason = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
             raise InvalidRequest(f"adapter {name!r} could not be downloaded: {reason}", "adapter_id") from error
         self._downloaded[name] = config.parent
-        return Found(name, config.parent, fingerprint(config.parent))
+        return Found.of(name, [(config.parent, 1.0)])
 
     def _local(self, name: str) -> Path | None:
         if name in self.listed:

@@ -2,17 +2,19 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import RouterSettings
 from shardline_router.backend.adapter_sources import AdapterSources, Found, fingerprint
 from shardline_router.core.errors import GenerationFailed, InvalidRequest, RequestError
+from shardline_router.core.request import Merge
 
-Load = Callable[[int, str, str], Awaitable[None]]
-"""Fills a slot on every rank, given an adapter's name and path. Raises `InvalidRequest` for a bad adapter."""
+Load = Callable[[int, str, Sequence[tuple[Path, float]]], Awaitable[None]]
+"""Fills a slot on every rank, given a name and `Found.parts`. Raises `InvalidRequest` for a bad adapter."""
 
 
 @dataclass(slots=True)
@@ -76,18 +78,25 @@ class Adapters:
             except RequestError as error:
                 raise LaunchError(error.detail) from error
 
-    async def acquire(self, name: str) -> Lease:
+    async def acquire(self, adapter: str | Merge) -> Lease:
         """Return once the adapter is loaded. While every slot is in use by others, wait for one."""
-        found = await asyncio.to_thread(self._sources.find, name)
-        if found is None:
-            found = await asyncio.get_running_loop().run_in_executor(self._downloads, self._sources.download, name)
+        found = await self._find(adapter)
         if not self.size:
-            raise InvalidRequest(f"adapter {name!r} cannot be loaded, as --max-loaded-adapters is 0", "adapter_id")
+            reason = f"adapter {found.name!r} cannot be loaded, as --max-loaded-adapters is 0"
+            raise InvalidRequest(reason, "adapter_id")
         self.waiting.append(found.name)
         try:
             return await self._take_slot(found)
         finally:
             self.waiting.remove(found.name)
+
+    async def _find(self, adapter: str | Merge) -> Found:
+        if isinstance(adapter, Merge):
+            parts = [(path, weight) for name, weight in adapter.weights for path, _ in (await self._find(name)).parts]
+            return await asyncio.to_thread(Found.of, str(adapter), parts)
+        if found := await asyncio.to_thread(self._sources.find, adapter):
+            return found
+        return await asyncio.get_running_loop().run_in_executor(self._downloads, self._sources.download, adapter)
 
     async def _take_slot(self, found: Found) -> Lease:
         # In order of arrival even for a loaded adapter, or a steady flow of those would never leave a slot idle.
@@ -126,8 +135,8 @@ class Adapters:
 
     async def _fill(self, found: Found, lease: Lease) -> None:
         try:
-            await self._load(lease.slot, found.name, str(found.path))
-            if await asyncio.to_thread(fingerprint, found.path) != found.digest:
+            await self._load(lease.slot, found.name, found.parts)
+            if await asyncio.to_thread(fingerprint, found.parts) != found.digest:
                 raise InvalidRequest(f"adapter {found.name!r} changed while it was loaded; try again", "adapter_id")
         except BaseException:
             del self._slots[found.digest]

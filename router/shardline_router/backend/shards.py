@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Protocol, Self
 
 import grpc
@@ -47,7 +48,7 @@ class Shards(Protocol):
     async def watch(self) -> None:
         """Raise ShardFailure as soon as any rank is gone, also between steps."""
 
-    async def load_adapter(self, slot: int, name: str, path: str) -> None:
+    async def load_adapter(self, slot: int, name: str, parts: Sequence[tuple[Path, float]]) -> None:
         """Fill a slot on every rank. Raises InvalidRequest for an adapter that cannot be served."""
 
 
@@ -105,8 +106,12 @@ class GrpcShards:
                 ended.put_nowait(rank)
         raise await self._failure(await ended.get())
 
-    async def load_adapter(self, slot: int, name: str, path: str) -> None:
-        request = pb.LoadAdapterRequest(slot=slot, name=name, path=path)
+    async def load_adapter(self, slot: int, name: str, parts: Sequence[tuple[Path, float]]) -> None:
+        request = pb.LoadAdapterRequest(slot=slot, name=name)
+        if len(parts) == 1:
+            request.path = str(parts[0][0])
+        else:
+            request.merged.extend(pb.WeightedAdapter(path=str(path), weight=weight) for path, weight in parts)
         calls = (rpc.GenerateStub(channel).LoadAdapter(request, metadata=_metadata()) for channel in self._channels)
         # Wait for all, even after a failure: the slot is not free while a rank is still writing to it.
         for outcome in await asyncio.gather(*calls, return_exceptions=True):

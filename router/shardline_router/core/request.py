@@ -42,6 +42,16 @@ Grammar = Regex | JsonSchema | Choices | Lark
 ANY_JSON_OBJECT = JsonSchema({"type": "object"})
 
 
+@dataclass(frozen=True, slots=True)
+class Merge:
+    """Adapters that are served as one, by name and weight."""
+
+    weights: tuple[tuple[str, float], ...]
+
+    def __str__(self) -> str:
+        return "+".join(f"{weight:g}*{name}" for name, weight in self.weights)
+
+
 FILTERS = ("top_k", "top_p", "min_p", "typical_p")
 """The fields of `Sampling` that remove tokens. One that is None is off, and stays unset on the way to the kernels."""
 
@@ -83,7 +93,7 @@ class Request:
     """Keep the last so many tokens of the prompt, added special tokens included."""
     continuation: Sequence[int] = ()
     """Tokens forced after the prompt (for an encoder-decoder model, in the decoder) and reported in `prefill`."""
-    adapter_id: str | None = None
+    adapter_id: str | Merge | None = None
     cache_salt: str | None = None
     """Requests share cached prefixes only if they have the same salt."""
     priority: int = 0

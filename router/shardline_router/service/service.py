@@ -175,7 +175,7 @@ class Service:
         names = {each.request.adapter_id for each in validated if each.request.adapter_id}
         if len(names) > 1:
             # Calls that each held one adapter while waiting for a slot for the next could wait for ever.
-            raise InvalidRequest(f"one call can use only one adapter. Given: {sorted(names)}", "adapter_id")
+            raise InvalidRequest(f"one call can use only one adapter. Given: {sorted(map(str, names))}", "adapter_id")
         if names:
             with record.waiting_for_adapter():
                 lease = await self.adapters.acquire(names.pop())

@@ -14,7 +14,7 @@ from shardline_common.settings import ShardSettings
 from shardline_shard.layers.linear import Linear, Part
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import LoraBank, Ops
-from shardline_shard.weights.peft import Update, read_adapter
+from shardline_shard.weights.peft import Update, merge, read_adapter
 from shardline_shard.weights.wrappers import text_name
 
 # Loads take turns, because side by side they spend as long again handing over the interpreter's lock. One that is stuck
@@ -79,22 +79,25 @@ class Adapters:
             start = linear.lora[-1][0].stop if linear.lora else 0
             linear.lora.append((slice(start, start + bank.up.shape[2]), bank))
 
-    def load(self, slot: int, name: str, path: str) -> None:
-        """Fill a slot that no sequence uses, from any thread. For a bad adapter, empty it and raise ValueError."""
+    def load(self, slot: int, name: str, parts: Sequence[tuple[str, float]]) -> None:
+        """Fill a slot that no sequence uses, from any thread. For a bad adapter, empty it and raise ValueError.
+
+        `parts` are the directories and weights of the adapters to merge, which is usually one of weight 1.
+        """
         if not 1 <= slot <= self._slots:
             raise ValueError(f"there is no adapter slot {slot}; they run from 1 to {self._slots}")
         has_turn = self._turn.acquire(timeout=TURN_SECONDS)
         try:
-            self._fill(slot, name, path)
+            self._fill(slot, name, parts)
         finally:
             if has_turn:
                 self._turn.release()
 
     @torch.inference_mode()
-    def _fill(self, slot: int, name: str, path: str) -> None:
+    def _fill(self, slot: int, name: str, parts: Sequence[tuple[str, float]]) -> None:
         self._ranks[:, slot] = 0
         try:
-            named = dict(self._named(read_adapter(Path(path))))
+            named = merge((dict(self._named(read_adapter(Path(path)))), weight) for path, weight in parts)
             updates = {module: self._checked(module, update) for module, update in named.items()}
         except ValueError as error:
             raise ValueError(f"adapter {name!r} cannot be served: {error}") from error

@@ -2,7 +2,7 @@
 
 import hmac
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import grpc
@@ -75,7 +75,7 @@ class GenerateService(rpc.GenerateServicer):
         self,
         engine: Engine,
         info: pb.InfoResponse,
-        load_adapter: Callable[[int, str, str], None] | None = None,
+        load_adapter: Callable[[int, str, Sequence[tuple[str, float]]], None] | None = None,
         secret: str | None = None,
     ) -> None:
         self._engine, self.info, self._load_adapter, self._secret = engine, info, load_adapter, secret
@@ -133,7 +133,8 @@ class GenerateService(rpc.GenerateServicer):
         try:
             if self._load_adapter is None:
                 raise ValueError("this server was started without room for adapters")
-            self._load_adapter(request.slot, request.name, request.path)
+            parts = [(each.path, each.weight) for each in request.merged] or [(request.path, 1.0)]
+            self._load_adapter(request.slot, request.name, parts)
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         return pb.LoadAdapterResponse()

@@ -2,7 +2,7 @@
 
 import math
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,6 +65,24 @@ def read_adapter(directory: Path) -> dict[str, Update]:
         else:
             updates[module] = _update(module, pair, config)
     return updates
+
+
+def merge(adapters: Iterable[tuple[Mapping[str, Update], float]]) -> dict[str, Update]:
+    """LoRAX's linear merge: each half is the weighted sum of the adapters' halves, at the first adapter's scale."""
+    merged: dict[str, Update] = {}
+    first_scale = None
+    for updates, weight in adapters:
+        for module, update in updates.items():
+            down, up = (half if weight == 1 else weight * half.float() for half in (update.down, update.up))
+            if (earlier := merged.get(module)) is None:
+                merged[module] = Update(down, up, update.scale if first_scale is None else first_scale)
+            elif (earlier.down.shape, earlier.up.shape) == (down.shape, up.shape):
+                merged[module] = Update(earlier.down.float() + down, earlier.up.float() + up, earlier.scale)
+            else:
+                shapes = " and ".join(str(list(half.shape)) for half in (earlier.down, down))
+                raise ValueError(f"only adapters of one rank and model can be merged; {module} has lora_A of {shapes}")
+        first_scale = next(iter(merged.values())).scale
+    return merged
 
 
 def read_config(file: Path) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -11,6 +10,7 @@ from shardline_common.process.errors import LaunchError
 from shardline_common.settings import RouterSettings
 from shardline_router.backend.adapters import Adapters
 from shardline_router.core.errors import GenerationFailed, InvalidRequest
+from shardline_router.core.request import Merge
 
 
 def write_adapter(directory, weights="weights"):
@@ -28,12 +28,12 @@ class Loads:
         self.may_finish = asyncio.Event()
         self.may_finish.set()
 
-    async def __call__(self, slot, name, path):
+    async def __call__(self, slot, name, parts):
         self.names.append(name)
         self.slots[slot] = None
         await asyncio.sleep(0)
         await self.may_finish.wait()
-        if Path(path, "adapter_model.safetensors").read_text() == "broken":
+        if any((path / "adapter_model.safetensors").read_text() == "broken" for path, _ in parts):
             raise InvalidRequest(f"{name} is broken")
         self.slots[slot] = name
 
@@ -63,6 +63,17 @@ async def waiting(adapters, name):
     task = asyncio.create_task(adapters.acquire(name))
     assert not (await asyncio.wait([task], timeout=0.1))[0]
     return task
+
+
+async def test_a_merge_has_one_slot_and_is_loaded_anew_for_other_weights_or_files(root):
+    adapters, loads = make(root, slots=1)
+    even, uneven = Merge((("a", 1.0), ("b", 1.0))), Merge((("a", 1.0), ("b", 0.5)))
+    digests = [(await use(adapters, each)).digest for each in (even, even, uneven)]
+    write_adapter(root / "b", "trained further")
+    digests.append((await use(adapters, uneven)).digest)
+
+    assert loads.names == ["1*a+1*b", "1*a+0.5*b", "1*a+0.5*b"]
+    assert len(set(digests)) == 3
 
 
 async def test_the_adapter_unused_longest_is_evicted(root):

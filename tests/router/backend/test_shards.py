@@ -63,7 +63,7 @@ async def test_every_rank_gets_every_step_and_an_orderly_end(ranks, monkeypatch)
     await shards.send(pb.StepRequest(step=2))
     assert [(await shards.receive()).step for _ in range(2)] == [1, 2]
     with pytest.raises(InvalidRequest, match="a has the wrong shape"):
-        await shards.load_adapter(1, "a", "/nowhere")
+        await shards.load_adapter(1, "a", [("/nowhere", 1)])
     await shards.finish()
     await shards.close()
     assert [(rank.steps, rank.secrets, rank.closed) for rank in ranks] == [([1, 2], ["sesame"] * 2, True)] * 2

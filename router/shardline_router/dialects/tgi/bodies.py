@@ -5,13 +5,32 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from shardline_router.core.errors import InvalidRequest
-from shardline_router.core.request import Request, Sampling
+from shardline_router.core.request import Merge, Request, Sampling
 from shardline_router.dialects.constraints import Constraints
 from shardline_router.dialects.markup import read_markup
-from shardline_router.http.body import Integer, Integers, LogitBias, Number, Strings, Tenancy, refuse_unsupported
+from shardline_router.http.body import Body, Integer, Integers, LogitBias, Number, Strings, Tenancy, refuse_unsupported
 from shardline_router.http.call import Call
 
 StopSequences = str | Annotated[list[str | Integers], Field(fail_fast=True)]
+MOST_MERGED = 16
+
+
+class MergedAdapters(Body):
+    ids: Strings = Field(min_length=1, max_length=MOST_MERGED)
+    weights: list[Number] = Field(default_factory=list, max_length=MOST_MERGED)
+    """One for each id; 1 by default."""
+    merge_strategy: Literal["linear"] = "linear"
+    density: Number | None = None
+    """Accepted, as is `majority_sign_method`. Only LoRAX's other strategies use them."""
+    majority_sign_method: str | None = None
+
+    def to_adapter(self) -> str | Merge:
+        """As in LoRAX, an adapter that is alone is served as it is, whatever its weight."""
+        weights = self.weights or [1.0] * len(self.ids)
+        if len(weights) != len(self.ids):
+            counts = f"Given: {len(self.ids)} and {len(weights)}"
+            raise InvalidRequest(f"`ids` and `weights` must have the same length. {counts}", "merged_adapters")
+        return self.ids[0] if len(self.ids) == 1 else Merge(tuple(zip(self.ids, weights, strict=True)))
 
 
 class CommonParameters(Constraints, Tenancy):
@@ -98,8 +117,15 @@ class Parameters(CommonParameters):
     adapter_id: str | None = None
     adapter_source: Literal["hub", "local"] | None = None
     """Accepted. The server's flags decide where adapters are looked for."""
-    merged_adapters: dict[str, Any] | None = None
-    """Not supported."""
+    merged_adapters: MergedAdapters | None = None
+    """Several adapters as one, in place of `adapter_id`."""
+
+    def to_adapter(self) -> str | Merge | None:
+        if self.merged_adapters is None:
+            return self.adapter_id or None
+        if self.adapter_id:
+            raise InvalidRequest("give only one of `adapter_id` and `merged_adapters`", "merged_adapters")
+        return self.merged_adapters.to_adapter()
 
     def to_sampling(self) -> Sampling:
         top_k = None if self.top_k == -1 else self.top_k
@@ -139,7 +165,7 @@ class GenerateRequest(Tenancy):
 
     async def to_request(self, call: Call) -> Request:
         parameters = self.parameters
-        refuse_unsupported(parameters, {"merged_adapters": None, "n": 1})
+        refuse_unsupported(parameters, {"n": 1})
         _check_best_of(parameters, call.settings.max_best_of)
         most = call.settings.max_top_n_tokens
         for name in ("top_n_tokens", "return_k_alternatives"):
@@ -148,7 +174,7 @@ class GenerateRequest(Tenancy):
         return Request(
             prompt=read_markup(call, self.inputs),
             truncate=parameters.truncate,
-            adapter_id=parameters.adapter_id or None,
+            adapter_id=parameters.to_adapter(),
             sampling=parameters.to_sampling(),
             grammar=await parameters.to_grammar(call),
             best_of=parameters.best_of or None,
