@@ -9,7 +9,7 @@ from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.prompt import Parts
 from shardline_router.dialects.markup import read_markup
 from shardline_router.dialects.openai import ChatRequest, chat_request, template_source
-from shardline_router.dialects.tokens import TokenSpan, tokenize_response, with_placeholders
+from shardline_router.dialects.tokens import TokenSpan, token_ids, tokenize_response
 from shardline_router.http.body import Body, Integers, by_field
 from shardline_router.http.call import Call
 from shardline_router.http.routes import Route
@@ -80,12 +80,12 @@ class TokenizerInfo(BaseModel):
 async def tokenize(call: Call, body: TokenizeRequest) -> web.Response:
     tokenizer, special = call.service.tokenizer, body.add_special_tokens
     if isinstance(body, TokenizeChat):
-        prompt = await with_placeholders(call, Parts.of((await chat_request(call, body)).prompt), special)
+        prompt = Parts.of((await chat_request(call, body)).prompt)
     elif body.inputs is not None:
         return call.json(await tokenize_response(call, read_markup(call, body.inputs), special))
     else:
         prompt = Parts.of(body.prompt or "")
-    ids = await call.offload(tokenizer.encode_parts, prompt, special)
+    ids = await token_ids(call, prompt, special)
     reply: dict[str, Any] = {"tokens": ids, "count": len(ids), "max_model_len": call.service.limits.max_total_tokens}
     if body.return_token_strs:
         reply["token_strs"] = await call.offload(tokenizer.pieces, ids)

@@ -24,6 +24,12 @@ async def with_placeholders(call: Call, prompt: Parts, add_special_tokens: bool)
     return prepared.expanded
 
 
+async def token_ids(call: Call, prompt: Parts, add_special_tokens: bool) -> list[int]:
+    """The ids that the model would read, however many they are."""
+    expanded = await with_placeholders(call, prompt, add_special_tokens)
+    return await call.offload(call.service.tokenizer.encode_parts, expanded, add_special_tokens)
+
+
 async def tokenize_response(call: Call, text: str | Parts, add_special_tokens: bool = True) -> list[orjson.Fragment]:
     """Return a list of `TokenSpan`, encoded."""
     prompt = await with_placeholders(call, Parts.of(text), add_special_tokens)

@@ -104,6 +104,29 @@ async def test_prompt_logprobs_go_by_id_with_ranks(wire, path):
         assert [other["rank"] for other in entry.values()] == [2]
 
 
+@both_routes
+async def test_min_p_reaches_the_shard(wire, path):
+    await post(wire, path, min_p=0.25)
+    assert wire.admitted.sampling.min_p == 0.25
+    refused = await wire.post(path, BODIES[path] | {"min_p": 1.5})
+    assert (refused.status, refused.json["error"]["param"]) == (400, "min_p")
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "raw"),
+    [
+        (CHAT, {"n": 2}, False),
+        (CHAT, {"top_logprobs": 1}, True),
+        (COMPLETIONS, {}, False),
+        (COMPLETIONS, {"logprobs": 0}, True),
+        (COMPLETIONS, {"best_of": 2}, True),
+    ],
+)
+async def test_the_shard_keeps_raw_logits_only_where_they_are_shown_or_ranked_by(wire, path, fields, raw):
+    await post(wire, path, **fields)
+    assert wire.admitted.scoring.raw == raw
+
+
 async def test_tokenize_gives_the_ids_that_a_conversation_is_run_with(wire):
     body = BODIES[CHAT] | {"model": "any", "tools": [{"type": "function", "function": {"name": "lamp"}}]}
     await post(wire, CHAT, **body)

@@ -1,11 +1,13 @@
 """The fields that OpenAI's routes share and those of completions, with TGI's, LoRAX's and vLLM's extensions."""
 
+from abc import abstractmethod
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field, StrictInt
 
 from shardline_router.dialects.constraints import Guidance
-from shardline_router.http.body import Body, Integer, Integers, LogitBias, Number, Strings, Tenancy
+from shardline_router.dialects.sampling import SamplingFields
+from shardline_router.http.body import Body, Integer, Integers, LogitBias, Strings, Tenancy
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Prompts = (
@@ -20,7 +22,7 @@ class StreamOptions(Body):
     """Put the usage so far in every chunk."""
 
 
-class GenerationBody(Guidance, Tenancy):
+class GenerationBody(SamplingFields, Guidance, Tenancy):
     """What chat and completions share."""
 
     model: str | None = None
@@ -37,16 +39,6 @@ class GenerationBody(Guidance, Tenancy):
     best_of: Integer | None = None
     """Generate this many candidates and return the `n` with the best mean logprob."""
 
-    temperature: Annotated[Number, Field(ge=0)] = 1.0
-    """0 is greedy."""
-    top_p: Annotated[Number, Field(ge=0, le=1)] = 1.0
-    """0 is greedy, and 1 is off."""
-    top_k: Annotated[Integer, Field(ge=-1)] = 0
-    """0 and -1 are off."""
-    seed: Integer | None = None
-    frequency_penalty: Number = 0.0
-    presence_penalty: Number = 0.0
-    repetition_penalty: Number = 1.0
     logit_bias: LogitBias | list[Any] | None = None
     """Token ids and what to add to their logits, from -100 to 100. A list, as TGI takes, is ignored."""
 
@@ -66,6 +58,10 @@ class GenerationBody(Guidance, Tenancy):
     safety_identifier: Any = None
     prompt_cache_key: Any = None
 
+    @property
+    @abstractmethod
+    def wants_logprobs(self) -> bool: ...
+
 
 class CompletionRequest(GenerationBody):
     prompt: Prompts = Field(examples=["The ferry leaves at"])
@@ -78,3 +74,7 @@ class CompletionRequest(GenerationBody):
     skip_special_tokens: bool = True
     suffix: str | None = None
     """Not supported."""
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None

@@ -1,7 +1,9 @@
 """From the fields that chat and completions share to the internal request."""
 
+from dataclasses import replace
+
 from shardline_router.core.errors import InvalidRequest
-from shardline_router.core.request import Request, Sampling
+from shardline_router.core.request import Request
 from shardline_router.dialects.openai.bodies import GenerationBody
 from shardline_router.http.call import Call
 
@@ -21,7 +23,7 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
         adapter_id=await call.adapter_of(body.model),
         cache_salt=body.cache_salt,
         priority=body.priority,
-        sampling=_sampling(body),
+        sampling=replace(body.to_sampling(), logit_bias=body.logit_bias if isinstance(body.logit_bias, dict) else {}),
         grammar=await body.to_grammar(call),
         allowed_token_ids=body.allowed_token_ids,
         n=body.n,
@@ -32,7 +34,7 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
         extra_eos_token_ids=body.stop_token_ids,
         stop=body.stop,
         cut_stop=True,
-        raw_logprobs=True,
+        raw_logprobs=body.wants_logprobs or (body.best_of or 0) > body.n,
         prompt_logprobs=body.prompt_logprobs is not None and not body.stream,
         prompt_top_n_tokens=alternatives(call, "prompt_logprobs", body.prompt_logprobs or 0),
     )
@@ -52,18 +54,3 @@ def _max_new_tokens(body: GenerationBody, least: int) -> int | None:
     if limit is not None and limit < least:
         raise InvalidRequest(f"`{name}` must be at least 1, or 0 for a completion with `echo`. Given: {limit}", name)
     return limit
-
-
-def _sampling(body: GenerationBody) -> Sampling:
-    return Sampling(
-        # A nucleus without mass holds the best token alone.
-        temperature=body.temperature if body.top_p else 0.0,
-        top_p=body.top_p or 1.0,
-        top_k=body.top_k if body.top_k > 0 else None,
-        seed=body.seed,
-        repetition_penalty=body.repetition_penalty,
-        frequency_penalty=body.frequency_penalty,
-        presence_penalty=body.presence_penalty,
-        counts_skip_prompt=True,
-        logit_bias=body.logit_bias if isinstance(body.logit_bias, dict) else {},
-    )
