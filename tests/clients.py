@@ -23,6 +23,12 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 REQUIREMENTS = ROOT / "integration-tests" / "clients.txt"
 HOME = ROOT / ".tools" / "clients"
+NO_CALLS_HOME = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+}
 
 # Answers calls on its standard input. What the clients print goes to standard error.
 WORKER = """
@@ -58,7 +64,7 @@ def program(name: str) -> Path:
 def environment() -> dict[str, str]:
     """Return the variables to run clients with: `HF_HUB_OFFLINE` would block calls to a local server too."""
     inherited = {name: value for name, value in os.environ.items() if name not in ("HF_HUB_OFFLINE", "PYTHONPATH")}
-    return inherited | {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1,localhost"}
+    return inherited | NO_CALLS_HOME | {"NO_PROXY": "127.0.0.1,localhost"}
 
 
 def run(function: Callable[..., Any], *arguments: Any) -> Any:
