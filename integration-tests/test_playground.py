@@ -7,8 +7,23 @@ import subprocess
 import pytest
 
 from tests import clients, programs
+from tests.router.chat.chat_families import FAMILIES
 from tests.router.fakes import write_tokenizer
-from tests.router.wire import serve
+from tests.router.wire import SENTENCE, serve
+from tests.server import launch
+from tests.vision import picture, tiny_vision_checkpoint
+
+pytestmark = pytest.mark.long
+
+
+async def in_browser(browse, wire, *arguments):
+    return await asyncio.to_thread(clients.run, browse, f"http://127.0.0.1:{wire.port}", *arguments)
+
+
+def run_curl(command):
+    # Through standard input, since a command with a picture is longer than an argument can be.
+    shell = subprocess.run(["sh"], input=command.encode(), check=True, capture_output=True, env=clients.environment())
+    return json.loads(shell.stdout)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -27,8 +42,8 @@ def browser():
         expect.set_options(timeout=60_000)
 
         @contextmanager
-        def visit(url, path):
-            with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        def visit(url, path, **options):
+            with browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options) as context:
                 page, faults = context.new_page(), []
                 page.on("pageerror", lambda error: faults.append(str(error)))
                 page.on("request", lambda sent: sent.url.startswith((url, "data:")) or faults.append(sent.url))
@@ -37,7 +52,24 @@ def browser():
                 yield page
                 assert not faults, faults
 
-        sys.modules["browsing"] = types.SimpleNamespace(visit=visit, stop=lambda: (browser.close(), playwright.stop()))
+        def send(page, prompt):
+            """Send a prompt, and wait for the end of its answer."""
+            page.get_by_label("Prompt", exact=True).fill(prompt)
+            page.get_by_role("button", name="Send").click()
+            expect(page.locator("#transcript")).to_have_attribute("aria-busy", "false")
+
+        def copy(page):
+            page.evaluate("navigator.clipboard.writeText('')")
+            page.locator("#copy").click()
+            while not (command := page.evaluate("navigator.clipboard.readText()")):
+                page.wait_for_timeout(20)
+            return command
+
+        def stop():
+            browser.close()
+            playwright.stop()
+
+        sys.modules["browsing"] = types.SimpleNamespace(visit=visit, send=send, copy=copy, stop=stop)
 
     def stop():
         import browsing
@@ -95,6 +127,10 @@ async def test_markup_stays_text_drafts_are_marked_and_the_key_is_asked_for(tmp_
             page.get_by_role("button", name="Send").click()
             expect(page.get_by_role("alert")).to_contain_text("API key")
 
+            page.get_by_label("API key").fill("barley")
+            page.get_by_role("button", name="Send").click()
+            expect(page.get_by_role("alert")).to_contain_text("The key was refused")
+
             page.get_by_label("API key").fill("sesame")
             page.get_by_role("button", name="Send").click()
             expect(page.locator(".raw")).to_have_text(f"<b>Hello</b>{markup}<|im_end|>")
@@ -145,10 +181,193 @@ def test_the_api_documentation_renders_offline_and_its_example_works(smollm):
         from browsing import visit
         from playwright.sync_api import expect
 
+        examples = {"/generate": "generated_text", "/v1/chat/completions": "assistant", "/tokenize": " ferry"}
         with visit(url, "/docs") as page:
-            page.locator('[data-path="/generate"]').click()
-            page.get_by_role("button", name="Try it out").click()
-            page.get_by_role("button", name="Execute").click()
-            expect(page.locator(".live-responses-table")).to_contain_text("generated_text")
+            for path, expected in examples.items():
+                route = page.locator(f'.opblock:has([data-path="{path}"])')
+                route.locator("[data-path]").click()
+                route.locator(".try-out__btn").click()
+                route.locator(".execute").click()
+                expect(route.locator(".live-responses-table")).to_contain_text(expected)
 
     clients.run(browse, smollm.url)
+
+
+def test_a_copied_command_repeats_a_sampled_answer_whatever_its_seed_and_stop(smollm):
+    def browse(url):
+        from browsing import copy, send, visit
+
+        seen = []
+        with visit(url, "/playground") as page:
+            page.get_by_label("Temperature").fill("1.5")
+            page.get_by_label("Max tokens").fill("12")
+            for seed, stop in (("", ""), ("18446744073709551615", "e")):
+                page.get_by_label("Seed").fill(seed)
+                page.get_by_label("Stop at").fill(stop)
+                for mode, shown in (("Chat", ".assistant"), ("Raw prompt", ".raw")):
+                    page.get_by_text(mode, exact=True).click()
+                    send(page, "Name a river.")
+                    tokens = page.locator(shown).last.locator(".token:not(.special)")
+                    seen.append(["".join(tokens.all_text_contents()), copy(page)])
+        return seen
+
+    seen = clients.run(browse, smollm.url)
+
+    for text, command in seen:
+        reply = run_curl(command)
+        assert text == (reply["choices"][0]["message"]["content"] if "choices" in reply else reply["generated_text"])
+    assert all("18446744073709551615" in command for _, command in seen[2:])
+    assert all(text for text, _ in seen[:2])
+
+
+async def test_alternatives_open_by_key_or_by_tap_and_stay_open(tmp_path):
+    def browse(url):
+        from browsing import send, visit
+        from playwright.sync_api import expect
+
+        with visit(url, "/playground", has_touch=True) as page:
+            chosen = page.locator(".candidate.chosen")
+            send(page, "Hello")
+            page.get_by_label("Chat").focus()
+            page.keyboard.press("Tab")
+            expect(chosen).to_have_text('" the"')
+            page.keyboard.press("ArrowRight")
+            expect(chosen).to_have_text('" light"')
+            page.keyboard.press("Tab")
+            expect(page.get_by_label("Prompt", exact=True)).to_be_focused()
+            expect(chosen).to_be_hidden()
+
+            page.locator(".token").last.tap()
+            page.wait_for_timeout(100)
+            assert chosen.is_visible() and chosen.text_content() == '" sleeps"'
+            page.keyboard.press("Escape")
+            expect(chosen).to_be_hidden()
+
+    async with serve(tmp_path) as wire:
+        await in_browser(browse, wire)
+
+
+async def test_a_conversation_outlasts_a_change_of_mode_and_of_page_and_a_double_click_sends_once(tmp_path):
+    def browse(url, answer):
+        from browsing import send, visit
+        from playwright.sync_api import expect
+
+        with visit(url, "/playground") as page:
+            page.get_by_label("Prompt", exact=True).fill("Hello")
+            page.get_by_role("button", name="Send").dblclick()
+            expect(page.locator("#speed")).to_contain_text("6 tokens")
+            page.get_by_text("Raw prompt").click()
+            expect(page.locator(".turn")).to_have_count(0)
+            page.get_by_text("Chat", exact=True).click()
+            page.get_by_label("Max tokens").fill("77")
+            page.get_by_role("link", name="API").click()
+            page.go_back()
+            expect(page.locator(".turn")).to_have_text(["Hello", answer])
+            page.locator(".token").first.hover()
+            expect(page.locator(".candidate")).to_have_count(5)
+            send(page, "Hello there")
+            page.get_by_role("button", name="Clear").click()
+            page.reload()
+            expect(page.locator("#model")).to_contain_text("fake")
+            expect(page.locator(".turn")).to_have_count(0)
+
+    async with serve(tmp_path, step_seconds=0.02) as wire:
+        await in_browser(browse, wire, SENTENCE)
+        _, second = wire.shards.admits
+
+    assert SENTENCE in wire.service.tokenizer.decode(second.token_ids) and second.limits.max_new_tokens == 77
+
+
+async def test_the_view_follows_a_long_answer_with_a_layout_for_each_frame_and_not_each_token(tmp_path):
+    def browse(url):
+        from browsing import send, visit
+        from playwright.sync_api import expect
+
+        with visit(url, "/playground") as page:
+            devtools = page.context.new_cdp_session(page)
+            devtools.send("Performance.enable")
+            page.get_by_text("Raw prompt").click()
+            page.get_by_label("Max tokens").fill("3000")
+            send(page, "Hello\n" * 45)
+            expect(page.locator("#speed")).to_contain_text("3000 tokens")
+            expect(page.locator(".token").last).to_be_in_viewport()
+            metrics = devtools.send("Performance.getMetrics")["metrics"]
+            return next(metric["value"] for metric in metrics if metric["name"] == "LayoutCount")
+
+    async with serve(tmp_path, " la" * 3000, info={"max_positions": 4096, "max_drafts": 15}) as wire:
+        assert await in_browser(browse, wire) < 500
+
+
+async def test_failures_are_told_in_plain_words(tmp_path):
+    def browse(url):
+        from browsing import send, visit
+        from playwright.sync_api import expect
+
+        with visit(url, "/playground") as page:
+            alert = page.get_by_role("alert")
+            for mode in ("Chat", "Raw prompt"):
+                page.get_by_text(mode, exact=True).click()
+                for length in (3000, 70_000):
+                    send(page, "x" * length)
+                    expect(alert).to_contain_text("The prompt is too long")
+                    assert "`" not in alert.text_content() and "Shorten" in alert.text_content()
+                    expect(page.get_by_label("Prompt", exact=True)).to_have_value("x" * length)
+
+            event = '{"token": {"id": 1, "text": "a", "logprob": 0, "skipped": false}, "finished": false}'
+            page.route("**/generate_stream", lambda route: route.fulfill(body=f"data: {event}\n\n"))
+            send(page, "Hello")
+            expect(alert).to_contain_text("The connection to the server was lost")
+            expect(page.locator(".raw")).to_have_text("Helloa")
+            page.route("**/generate_stream", lambda route: route.abort())
+            send(page, "Hello")
+            expect(alert).to_contain_text("The server cannot be reached")
+
+    async with serve(tmp_path) as wire:
+        await in_browser(browse, wire)
+
+
+async def test_reasoning_is_shown_apart_and_is_not_sent_back(tmp_path):
+    def browse(url):
+        from browsing import copy, send, visit
+
+        with visit(url, "/playground") as page:
+            send(page, "Hello")
+            page.get_by_label("Prompt", exact=True).fill("Why?")
+            texts = [
+                "".join(page.locator(f"{part} .token").all_text_contents()) for part in (".reasoning", ".assistant")
+            ]
+            return [*texts, copy(page)]
+
+    FAMILIES["reasoning"].write(tmp_path)
+    async with serve(tmp_path, "<think>\nthink of a river\n</think>\n\nthe Vistula", info={"max_drafts": 2}) as wire:
+        reasoning, answer, command = await in_browser(browse, wire)
+
+    assert (reasoning, answer) == ("think of a river", "the Vistula")
+    assert "Vistula" in command and "river" not in command
+
+
+def test_a_vision_model_takes_a_photograph_that_is_larger_than_a_body_may_be(tmp_path):
+    def browse(url, photograph, text):
+        from browsing import copy, send, visit
+        from playwright.sync_api import expect
+
+        with visit(url, "/playground") as page:
+            for file in (text, photograph):
+                with page.expect_file_chooser() as chooser:
+                    page.get_by_role("button", name="Add picture").click()
+                chooser.value.set_files(file)
+                expect(page.locator("#error" if file == text else "#pictures img")).to_be_visible()
+            page.get_by_label("Max tokens").fill("8")
+            send(page, "What is this?")
+            expect(page.get_by_role("alert")).to_be_hidden()
+            expect(page.locator(".user img")).to_have_count(1)
+            return page.locator(".assistant").text_content(), copy(page)
+
+    photograph, text = tmp_path / "photograph.bmp", tmp_path / "notes.png"
+    picture().resize((2000, 1500)).save(photograph)
+    text.write_text("not a picture")
+    with launch(tiny_vision_checkpoint(tmp_path / "model"), "--threads", 1, "--max-batch-total-tokens", 4096) as server:
+        answer, command = clients.run(browse, server.url, str(photograph), str(text))
+
+        assert "data:image/jpeg" in command
+        assert run_curl(command)["choices"][0]["message"]["content"] == answer

@@ -34,6 +34,7 @@ class Info(BaseModel):
 
     model_type: str
     implementation: str = Field(description="The lane that the model runs in: `native`, `paged` or `stock`.")
+    accepts_images: bool
     model_dtype: str
     model_device_type: str
     device_name: str
@@ -69,6 +70,7 @@ async def info(call: Call) -> web.Response:
         version=server_version(),
         model_type=shard.model_type,
         implementation=shard.implementation,
+        accepts_images=shard.accepts_images,
         model_dtype=shard.dtype,
         model_device_type=shard.device,
         device_name=shard.device_name,

@@ -1,206 +1,202 @@
-// Whatever comes from the server or the user enters the page through `textContent`, never as markup.
+// The page's controls, and the conversations that they act on.
+
+import { asCurl, chatCall, describeServer, generate, rawCall } from "./client.js";
+import { readPicture } from "./pictures.js";
+import { addTurn, element, follow, pictureOf, showTurns } from "./transcript.js";
 
 const $ = (id) => document.getElementById(id);
 const settings = $("settings").elements;
-const mode = () => document.querySelector("[name=mode]:checked").value;
+const randomSeed = () => crypto.getRandomValues(new Uint32Array(1))[0];
+const emptyConversation = () => ({ turns: [], draft: "", pictures: [], lastCall: null, summary: "" });
 
-const details = new WeakMap(); // a token's element -> its event
-let alternativeCount = 0;
-let history = []; // the chat so far, without the system message
-let lastSent = null; // what "Copy as curl" copies while the prompt is empty
+// A turn has its `prompt`, its `pictures` and the `pieces` of its answer. Raw mode keeps only the latest.
+let state = { mode: "chat", chat: emptyConversation(), raw: emptyConversation(), settings: {} };
+const conversation = () => state[state.mode];
+let info = null;
 let running = null; // the AbortController of the answer being streamed
+let nextSeed = randomSeed(); // Drawn here and not by the server, so that a copied command has it.
 
-function element(tag, className, text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
-}
+// Calls
 
-// Requests
-
-function sampling() {
+function sampling(seed) {
   const number = (name) => (settings[name].value === "" ? undefined : Number(settings[name].value));
   const stop = settings.stop.value.replaceAll("\\n", "\n");
+  seed = settings.seed.value.trim() || seed;
   return {
     temperature: number("temperature"),
     top_p: number("top_p"),
     top_k: number("top_k"),
     repetition_penalty: number("repetition_penalty"),
-    seed: number("seed"),
+    // JavaScript would round a larger number, and the server takes it in quotes too.
+    seed: Number.isSafeInteger(Number(seed)) ? Number(seed) : seed,
     stop: stop ? [stop] : undefined,
+    maxTokens: number("max_tokens"),
   };
 }
 
-const maxTokens = () => Number(settings.max_tokens.value) || undefined;
-const nativeParameters = () => ({ ...sampling(), do_sample: true, max_new_tokens: maxTokens() });
-
-/** The call that a program would make for this prompt. */
-function publicCall(prompt) {
-  if (mode() === "raw") return { path: "generate", body: { inputs: prompt, parameters: nativeParameters() } };
-  const system = settings.system.value ? [{ role: "system", content: settings.system.value }] : [];
-  const messages = [...system, ...history, { role: "user", content: prompt }];
-  return { path: "v1/chat/completions", body: { messages, ...sampling(), max_tokens: maxTokens() } };
+function userMessage({ prompt, pictures }) {
+  const images = pictures.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: images.length ? [...images, { type: "text", text: prompt }] : prompt };
 }
 
-async function post(path, body, signal) {
-  const headers = { "Content-Type": "application/json" };
-  if (settings.key.value) headers.Authorization = `Bearer ${settings.key.value}`;
-  const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body), signal });
-  if (response.ok) return response;
-  if (response.status === 401) throw new Error("This server needs its API key. Enter it in the settings.");
-  const failure = await response.json().catch(() => ({}));
-  throw new Error(failure.message ?? `The server answered ${response.status}.`);
-}
-
-/** Yield the tokens of an answer. A chat goes through the native stream too, which alone marks speculated tokens. */
-async function* generate({ body }, signal) {
-  const parameters = { ...nativeParameters(), top_n_tokens: alternativeCount, details: true };
-  let inputs = body.inputs;
-  if (body.messages) {
-    inputs = (await (await post("chat_tokenize", { messages: body.messages }, signal)).json()).templated_text;
-    parameters.add_special_tokens = false;
+/** The call for what is in the composer. */
+function nextCall(seed = nextSeed) {
+  const { turns, draft, pictures } = conversation();
+  if (state.mode === "raw") return rawCall(draft, sampling(seed));
+  const messages = settings.system.value ? [{ role: "system", content: settings.system.value }] : [];
+  for (const turn of turns) {
+    const content = turn.pieces.map((piece) => (piece.reasoning ? "" : piece.text)).join("");
+    messages.push(userMessage(turn), { role: "assistant", content });
   }
-  const response = await post("generate_stream", { inputs, parameters }, signal);
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let pending = ""; ; ) {
-    const { done, value } = await reader.read();
-    if (done) throw new Error("The connection closed before the answer ended.");
-    const lines = (pending + value).split("\n");
-    pending = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data:"))) {
-      const event = JSON.parse(line.slice("data:".length));
-      if (event.error) throw new Error(event.error);
-      yield event;
-      if (event.finished) return;
-    }
-  }
+  return chatCall([...messages, userMessage({ prompt: draft, pictures })], sampling(seed));
 }
 
-function asCurl({ path, body }) {
-  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  // The key itself stays out of the clipboard, from where it would travel to chats and tickets.
-  const key = settings.key.value ? ['-H "Authorization: Bearer $API_KEY"'] : [];
-  const url = quoted(new URL(path, location.href).href);
-  return [`curl ${url}`, "-H 'Content-Type: application/json'", ...key, `-d ${quoted(JSON.stringify(body))}`].join(" \\\n  ");
+/** The call behind the answer that is shown, unless the composer has moved on from it. */
+function callToCopy() {
+  const { draft, lastCall } = conversation();
+  if (!lastCall) return nextCall();
+  const unchanged = JSON.stringify(nextCall(lastCall.body.parameters?.seed)) === JSON.stringify(lastCall);
+  return !draft || unchanged ? lastCall : nextCall();
 }
 
-// The transcript
+// Answers
 
-function addToken(turn, event) {
-  const { text, logprob, special, skipped } = event.token;
-  const token = element("span", "token", text);
-  token.classList.toggle("special", special);
-  token.classList.toggle("speculated", skipped);
-  token.style.setProperty("--surprise", `${Math.round(75 * (1 - Math.exp(logprob)) ** 2)}%`);
-  details.set(token, event);
-  const log = $("transcript");
-  const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  turn.append(token);
-  if (following) log.scrollTop = log.scrollHeight;
-}
-
-function showAlternatives(target) {
-  const tip = $("alternatives");
-  const event = details.get(target);
-  tip.hidden = !event;
-  if (!event) return;
-  const top = event.top_tokens ?? [];
-  const rows = top.some(({ id }) => id === event.token.id) ? top : [...top, event.token];
-  tip.replaceChildren(
-    ...rows.flatMap(({ id, text, logprob }) => {
-      const chosen = id === event.token.id ? " chosen" : "";
-      const percent = 100 * Math.exp(logprob);
-      const bar = element("span", `bar${chosen}`);
-      bar.style.width = `${percent}%`;
-      const share = element("span", `share${chosen}`, `${percent.toFixed(1)}%`);
-      return [element("span", `candidate${chosen}`, JSON.stringify(text)), bar, share];
-    }),
-  );
-  const box = target.getBoundingClientRect();
-  const below = box.bottom + 8 + tip.offsetHeight < innerHeight;
-  tip.style.top = `${below ? box.bottom + 8 : box.top - 8 - tip.offsetHeight}px`;
-  tip.style.left = `${Math.max(8, Math.min(box.left, innerWidth - tip.offsetWidth - 8))}px`;
-}
-
-/** Return a function that takes each event of an answer and shows the speed so far. */
-function speedometer() {
+/** Return a function that takes each step of an answer, and describes the answer so far. */
+function speedometer(seed) {
   const started = performance.now();
   let first;
+  let count = 0;
   let speculated = 0;
-  return ({ index, token, details }) => {
+  return ({ tokens, cutOff }) => {
     const now = performance.now();
+    count += tokens.length;
+    speculated += tokens.filter((token) => token.speculated).length;
     first ??= now;
-    speculated += token.skipped;
-    $("speed").textContent = [
-      now - first > 20 && `${((1000 * (index - 1)) / (now - first)).toFixed(1)} tokens/s`,
+    return [
+      now - first > 20 && `${((1000 * (count - 1)) / (now - first)).toFixed(1)} tokens/s`,
       `first in ${Math.round(first - started)} ms`,
-      `${index} tokens`,
+      `${count} tokens`,
       speculated && `${speculated} speculated`,
-      details?.finish_reason === "length" && "cut off",
+      cutOff && "cut off",
+      seed !== null && `seed ${seed}`,
     ].filter(Boolean).join(" · ");
   };
 }
 
-function setRunning(controller) {
-  running = controller;
-  $("send").hidden = Boolean(controller);
-  $("stop").hidden = !controller;
-  $("modes").disabled = $("clear").disabled = Boolean(controller);
-  $("transcript").ariaBusy = String(Boolean(controller));
-}
-
-function showError(message) {
-  $("error").textContent = message;
-  $("error").hidden = !message;
-}
-
-async function send(prompt) {
-  const chat = mode() === "chat";
-  const question = element(chat ? "p" : "span", chat ? "turn user" : "given", prompt);
-  const turn = element("p", chat ? "turn assistant" : "turn raw");
-  if (chat) {
-    $("transcript").append(question, turn);
-    $("prompt").value = "";
-  } else {
-    turn.append(question);
-    $("transcript").replaceChildren(turn);
-  }
-  turn.scrollIntoView({ block: "nearest" });
-  lastSent = publicCall(prompt);
+async function send() {
+  const current = conversation();
+  const before = { ...current };
+  const turn = { prompt: current.draft, pictures: current.pictures, pieces: [] };
+  const call = nextCall();
+  const { temperature, seed } = call.body.parameters ?? call.body;
+  const describe = speedometer(temperature ? seed : null);
+  nextSeed = randomSeed();
+  if (state.mode === "chat") Object.assign(current, { draft: "", pictures: [] });
+  else showTurns("raw", (current.turns = []));
+  Object.assign(current, { turns: [...current.turns, turn], lastCall: call, summary: "" });
+  showComposer();
   showError("");
   setRunning(new AbortController());
-  const showSpeed = speedometer();
-  let answer = null;
+  const showPieces = addTurn(state.mode, turn);
   try {
-    for await (const event of generate(lastSent, running.signal)) {
-      answer = event.generated_text ?? (answer ?? "") + (event.token.special ? "" : event.token.text);
-      addToken(turn, event);
-      showSpeed(event);
+    if (!info) await showModel();
+    const alternatives = Math.min(5, info.max_top_n_tokens);
+    const server = { key: settings.key.value.trim(), info, alternatives, signal: running.signal };
+    for await (const step of generate(call, server)) {
+      turn.pieces.push(...step.pieces);
+      showPieces(step.pieces);
+      current.summary = describe(step);
+      showProgress();
     }
   } catch (error) {
     if (!running.signal.aborted) showError(error.message);
   }
   setRunning(null);
-  if (answer === null) {
+  if (!current.summary) {
     // Nothing came, so the prompt goes back to where it can be sent again.
-    question.remove();
-    turn.remove();
-    $("prompt").value ||= prompt;
-  } else if (chat) {
-    history.push({ role: "user", content: prompt }, { role: "assistant", content: answer });
+    Object.assign(current, before, { draft: current.draft || before.draft });
+    showConversation();
+  }
+  save();
+}
+
+// The page
+
+let frame = null;
+
+function showProgress() {
+  frame ??= requestAnimationFrame(() => {
+    frame = null;
+    $("speed").textContent = conversation().summary;
+    follow();
+  });
+}
+
+function setRunning(controller) {
+  const hadFocus = [$("send"), $("stop")].includes(document.activeElement);
+  running = controller;
+  $("send").hidden = Boolean(controller);
+  $("stop").hidden = !controller;
+  $("modes").disabled = $("clear").disabled = Boolean(controller);
+  $("transcript").ariaBusy = String(Boolean(controller));
+  if (hadFocus) $(controller ? "stop" : "send").focus();
+}
+
+function showError(message) {
+  $("error").textContent = message;
+  $("error").hidden = !message;
+  showProgress();
+}
+
+function showComposer() {
+  const { draft, pictures } = conversation();
+  const isChat = state.mode === "chat";
+  $("prompt").value = draft;
+  $("prompt").placeholder = isChat ? "Message (Enter sends)" : "Text to continue (Ctrl+Enter sends)";
+  $("attach").hidden = !(isChat && info?.accepts_images);
+  $("pictures").replaceChildren(
+    ...pictures.map((url, index) => {
+      const button = Object.assign(element("button", ""), { type: "button", title: "Remove", ariaLabel: "Remove picture" });
+      button.append(pictureOf(url));
+      button.addEventListener("click", () => {
+        conversation().pictures = pictures.filter((_, other) => other !== index);
+        showComposer();
+      });
+      return button;
+    }),
+  );
+}
+
+function showConversation() {
+  $("modes").querySelector(`[value=${state.mode}]`).checked = true;
+  $("system-field").hidden = state.mode !== "chat";
+  $("speed").textContent = conversation().summary;
+  showComposer();
+  showTurns(state.mode, conversation().turns);
+}
+
+function showSliderValues() {
+  for (const slider of document.querySelectorAll("[type=range]")) {
+    const greedy = slider.name === "temperature" && slider.valueAsNumber === 0;
+    slider.previousElementSibling.textContent = greedy ? "greedy" : slider.valueAsNumber.toFixed(2);
   }
 }
 
-function reset() {
-  history = [];
-  lastSent = null;
-  $("transcript").replaceChildren();
-  $("speed").textContent = "";
+async function showModel() {
+  info = await describeServer();
+  const backend = `${info.backend} ${info.instruction_set}`.trim();
+  $("model").textContent = [info.model_id, info.model_dtype, backend].join(" · ");
+  showComposer();
+}
+
+async function attach(files) {
+  for (const file of files) state.chat.pictures = [...state.chat.pictures, await readPicture(file)];
   showError("");
-  $("system-field").hidden = mode() !== "chat";
-  $("prompt").placeholder = mode() === "chat" ? "Message (Enter sends)" : "Text to continue (Ctrl+Enter sends)";
+  showComposer();
 }
 
 async function copyCurl() {
-  const command = asCurl(!$("prompt").value && lastSent ? lastSent : publicCall($("prompt").value));
+  const command = asCurl(callToCopy(), Boolean(settings.key.value));
   if (navigator.clipboard) {
     await navigator.clipboard.writeText(command);
   } else {
@@ -215,38 +211,73 @@ async function copyCurl() {
   setTimeout(() => ($("copy").textContent = "Copy as curl"), 1500);
 }
 
-function showSliderValues() {
-  for (const slider of document.querySelectorAll("[type=range]")) {
-    const greedy = slider.name === "temperature" && slider.valueAsNumber === 0;
-    slider.previousElementSibling.textContent = greedy ? "greedy" : slider.valueAsNumber.toFixed(2);
+// What the tab remembers until it is closed. The key is never stored.
+
+const STORAGE = `playground ${location.pathname}`;
+
+function save() {
+  const { key, ...others } = Object.fromEntries(new FormData($("settings")));
+  state.settings = others;
+  // Storage holds a few megabytes. Without the tokens' alternatives, a long conversation may still fit.
+  for (const dropped of [null, "token"]) {
+    try {
+      sessionStorage.setItem(STORAGE, JSON.stringify(state, (name, value) => (name === dropped ? undefined : value)));
+      return;
+    } catch {
+      // It is full, or the browser forbids it.
+    }
   }
 }
 
-async function showModel() {
-  const info = await (await fetch("info")).json();
-  alternativeCount = Math.min(5, info.max_top_n_tokens);
-  const backend = `${info.backend} ${info.instruction_set}`.trim();
-  $("model").textContent = [info.model_id, info.model_dtype, backend].join(" · ");
+function restore() {
+  try {
+    state = JSON.parse(sessionStorage.getItem(STORAGE)) ?? state;
+  } catch {
+    // The browser forbids it.
+  }
+  for (const [name, value] of Object.entries(state.settings)) settings[name].value = value;
 }
+
+const showFailure = (error) => showError(error.message);
+// Send and Stop take each other's place, so the second click of a double click would undo the first.
+const isSecondClick = (event) => event.detail > 1;
 
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (!running && $("settings").reportValidity()) send($("prompt").value);
+  if (!running && $("settings").reportValidity()) send();
 });
+$("prompt").addEventListener("input", () => (conversation().draft = $("prompt").value));
 $("prompt").addEventListener("keydown", (event) => {
-  const sends = event.ctrlKey || event.metaKey || (mode() === "chat" && !event.shiftKey);
+  const sends = event.ctrlKey || event.metaKey || (state.mode === "chat" && !event.shiftKey);
   if (event.key !== "Enter" || event.isComposing || !sends) return;
   event.preventDefault();
   $("composer").requestSubmit();
 });
-$("stop").addEventListener("click", () => running?.abort());
-$("clear").addEventListener("click", reset);
-$("copy").addEventListener("click", () => copyCurl().catch((error) => showError(error.message)));
-$("modes").addEventListener("change", reset);
+$("prompt").addEventListener("paste", ({ clipboardData }) => {
+  if (!$("attach").hidden) attach([...clipboardData.files]).catch(showFailure);
+});
+$("attach").addEventListener("click", () => $("file").click());
+$("file").addEventListener("change", ({ target }) => {
+  attach([...target.files]).catch(showFailure);
+  target.value = "";
+});
+$("send").addEventListener("click", (event) => isSecondClick(event) && event.preventDefault());
+$("stop").addEventListener("click", (event) => isSecondClick(event) || running?.abort());
+$("clear").addEventListener("click", () => {
+  state[state.mode] = { ...emptyConversation(), draft: conversation().draft };
+  showError("");
+  showConversation();
+});
+$("copy").addEventListener("click", () => copyCurl().catch(showFailure));
+$("modes").addEventListener("change", ({ target }) => {
+  state.mode = target.value;
+  showError("");
+  showConversation();
+});
 $("settings").addEventListener("input", showSliderValues);
-$("transcript").addEventListener("pointerover", (event) => showAlternatives(event.target));
-$("transcript").addEventListener("pointerleave", () => showAlternatives(null));
+addEventListener("pagehide", save);
 
-reset();
+restore();
+showConversation();
 showSliderValues();
-showModel().catch(() => showError("The server does not answer."));
+showModel().catch(showFailure);
