@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.limits import fastest, measure_limits
 from shardline_shard.ops.cpu import CpuOps
-from shardline_shard.ops.interface import Activation, Heads, Layout, LoraBank, SamplingRows, Scores, Weight
+from shardline_shard.ops.interface import FILTERS, Activation, Heads, Layout, LoraBank, SamplingRows, Scores, Weight
 
 LAYERS, WIDTH, INNER, VOCABULARY, HEADS = 32, 960, 2560, 49152, Heads(15, 5, 64)
 MATRICES = [(1600, WIDTH), (WIDTH, WIDTH), (2 * INNER, WIDTH), (WIDTH, INNER)]
@@ -95,13 +95,13 @@ def adapters(ops: CpuOps) -> Iterator[Case]:
 
 def sampling(ops: CpuOps) -> Iterator[Case]:
     logits, zeros = 3 * torch.randn(16, VOCABULARY), torch.zeros(16, 2, dtype=torch.int32)
-    ones, off, copy = torch.ones(16), zeros.flatten()[:16], logits.clone()
+    ones, copy = torch.ones(16), logits.clone()
 
     def run(choice: SamplingRows) -> None:
         ops.score(copy, ops.sample(copy.copy_(logits), choice), 0)
 
     for name, temperature, top_p in [("greedy", 0, 0), ("sampled", 1, 0), ("top-p", 1, 0.95)]:
-        choice = SamplingRows(ones * temperature, off, ones * top_p, ones * 0, zeros)
+        choice = SamplingRows(ones * temperature, dict.fromkeys(FILTERS, ones * 0) | {"top_p": ones * top_p}, zeros)
         yield Case(f"sample and score, 16 rows, {name}", partial(run, choice), logits.nbytes, 0)
 
 

@@ -23,9 +23,13 @@ from shardline_proto.v1.generate_pb2_grpc import GenerateStub
 from shardline_shard.models.registry import load_model
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.parallel import Group
+from shardline_shard.sampling.messages import Budget
 from shardline_shard.server.assembly import Assembly
 from shardline_shard.server.service import SECRET_METADATA, GenerateService, describe, make_server
 from shardline_shard.speculation.costs import Costs
+
+PATIENT = Budget(quick_seconds=30, longest_wait=30)
+"""No mask is late, so what is drafted does not depend on the clock."""
 
 
 class FreeRows(Costs):
@@ -111,7 +115,7 @@ class Answer:
 class Shards:
     """`make_ops` is called for each rank. Other keywords are `ShardSettings`; speculation is off unless asked for."""
 
-    def __init__(self, model_path, ranks=1, make_ops=cpu_ops, blocks=256, states=32, **settings):
+    def __init__(self, model_path, ranks=1, make_ops=cpu_ops, blocks=256, states=32, budget=PATIENT, **settings):
         defaults = {"tokenizer_path": str(Path(model_path) / "tokenizer.json"), "speculate": 0, "dtype": "float32"}
         defaults["window_groups"] = True
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -134,6 +138,8 @@ class Shards:
 
         groups = [Group()] if ranks == 1 else list(self._threads.map(join, range(ranks)))
         self.engines = self.on_every_rank(start, range(ranks))
+        self.workers = self.engines[0].sampler.workers
+        self.workers.budget = budget
         self.info = describe(self.engines[0], settings.get("max_loaded_adapters", 0))
 
     def __enter__(self):

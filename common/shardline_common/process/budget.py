@@ -4,6 +4,7 @@ llguidance bounds the items and the lexer's fuel of one mask. It bounds neither 
 the depth of its own recursion, it cannot be interrupted, and some of its calls hold the GIL.
 """
 
+import os
 import resource
 import signal
 import sys
@@ -20,6 +21,14 @@ def data_bytes(pid: int | str = "self") -> int:
     """The private memory that a process has mapped, or 0 if it is gone."""
     with suppress(OSError):
         return int(Path(f"/proc/{pid}/statm").read_text().split()[5]) * resource.getpagesize()
+    return 0
+
+
+def processor_seconds(pid: int) -> float:
+    """What a process has used so far, or 0 if it is gone."""
+    with suppress(OSError):
+        user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
     return 0
 
 

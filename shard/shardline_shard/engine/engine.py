@@ -3,7 +3,6 @@
 import math
 import time
 from array import array
-from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,8 +10,10 @@ import torch
 from torch import Tensor
 
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.engine.acceptance import NOT_FINITE, accept, accept_prompt
 from shardline_shard.engine.broadcast import share_chunks, share_unread_ids
 from shardline_shard.engine.encoding import Encoders
+from shardline_shard.engine.held import HeldRows, Rows
 from shardline_shard.execution.generation import Outcome, Sample, add_generation
 from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import ON_DEVICE, Chunk, Sequence
@@ -21,12 +22,8 @@ from shardline_shard.execution.transfer import upload
 from shardline_shard.parallel import Group
 from shardline_shard.sampling.logprobs import score_prompt
 from shardline_shard.sampling.pooler import pool
-from shardline_shard.sampling.sampler import NOT_FINITE, Draw, Sampler
+from shardline_shard.sampling.sampler import Draw, Sampler
 from shardline_shard.speculation.drafter import Drafter
-
-# How long a step that admits a grammar waits for it, which is enough for most, and how long an idle step does.
-GRAMMAR_PATIENCE = 0.002
-IDLE_PATIENCE = 0.02
 
 
 @dataclass(slots=True)
@@ -68,10 +65,10 @@ class Engine:
 
     def __init__(self, runner: Runner, group: Group, sampler: Sampler | None, drafter: Drafter | None = None) -> None:
         self.runner, self.group, self.drafter = runner, group, drafter
-        self._sampler = sampler
+        self.sampler = sampler
         self._sequences: dict[int, Sequence] = {}
         self._encoders = Encoders(runner)
-        self._idle = False
+        self._held = HeldRows()
         self._finished_ns = 0
 
     def step(self, request: pb.StepRequest) -> pb.StepResponse:
@@ -98,13 +95,12 @@ class Engine:
             unread = {chunk.sequence: row for row, chunk in enumerate(ahead_of.chunks)}
             sampled_ids = ahead_of.draw.scores.ids
         chunks = []
-        if self._sampler is not None:
+        if self.sampler is not None:
             step.outcomes = {sequence: Outcome(sequence.request_id) for sequence, _ in grants}
-            awaiting_grammar = self._sampler.waiting(self._patience(request))
-            chunks = self._fill(grants, unread, awaiting_grammar, self._sampler)
+            chunks = self._fill(grants, unread, self.sampler)
+            self.sampler.start_masks(chunk for chunk in chunks if chunk.sequence not in unread)
         if self.group.size > 1:
             chunks = share_chunks(self.group, grants, chunks)
-        self._idle = not chunks and not any(sequence.encoding for sequence, _ in grants)
         step.launched_ns = time.perf_counter_ns()
         if chunks:
             self._run(step, chunks, share_unread_ids(self.group, self.runner.ops.device, chunks, unread, sampled_ids))
@@ -117,14 +113,20 @@ class Engine:
     @torch.no_grad()
     def sample(self, step: Step) -> None:
         """The step before must be finished by now."""
-        if self._sampler is not None and step.logits is not None:
-            step.draw = self._sampler.sample(step.chunks, step.logits)
+        if self.sampler is not None:
+            due = step.chunks + self._held.chunks(step.outcomes)
+            going = sum(not sequence.finish for sequence in step.outcomes)
+            late = self.sampler.late(due, may_idle=going <= len(due))
+            if late or len(due) > len(step.chunks):
+                self._exchange_rows(step, late)
+            if step.logits is not None:
+                step.draw = self.sampler.sample(step.chunks, step.logits)
         step.logits = None
 
     @torch.no_grad()
     def finish(self, step: Step) -> None:
         if step.draw is not None and step.hidden is not None:
-            accepted = step.draw.accept()
+            accepted = list(map(accept, step.chunks, step.draw.read()))
             for chunk, samples in zip(step.chunks, accepted, strict=True):
                 self._record(step.outcomes[chunk.sequence], chunk, samples)
             if self.drafter is not None:
@@ -144,8 +146,9 @@ class Engine:
         for request_id in request.release:
             sequence = self._sequences.pop(request_id)
             self._encoders.cancel(sequence)
-            if self._sampler is not None:
-                self._sampler.release(sequence)
+            self._held.drop(sequence)
+            if self.sampler is not None:
+                self.sampler.release(sequence)
         for blocks in request.discard:
             cache.discard(blocks)
         for admit in request.admit:
@@ -157,8 +160,8 @@ class Engine:
                 continue
             if sequence.encoding:
                 self._encoders.start(sequence)
-            if self._sampler is not None:
-                self._sampler.admit(sequence)
+            if self.sampler is not None:
+                self.sampler.admit(sequence)
         grants = []
         for grant in request.grants:
             sequence = self._sequences[grant.request_id]
@@ -166,18 +169,7 @@ class Engine:
             grants.append((sequence, grant.max_rows))
         return grants
 
-    def _patience(self, request: pb.StepRequest) -> float:
-        if self._idle:
-            return IDLE_PATIENCE
-        return GRAMMAR_PATIENCE if request.admit else 0
-
-    def _fill(
-        self,
-        grants: list[tuple[Sequence, int]],
-        unread: dict[Sequence, int],
-        awaiting_grammar: Container[Sequence],
-        sampler: Sampler,
-    ) -> list[Chunk]:
+    def _fill(self, grants: list[tuple[Sequence, int]], unread: dict[Sequence, int], sampler: Sampler) -> list[Chunk]:
         """Fill each grant with tokens that are not computed yet, then with drafts."""
         chunks, spare_rows = [], []
         for sequence, max_rows in grants:
@@ -189,9 +181,7 @@ class Engine:
                     chunks.append(Chunk(sequence, start, array("i", [ON_DEVICE]), samples=1))
                 continue
             length, limit = len(sequence.tokens), start + max_rows
-            # The last row chooses a token, so it is held back until the grammar is there.
-            runnable = length - 1 if sequence in awaiting_grammar else length
-            stop = sequence.last_stop(min(limit, runnable))
+            stop = sequence.last_stop(min(limit, length))
             if stop <= start:
                 continue
             samples = 1 if stop == length and sequence.room > 0 else 0
@@ -200,10 +190,10 @@ class Engine:
                 # A state takes in drafts only in the step after theirs, so the row before a snapshot must be no draft.
                 snapshot_length, _ = sequence.snapshots[0]
                 limit = min(limit, snapshot_length - 1)
-            spare_rows.append(max(limit - stop, 0) if samples else 0)
+            spare_rows.append(max(limit - stop, 0) if samples and sampler.takes_drafts(sequence) else 0)
         if self.drafter is not None and not unread:
             for chunk, drafts in self.drafter.propose(chunks, spare_rows):
-                chunk.add_drafts(sampler.trim(chunk.sequence, drafts))
+                chunk.add_drafts(drafts)
         return chunks
 
     def _run(self, step: Step, chunks: list[Chunk], carried: Tensor | None) -> None:
@@ -217,10 +207,10 @@ class Engine:
                 sequence.fail(sequence.memo.error)
                 end += outputs
                 continue
-            if chunk.pooled and self._sampler is not None:
+            if chunk.pooled and self.sampler is not None:
                 self._pool(step.outcomes[sequence], sequence, hidden[end : end + outputs])
             if chunk.scored:
-                prefill = score_prompt(model, ops, chunk, hidden[end : end + outputs], self._sampler is not None)
+                prefill = score_prompt(model, ops, chunk, hidden[end : end + outputs], self.sampler is not None)
                 if not all(math.isfinite(sample.logprob) for sample in prefill):
                     sequence.fail(NOT_FINITE)
                 elif prefill:
@@ -234,12 +224,18 @@ class Engine:
                 sequence.embeddings = None  # past its prompt, and the cache's size leaves no room to keep them
                 step.chunks.append(chunk)
                 sampled_rows += range(end - chunk.samples, end)
-            elif sequence.computed == sequence.max_length and not sequence.finish:
-                sequence.finish = pb.FINISH_REASON_LENGTH
+            else:
+                accept_prompt(sequence)
         if sampled_rows:
             step.decode_rows = rows if len(sampled_rows) == rows else 0
             step.hidden = hidden if len(sampled_rows) == end else hidden[upload(np.array(sampled_rows), ops.device)]
             step.logits = model.logits(step.hidden)
+
+    def _exchange_rows(self, step: Step, late: set[Sequence]) -> None:
+        """Hold back the rows whose masks are late, and take in those that were held and no longer are."""
+        fresh = None if step.hidden is None or step.logits is None else Rows(step.chunks, step.hidden, step.logits)
+        step.chunks, step.hidden, step.logits = self._held.exchange(fresh, late, step.outcomes) or ([], None, None)
+        step.decode_rows = 0  # Its time says nothing about the cost of rows.
 
     def _pool(self, outcome: Outcome, sequence: Sequence, states: Tensor) -> None:
         spec = self.runner.model.spec.pooling

@@ -28,6 +28,7 @@ class Outcome:
     prefill: list[Sample] = field(default_factory=list)
     drafts_proposed: int = 0
     drafts_accepted: int = 0
+    grammar_wait_ns: int = 0
     finish: pb.FinishReason = pb.FINISH_REASON_UNFINISHED
     error: str = ""
     vector: bytes = b""
@@ -42,6 +43,8 @@ def add_generation(response: pb.StepResponse, outcome: Outcome) -> None:
         _write(outcome.prefill, generation.prefill_tokens, generation.prefill_top_tokens)
     if outcome.drafts_proposed:
         generation.drafts_proposed, generation.drafts_accepted = outcome.drafts_proposed, outcome.drafts_accepted
+    if outcome.grammar_wait_ns:
+        generation.grammar_wait_ns = outcome.grammar_wait_ns
     if outcome.encoding:
         generation.encoding = True
     if outcome.finish:

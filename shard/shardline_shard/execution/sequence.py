@@ -37,6 +37,7 @@ class Sequence:
         self.prompt_length = admit.prompt_length
         self.max_length = admit.prompt_length + admit.limits.max_new_tokens
         self.adapter_slot = admit.adapter_slot
+        self.eos = frozenset(() if admit.limits.ignore_eos else admit.limits.eos_token_ids)
         self._prefill_from = admit.scoring.prefill_from if admit.scoring.HasField("prefill_from") else None
 
         images = [
@@ -98,7 +99,8 @@ class Sequence:
             self.fail("an input must be one span if the model pools whole inputs, and else have none")
         elif len(self.memo.token_types) not in (0, self.prompt_length):
             self.fail("token_types must have one entry for each token")
-        named = admit.sampling.logit_bias, admit.constraint.allowed_token_ids, admit.limits.eos_token_ids
+        constrained = chain(admit.constraint.allowed_token_ids, admit.constraint.forced_tokens.values())
+        named = admit.sampling.logit_bias, constrained, admit.limits.eos_token_ids
         if (highest := max(chain(self.tokens, self.source.token_ids, *named))) >= vocabulary:
             self.fail(f"token id {highest} is outside the vocabulary of {vocabulary}")
 

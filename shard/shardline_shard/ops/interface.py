@@ -203,20 +203,43 @@ class ExpertLora:
     """`[rows]`"""
 
 
+LARGEST_LOGIT = 1e30
+"""Extreme penalties stop here, so that differences of logits stay finite."""
+
+
+@dataclass(frozen=True, slots=True)
+class Adjustments:
+    """Each row's penalties and biases, which apply in this order. All are `[rows]`, except where noted."""
+
+    table: Tensor
+    """float32 `[vectors, vocabulary]`. `seen`, `counts` and `biases` are int32 indices of its vectors, or -1."""
+    drafts: Tensor
+    """int32 `[rows, most]`, padded with -1: tokens that count once more than `seen` and `counts` say."""
+    seen: Tensor
+    repetition: Tensor
+    """Divides the logit of a token that was seen, or multiplies it if it is negative."""
+    counts: Tensor
+    frequency: Tensor
+    divisors: Tensor
+    presence: Tensor
+    """A token that was counted loses `frequency * (count / divisor) + presence`, worked out in float64."""
+    biases: Tensor
+
+
+FILTERS = ("top_k", "top_p", "min_p", "typical_p")
+"""In the order in which they apply. Each has this name in `pb.Sampling` and in the kernels."""
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingRows:
     """How each row picks its token. All are `[rows]`, except where noted."""
 
     temperature: Tensor
     """float32. 0 takes the best token, and ignores the filters and the noise."""
-    top_k: Tensor
-    """int32; 0 is off."""
-    top_p: Tensor
-    """float32; 0 and 1 are off."""
-    typical_p: Tensor
-    """float32; 0 and 1 are off."""
+    filters: dict[str, Tensor]
+    """float32, for each of FILTERS; 0 is off."""
     keys: Tensor
-    """int32 `[rows, 2]`: the bits that select the row's noise; see `reference.gumbel`."""
+    """int32 `[rows, 2]`: the bits that select the row's noise; see `reference_sampling.gumbel`."""
     allowed: Tensor | None = None
     """int32 `[rows, ceil(vocabulary / 32)]`: token `t` may be chosen if bit `t % 32` of word `t // 32` is set."""
 
@@ -332,6 +355,9 @@ class Ops(Protocol):
 
         `rings` and `states` are columns of one `allocate_states`, with room for the drafts and for `rule.state_size`.
         """
+
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
+        """Apply penalties and biases to float32 logits, in place. A logit that changes stays within LARGEST_LOGIT."""
 
     def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
         """Pick a token for each row of float32 logits: int32 `[rows]`. The lower id wins a tie.

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline_shard.ops import recurrence, reference_experts
+from shardline_shard.ops import recurrence, reference_experts, reference_sampling
 from shardline_shard.ops.interface import (
     FP4,
     Activation,
+    Adjustments,
     ExpertLora,
     GateFunction,
     Heads,
@@ -80,46 +81,6 @@ def dense(weight: Weight) -> Tensor:
     if weight.order is None:
         return matrix
     return matrix.new_zeros(len(matrix), int(weight.order.max()) + 1).index_add_(1, weight.order, matrix)
-
-
-def mix(bits: Tensor) -> Tensor:
-    """Chris Wellons's `lowbias32` permutation of 32-bit words, here held in int64."""
-    bits = bits & 0xFFFFFFFF
-    bits = (bits ^ bits >> 16) * 0x7FEB352D & 0xFFFFFFFF
-    bits = (bits ^ bits >> 15) * 0x846CA68B & 0xFFFFFFFF
-    return bits ^ bits >> 16
-
-
-def gumbel(keys: Tensor, vocabulary: int) -> Tensor:
-    """Return the noise `[rows, vocabulary]` for `keys`, `[rows, 2]`. Every back end uses this hash."""
-    first, second = keys.long().split(1, dim=1)
-    bits = mix(mix(torch.arange(vocabulary, device=keys.device) ^ first) + second)
-    # Small values win, and floats are dense there, so rare tokens get all 32 bits of resolution.
-    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
-    return -torch.log(-torch.log1p(-uniform))
-
-
-def keep_mass(logits: Tensor, badness: Tensor, mass: Tensor) -> Tensor:
-    """Keep the least bad tokens until their probability reaches `mass`, and all that tie with the last."""
-    ranked, order = badness.sort(dim=1)
-    reached = logits.softmax(dim=1).gather(1, order).cumsum(dim=1)
-    last = (reached < mass[:, None]).sum(dim=1, keepdim=True).clamp(max=logits.shape[1] - 1)
-    enabled = ((mass > 0) & (mass < 1))[:, None]
-    return logits.masked_fill(enabled & (badness > ranked.gather(1, last)), -torch.inf)
-
-
-def apply_filters(logits: Tensor, choice: SamplingRows) -> Tensor:
-    """Apply temperature, top-k, top-p and typical-p to every row."""
-    # With the best logit at 0, no temperature is small enough to overflow it.
-    logits = logits - logits.amax(dim=1, keepdim=True)
-    logits = logits / choice.temperature.clamp(min=torch.finfo(torch.float32).tiny)[:, None]
-    top_k = torch.where(choice.top_k > 0, choice.top_k, logits.shape[1]).clamp(max=logits.shape[1]).long()
-    kth = logits.sort(dim=1, descending=True).values.gather(1, top_k[:, None] - 1)
-    logits = logits.masked_fill(logits < kth, -torch.inf)
-    logits = keep_mass(logits, -logits, choice.top_p)
-    logprobs = logits.log_softmax(dim=1)
-    entropy = -(logprobs * logprobs.exp()).nansum(dim=1, keepdim=True)
-    return keep_mass(logits, (-logprobs - entropy).abs(), choice.typical_p)
 
 
 class ReferenceOps:
@@ -321,16 +282,11 @@ class ReferenceOps:
     ) -> Tensor:
         return recurrence.scan(x, gates, rule, layout, rings, states)
 
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
+        reference_sampling.adjust(logits, adjustments)
+
     def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
-        vocabulary = logits.shape[1]
-        if choice.allowed is not None:
-            tokens = torch.arange(vocabulary, device=self.device)
-            logits.masked_fill_(choice.allowed[:, tokens // 32] >> (tokens % 32) & 1 == 0, -torch.inf)
-        sampled = choice.temperature[:, None] > 0
-        if not sampled.any():
-            return logits.argmax(dim=1).int()
-        logits.copy_(torch.where(sampled, apply_filters(logits, choice), logits))
-        return (logits + gumbel(choice.keys, vocabulary) * sampled).argmax(dim=1).int()
+        return reference_sampling.sample(logits, choice)
 
     def score(self, logits: Tensor, ids: Tensor, top_n: int) -> tuple[Tensor, Tensor, Tensor]:
         logprobs = logits.log_softmax(dim=1)

@@ -1,94 +1,104 @@
-"""llguidance matchers: compiled beside the steps, and asked for a mask at every row."""
+"""A sequence's grammar, whose masks a worker computes while the model runs."""
 
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, lru_cache
+import select
+import time
+from collections.abc import Collection
 
-import numpy as np
-from llguidance import LLMatcher, LLTokenizer
-from numpy.typing import NDArray
-
-from shardline_common.vocabulary import grammar_tokenizer
-
-Mask = NDArray[np.int32]
-"""One bit for each token, as in `SamplingRows.allowed`."""
-
-
-class GrammarError(Exception):
-    """The grammar is invalid, or a mask took more work than llguidance allows."""
+from shardline_shard.execution.sequence import Sequence
+from shardline_shard.sampling.messages import Budget, Masks, Question, Start
+from shardline_shard.sampling.workers import Worker, Workers
 
 
 class Grammar:
-    """One sequence's place in its grammar."""
+    """`ask` once for each position, and `poll` until `masks` is there."""
 
-    def __init__(self, start: LLMatcher, tokens: Iterable[int]) -> None:
-        self._start = start
-        self._tokens = list(tokens)
-        self._restart()
-        self._check()
+    def __init__(self, sequence: Sequence, workers: Workers) -> None:
+        self._sequence, self._workers = sequence, workers
+        self._start = Start(sequence.admit.constraint.grammar, sequence.admit.constraint.grammar_prefix)
+        self.worker: Worker | None = None
+        self.masks: Masks | None = None
+        self.is_slow = False
+        self.was_awaited = False
+        """Whether a step has waited for these masks already."""
+        self._is_blameless = False
+        """Whether the worker has done more than this sequence's own tokens need."""
+        self._is_retried = False
+        self._position: int | None = None
+        """The length of the sequence at the last question."""
+        self._connect()
 
-    def _restart(self) -> None:
-        self._matcher = self._start.deep_copy()
-        self._matcher.consume_tokens(self._tokens)
+    @property
+    def takes_drafts(self) -> bool:
+        return not (self.is_slow or self._is_retried)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise GrammarError(self._matcher.get_error().split("\n")[0])
+    def ask(self, drafts: list[int]) -> None:
+        tokens = self._sequence.tokens
+        if self.worker is not None and self._position != len(tokens):
+            first = self._sequence.prompt_length if self._position is None else self._position
+            self._position, self.masks, self.was_awaited = len(tokens), None, False
+            self._is_blameless |= bool(drafts)
+            self.worker.send(Question(tokens[first:].tolist(), drafts))
 
-    def count_valid(self, drafts: list[int]) -> int:
-        return self._matcher.validate_tokens(drafts)
+    def poll(self) -> bool:
+        if self.masks is None and self.worker is not None:
+            budget = self._workers.budget
+            self.masks = self.worker.receive()
+            if self.masks is None and self.worker.is_gone:
+                limits = f"{budget.seconds:g} s of processor time, or more memory than it may have"
+                self.masks = Masks([], [], f"it takes more than {limits}")
+            if self.masks is not None:
+                self.is_slow = self.masks.seconds > budget.quick_seconds * len(self.masks.rows)
+                if self.masks.error and self._is_blameless:
+                    self._retry()
+        return self.masks is not None
 
-    def advance(self, tokens: list[int]) -> None:
-        self._tokens += tokens
-        self._matcher.consume_tokens(tokens)
+    def close(self) -> None:
+        if self.worker is not None:
+            self._workers.give_back(self.worker, reusable=self.masks is not None and not self.masks.error)
+            self.worker = None
 
-    def fill(self, masks: Mask, drafts: list[int]) -> list[bool]:
-        """Write the mask for the next token, then the mask after each draft. Return whether each state may end.
+    def _connect(self) -> None:
+        try:
+            self.worker = self._workers.take(self._start.grammar, fresh=self._is_retried)
+        except OSError as error:
+            self.masks = Masks([], [], f"no process could be started for it ({error})")
+            return
+        self._is_blameless = bool(self.worker.grammar)
+        self.worker.grammar = self._start.grammar
+        self.worker.send(self._start)
 
-        The result is shorter than `masks` if a state that only drafts lead to is beyond the work limit.
-        """
-        matcher, may_end = self._matcher, []
-        for index, mask in enumerate(masks):
-            if index:
-                matcher.consume_token(drafts[index - 1])
-            accepting = matcher.is_accepting()
-            matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-            if matcher.is_error():
-                break
-            may_end.append(accepting)
-        else:
-            if drafts:
-                matcher.rollback(len(drafts))
-            return may_end
-
-        # A dead end, where the vocabulary has no token that fits, is an error to llguidance and an empty mask to us.
-        if "NoExtension" in matcher.get_error():
-            masks[len(may_end)] = 0
-            may_end.append(accepting)
-        elif not may_end:
-            self._check()
-        self._restart()  # a matcher never leaves an error
-        return may_end
+    def _retry(self) -> None:
+        """A draft, or an earlier sequence, may have led the worker astray. Neither may decide the answer."""
+        self.close()
+        self._is_retried, self._position = True, None
+        self._connect()
+        self.ask([])
 
 
-class GrammarCompiler:
-    """Compiles on other threads, where llguidance runs without the GIL, so that no step waits for it."""
+def await_masks(grammars: Collection[Grammar], budget: Budget, is_idle: bool) -> None:
+    """Give grammars a short while. If the step `is_idle` without them, wait for the first however slow they are."""
+    late = [grammar for grammar in grammars if not grammar.poll()]
+    if not late:
+        return
+    started = time.monotonic()
+    quick = [grammar for grammar in late if not (grammar.is_slow or grammar.was_awaited)]
+    for grammar in quick:
+        grammar.was_awaited = True
+    deadline = started + min(budget.quick_seconds * len(quick), budget.longest_wait)
+    while quick and _sleep(quick, deadline):
+        quick = [grammar for grammar in quick if not grammar.poll()]
+    deadline = started + budget.longest_wait
+    while is_idle and not any(grammar.poll() for grammar in grammars) and _sleep(late, deadline):
+        pass
 
-    def __init__(self, tokenizer_path: str, vocab_size: int) -> None:
-        self._tokenizer_path, self._vocab_size = tokenizer_path, vocab_size
-        self._threads = ThreadPoolExecutor(4, thread_name_prefix="grammar")
-        self._compiled = lru_cache(maxsize=32)(self._compile)
 
-    @cached_property
-    def tokenizer(self) -> LLTokenizer:
-        return grammar_tokenizer(self._tokenizer_path, self._vocab_size)
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
-        # The first mask builds much of the lexer, which every copy then inherits.
-        warm = matcher.deep_copy()
-        warm.compute_bitmask()
-        return matcher if warm.is_stopped() else warm
-
-    def start(self, grammar: str, generated: Iterable[int]) -> Future[Grammar]:
-        return self._threads.submit(lambda: Grammar(self._compiled(grammar), generated))
+def _sleep(grammars: list[Grammar], deadline: float) -> bool:
+    """Until one of the workers can be read, or written to if it has mail. Return False if it is too late to."""
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        return False
+    poller = select.poll()
+    for worker in (grammar.worker for grammar in grammars if grammar.worker is not None):
+        poller.register(worker.socket, select.POLLIN | (select.POLLOUT if worker.outbox else 0))
+    poller.poll(1000 * seconds)
+    return True

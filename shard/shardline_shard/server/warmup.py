@@ -8,8 +8,9 @@ from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.speculation.drafter import MAX_STEP_DRAFTS
 
-COSTLIEST_SAMPLING = pb.Sampling(
-    temperature=1, top_k=1000, top_p=0.9, typical_p=0.9, repetition_penalty=1.1, presence_penalty=0.1
+COSTLIEST_FILTERS = pb.Sampling(temperature=1, top_k=1000, top_p=0.9, typical_p=0.9)
+COSTLIEST_PENALTIES = pb.Sampling(
+    repetition_penalty=1.1, presence_penalty=0.1, counts_skip_prompt=True, logit_bias={0: 1}
 )
 
 
@@ -23,11 +24,13 @@ def made_up(runner: Runner, request_id: int, length: int, source_length: int = 1
         request_id=request_id,
         token_ids=[0] * length,
         prompt_length=length,
-        sampling=COSTLIEST_SAMPLING,
+        sampling=COSTLIEST_FILTERS,
         limits=pb.Limits(max_new_tokens=1, min_new_tokens=1),
         scoring=pb.Scoring(top_n_tokens=20, raw=request_id % 2 == 0, prefill_from=1, prefill_top_n_tokens=20),
         adapter_slot=adapter_slot,
     )
+    if request_id < runner.capacity.sequences:  # Others stand in for drafts, which keep no vectors of their own.
+        admit.sampling.MergeFrom(COSTLIEST_PENALTIES)
     if runner.model.spec.decoder_start_token_id is not None:
         admit.source_ids.extend([0] * source_length)
         admit.source_blocks.extend([0] * -(-source_length // runner.ops.block_size))

@@ -10,15 +10,15 @@ from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.execution.transfer import Download
 from shardline_shard.ops.interface import Ops
-from shardline_shard.sampling.rows import knobs_of, make_choice
+from shardline_shard.sampling.rows import SamplingRow, stack_rows
 from shardline_shard.speculation.interface import AcceptanceRate
 
 
 def guess(ops: Ops, logits: Tensor, sequences: list[Sequence], ahead: list[int]) -> list[int]:
     """Sample as each sequence will when it is `ahead` tokens further on, leaving out penalties and constraints."""
-    knobs = [knobs_of(sequence.admit.sampling) for sequence in sequences]
+    rows = [SamplingRow.of(sequence.admit.sampling) for sequence in sequences]
     indices = [sequence.generated + offset for sequence, offset in zip(sequences, ahead, strict=True)]
-    (ids,) = Download(ops.sample(logits.contiguous(), make_choice(knobs, indices, ops.device))).result()
+    (ids,) = Download(ops.sample(logits.contiguous(), stack_rows(rows, indices, ops.device))).result()
     return [min(max(token, 0), logits.shape[1] - 1) for token in ids]  # broken logits give a wrong guess, no more
 
 

@@ -8,7 +8,18 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from shardline_shard.ops.interface import Heads, Layout, LoraBank, Norm, Ops, Rotation, SamplingRows, Scores, Weight
+from shardline_shard.ops.interface import (
+    FILTERS,
+    Heads,
+    Layout,
+    LoraBank,
+    Norm,
+    Ops,
+    Rotation,
+    SamplingRows,
+    Scores,
+    Weight,
+)
 from shardline_shard.ops.samples import random_blocks
 
 BLOCKS = ["q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "q8_0", "mxfp4", "nvfp4"]
@@ -69,14 +80,12 @@ def lora_bank(ranks: Sequence[int], outputs: int, inputs: int, dtype: torch.dtyp
     return LoraBank(down.to(dtype), up.to(dtype), ints(ranks), torch.rand(len(ranks)) + 0.5)
 
 
-def choice(
-    rows: int, temperature: float = 1.0, top_k: int = 0, top_p: float = 0.0, typical_p: float = 0.0
-) -> SamplingRows:
+def choice(rows: int, temperature: float = 1.0, **filters: float) -> SamplingRows:
     return SamplingRows(
-        temperature=torch.full((rows,), temperature),
-        top_k=torch.full((rows,), top_k, dtype=torch.int32),
-        top_p=torch.full((rows,), top_p),
-        typical_p=torch.full((rows,), typical_p),
+        temperature=torch.full((rows,), float(temperature)),
+        filters={
+            name: torch.full((rows,), float(value)) for name, value in (dict.fromkeys(FILTERS, 0) | filters).items()
+        },
         keys=torch.randint(-(2**31), 2**31, (rows, 2), dtype=torch.int32),
     )
 

@@ -90,6 +90,7 @@ CASES = {
     "gates": (F16, partial(checks.check_gate, width=1100)),
     "delta rule": (BF16, partial(checks.check_recurrence, shape=(1, 2, 24, 40), delta=True)),
     "mamba": (F32, partial(checks.check_recurrence, shape=(2, 2, 16, 8), delta=False)),
+    "penalties": (F32, partial(checks.check_adjusting, vocabulary=2050)),
     "sampling": (F32, partial(checks.check_sampling, vocabulary=20011, masked=False)),
     "sampling under a mask": (F32, partial(checks.check_sampling, vocabulary=259, masked=True)),
 }

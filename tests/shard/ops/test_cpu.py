@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from shardline_shard.ops.cpu import CpuOps, instruction_sets
 from shardline_shard.ops.cpu.native import Type
+from shardline_shard.ops.cuda.checks import Inputs, check_adjusting
 from shardline_shard.ops.interface import Activation, Heads, Layout, Rotation, Scores, Weight
 from shardline_shard.ops.reference import FUNCTIONS, ReferenceOps, dequantize
 from tests.shard.ops import cases
@@ -183,6 +184,8 @@ def test_the_cache_rounds_as_torch_does(instruction_set, dtype):
         {"top_k": 10**6},
         {"top_p": 0.95},
         {"top_p": 1e-30},
+        {"min_p": 0.05},
+        {"min_p": 1.0},
         {"typical_p": 0.6},
         {"temperature": 1.3, "top_k": 900, "top_p": 0.9, "typical_p": 0.9},
     ],
@@ -202,6 +205,13 @@ def test_sample(instruction_set, settings, masked):
     )
     assert torch.equal(logits.isinf(), expected.isinf())
     close(logits.softmax(dim=1), expected.softmax(dim=1))
+
+
+def test_adjust(instruction_set):
+    (logits,), (expected,) = (
+        check_adjusting(Inputs(ops, 0), 3001) for ops in (CpuOps(torch.float32, 2, instruction_set), reference)
+    )
+    assert torch.equal(logits, expected)
 
 
 @pytest.mark.parametrize("top_n", [0, 1, 20])

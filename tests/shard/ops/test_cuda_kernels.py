@@ -12,8 +12,10 @@ from tests.shard.ops.cuda_interpreter import interpreted_ops, strict_interpreter
 # isort: split
 from shardline_common.process.errors import LaunchError
 from shardline_shard.ops.cuda import checks, verify
-from shardline_shard.ops.interface import Heads, Layout, Rotation, SamplingRows, Scores
-from shardline_shard.ops.reference import ReferenceOps, gumbel
+from shardline_shard.ops.interface import Heads, Layout, Rotation, Scores
+from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.ops.reference_sampling import gumbel
+from tests.shard.ops import cases
 from tests.shard.ops.cuda_cases import BF16, CASES, E4M3, E5M2, F16, F32, attention, matrix
 
 REFERENCE = ReferenceOps(torch.device("cpu"), F32)
@@ -124,10 +126,9 @@ def test_decodes_beside_a_prefill_do_not_get_its_grid(launches):
     assert small[1] <= 4 * (1 + decodes)
 
 
-def choice(rows, temperature=1.0, top_k=0, top_p=0.0, typical_p=0.0, seed=0):
+def choice(rows, temperature=1.0, seed=0, **filters):
     keys = torch.randint(-(2**31), 2**31, (rows, 2), generator=torch.Generator().manual_seed(seed)).int()
-    column = partial(torch.full, (rows,))
-    return SamplingRows(column(temperature), column(top_k, dtype=torch.int32), column(top_p), column(typical_p), keys)
+    return replace(cases.choice(rows, temperature, **filters), keys=keys)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +140,8 @@ def choice(rows, temperature=1.0, top_k=0, top_p=0.0, typical_p=0.0, seed=0):
         {"top_k": 1},
         {"top_k": 2**31 - 1, "top_p": 1e-30},
         {"top_k": 290, "top_p": 0.97},
+        {"min_p": 1.0},
+        {"temperature": 2.0, "min_p": 0.1},
         {"typical_p": 1e-6},
         {"temperature": 0.6, "typical_p": 0.95},
     ],

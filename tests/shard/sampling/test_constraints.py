@@ -1,17 +1,14 @@
 """Grammars and token lists in the engine: what they allow, how they end, and that they fail alone."""
 
 import json
-import re
-import threading
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from shardline_common.vocabulary import grammar_tokenizer
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_shard.sampling import grammar as grammar_module
 from tests.checkpoints import EOS, tiny_checkpoint
 from tests.harness import Shards, request
 
@@ -128,39 +125,7 @@ def test_a_grammar_that_does_not_compile_fails_alone(shards):
     assert other.content == shards.generate([request(PROMPT)])[0].content
 
 
-def test_a_mask_past_the_work_limit_fails_alone(checkpoint, monkeypatch):
-    def limited(tokenizer, grammar, log_level):
-        return LLMatcher(tokenizer, grammar, log_level=log_level, limits=LLParserLimits(step_max_items=60))
-
-    monkeypatch.setattr(grammar_module, "LLMatcher", limited)
-    ambiguous = 'start: s "!"\ns: s s | "a"'  # the work for each further "a" grows without end
-    requests = [request(PROMPT, 200, grammar=ambiguous, logit_bias={3: -50.0}), request(PROMPT, 40)]
-    with Shards(checkpoint, speculate=4) as shards:
-        failed, other = shards.generate(requests)
-        assert other.content == shards.generate(requests[1:])[0].content
-    assert failed.finish == pb.FINISH_REASON_ERROR
-    assert failed.ids
-    assert "too complex" in failed.error
-
-
-def test_other_sequences_go_on_while_a_grammar_compiles(checkpoint, tokenizer, monkeypatch):
-    other_finished = threading.Event()
-
-    def slow(*arguments, **keywords):
-        assert other_finished.wait(30)
-        return LLMatcher(*arguments, **keywords)
-
-    monkeypatch.setattr(grammar_module, "LLMatcher", slow)
-    with Shards(checkpoint) as shards:
-        step = shards.step
-
-        def watch(message):
-            response = step(message)
-            if any(generation.request_id == 1 and generation.finish for generation in response.generations):
-                other_finished.set()
-            return response
-
-        shards.step = watch
-        constrained, other = shards.generate([request(PROMPT, grammar=regex("[a-f]{8}")), request(PROMPT, 20)])
-    assert len(other.ids) == 20
-    assert re.fullmatch("[a-f]{8}", tokenizer.decode(constrained.ids))
+@pytest.mark.parametrize(("prefix", "rest"), [("ab", "cd"), ("", "abcd"), ("ax", "abcd")])
+def test_a_grammar_goes_on_from_its_prefix_if_it_allows_all_of_it(shards, tokenizer, prefix, rest):
+    (answer,) = shards.generate([request(PROMPT, eos=[EOS], grammar=regex("abcd"), grammar_prefix=prefix)])
+    assert tokenizer.decode(answer.ids) == rest

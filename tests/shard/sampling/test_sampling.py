@@ -1,17 +1,35 @@
 """The sampler, through the whole engine, against transformers' logits and a plain reading of each parameter."""
 
 import math
+from array import array
 from collections import Counter
 
 import pytest
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper
+from transformers import (
+    ForcedBOSTokenLogitsProcessor,
+    ForcedEOSTokenLogitsProcessor,
+    MinNewTokensLengthLogitsProcessor,
+    MinPLogitsWarper,
+    NoRepeatNGramLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+    TypicalLogitsWarper,
+)
 
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.execution.sequence import Chunk, Sequence
+from shardline_shard.sampling.sampler import Sampler
 from tests.checkpoints import EOS, VOCAB_SIZE, stock_model, tiny_checkpoint
 from tests.harness import Shards, cpu_ops, reference_ops, request
 
 PROMPT = [40, 41, 42, 40, 41, 42, 40, 90, 7]
+WARPERS = {
+    "top_k": TopKLogitsWarper,
+    "top_p": TopPLogitsWarper,
+    "min_p": MinPLogitsWarper,
+    "typical_p": TypicalLogitsWarper,
+}
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +66,9 @@ def plainly_processed(logits, output, settings):
     if allowed := get("allowed_token_ids"):
         logits[[token for token in range(VOCAB_SIZE) if token not in allowed]] = -math.inf
     logits = logits[None] / get("temperature", 1)
-    for name, warper in [("top_k", TopKLogitsWarper), ("top_p", TopPLogitsWarper), ("typical_p", TypicalLogitsWarper)]:
+    if size := get("no_repeat_ngram_size"):
+        logits = NoRepeatNGramLogitsProcessor(size)(torch.tensor([history]), logits)
+    for name, warper in WARPERS.items():
         if name in settings:
             logits = warper(settings[name])(None, logits)
     return logits[0]
@@ -66,6 +86,10 @@ SETTINGS = [
     {"temperature": 0.7, "top_k": 3},
     {"temperature": 1.3, "top_p": 0.6},
     {"temperature": 1.0, "typical_p": 0.4},
+    {"temperature": 1.5, "min_p": 0.3},
+    {"temperature": 0.9, "top_p": 0.9, "min_p": 0.05, "typical_p": 0.6},
+    *({"no_repeat_ngram_size": size, "logit_bias": LOOP} for size in (1, 2, 3, 5, len(PROMPT) + 2, 99)),
+    {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "counts_skip_prompt": True, "logit_bias": LOOP},
     {"temperature": 0.8, "top_k": 60, "top_p": 0.95, "typical_p": 0.9, "repetition_penalty": 1.2, "logit_bias": LOOP},
 ]
 
@@ -150,6 +174,47 @@ def test_eos_and_the_length_limits(shards):
     assert (at_the_limit.ids, at_the_limit.finish) == ([77], pb.FINISH_REASON_LENGTH)
 
 
+def test_forced_tokens_are_those_of_transformers(shards, checkpoint):
+    settings = {"eos": [EOS], "min_new_tokens": 6, "no_repeat_ngram_size": 1, "forced_tokens": {0: 40, 5: EOS}}
+    (answer,) = shards.generate([request([40], 6, top_n=2, **settings)])
+
+    processors = [
+        NoRepeatNGramLogitsProcessor(1),
+        MinNewTokensLengthLogitsProcessor(1, 6, EOS),
+        ForcedBOSTokenLogitsProcessor(40),
+        ForcedEOSTokenLogitsProcessor(7, EOS),
+    ]
+    expected = stock_model(checkpoint).generate(torch.tensor([[40]]), max_new_tokens=6, logits_processor=processors)
+    assert answer.ids == expected[0, 1:].tolist()
+    assert (answer.top[0], answer.top[5]) == ([(40, 0)], [(EOS, 0)])
+
+
+class Watched(array):
+    """Tokens that count how many of them are read."""
+
+    read = 0
+
+    def __getitem__(self, index):
+        tokens = super().__getitem__(index)
+        self.read += len(tokens) if isinstance(index, slice) else 1
+        return tokens
+
+
+def test_a_step_reads_only_the_newest_tokens_and_none_of_the_biases():
+    settings = {"repetition_penalty": 1.5, "frequency_penalty": 1.0, "no_repeat_ngram_size": 3, "logit_bias": {5: 9.0}}
+    sequence, sampler = Sequence(request([4, 6] * 500, **settings)), Sampler(cpu_ops(), VOCAB_SIZE, "")
+    sampler.admit(sequence)
+    # Tokens that were counted are overwritten, so that a reading by any route would show.
+    sequence.tokens = Watched("i", [9] * 1000 + [7])
+    sequence.admit.sampling.logit_bias.clear()
+    logits = torch.ones(1, VOCAB_SIZE)
+
+    sampler.sample([Chunk(sequence, 1000, array("i", [7]), samples=1)], logits)
+
+    assert logits[0, 4:10].tolist() == pytest.approx([1 / 1.5 - 500, 10, 1 / 1.5 - 500, 1 / 1.5 - 1, 1, 1])
+    assert sequence.tokens.read < 5
+
+
 @pytest.mark.parametrize("max_new_tokens", [0, 2])
 @pytest.mark.parametrize("chunk", [7, None])
 def test_prompt_logprobs_are_raw_and_complete(shards, logits_after, chunk, max_new_tokens):
@@ -163,9 +228,9 @@ def test_prompt_logprobs_are_raw_and_complete(shards, logits_after, chunk, max_n
     assert (len(answer.ids), answer.finish) == (max_new_tokens, pb.FINISH_REASON_LENGTH)
 
 
-@pytest.mark.parametrize("bad", [{"token_ids": [5, 999]}, {"token_ids": PROMPT, "logit_bias": {999: 1.0}}])
+@pytest.mark.parametrize("bad", [{"token_ids": [5, 999]}, {"logit_bias": {999: 1.0}}, {"forced_tokens": {1: 999}}])
 def test_an_id_outside_the_vocabulary_fails_only_its_request(shards, bad):
-    failed, other = shards.generate([request(**bad), request(PROMPT)])
+    failed, other = shards.generate([request(**{"token_ids": PROMPT} | bad), request(PROMPT)])
     assert failed.finish == pb.FINISH_REASON_ERROR
     assert "999" in failed.error
     assert other.ids == shards.generate([request(PROMPT)])[0].ids

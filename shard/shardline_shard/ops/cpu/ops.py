@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import torch
 from torch import Tensor, int32
@@ -14,7 +14,9 @@ from shardline_shard.ops.cpu.matrix import Matrix, Packer
 from shardline_shard.ops.cpu.memory import Buffers, give_back, reserve
 from shardline_shard.ops.cpu.native import TYPES, Kernels
 from shardline_shard.ops.interface import (
+    LARGEST_LOGIT,
     Activation,
+    Adjustments,
     ExpertLora,
     GateFunction,
     Heads,
@@ -369,6 +371,12 @@ class CpuOps:
         )  # fmt: skip
         return out
 
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
+        rows, vocabulary = logits.shape
+        tensors = {each.name: getattr(adjustments, each.name) for each in fields(adjustments)}
+        sizes = {"rows": rows, "vocabulary": vocabulary, "most_drafts": adjustments.drafts.shape[1]}
+        self._call("Adjust", largest=LARGEST_LOGIT, logits=logits, **sizes, **tensors)
+
     def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=int32)
         if choice.allowed is not None and 32 * choice.allowed.shape[1] < logits.shape[1]:
@@ -380,9 +388,7 @@ class CpuOps:
             out=out,
             logits=logits,
             temperature=choice.temperature,
-            top_k=choice.top_k,
-            top_p=choice.top_p,
-            typical_p=choice.typical_p,
+            **choice.filters,
             keys=choice.keys,
             allowed=choice.allowed,
             keep=(out,),

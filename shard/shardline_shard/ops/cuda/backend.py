@@ -16,6 +16,7 @@ from shardline_shard.ops.cuda.routing import route
 from shardline_shard.ops.cuda.tiles import Hardware
 from shardline_shard.ops.interface import (
     Activation,
+    Adjustments,
     ExpertLora,
     GateFunction,
     Heads,
@@ -137,6 +138,9 @@ class TritonOps:
         self, x: Tensor, gates: Tensor, rule: Recurrence, layout: StateLayout, rings: Tensor, states: Tensor
     ) -> Tensor:
         return recurrent.scan(x, gates, rule, layout, rings, states)
+
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
+        sampling.adjust(logits, adjustments)
 
     def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
         return sampling.sample(logits, choice)

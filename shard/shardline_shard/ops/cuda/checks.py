@@ -16,7 +16,9 @@ from shardline_shard.ops.cuda.expert_checks import check_experts, check_latent_a
 from shardline_shard.ops.cuda.recurrent_checks import check_recurrence
 from shardline_shard.ops.cuda.tiles import ceil_div
 from shardline_shard.ops.interface import (
+    FILTERS,
     Activation,
+    Adjustments,
     Heads,
     Layout,
     LoraBank,
@@ -196,16 +198,42 @@ def check_attention(
     return [*alone, rotated, ops.attend(queries, heads, scores, layout, cache)[:rows]]
 
 
+def check_adjusting(inputs: Inputs, vocabulary: int) -> list[Tensor]:
+    """Rows with nothing, each edit alone, and all together."""
+    device = inputs.ops.device
+    vectors = [[-1, 0, -1, -1, 1], [-1, -1, 1, -1, 1], [-1, -1, -1, 2, 0], [1, 1, 1, 1, 7]]
+    seen, counts, biases, divisors = torch.tensor(vectors, dtype=torch.int32, device=device)
+    drafts = [[3, -1], [-1, -1], [5, 5], [4, -1], [vocabulary - 1, 0]]
+    repetition, frequency, presence = inputs.floats(3, 5).float()
+    adjustments = Adjustments(
+        table=inputs.integers(-3, 3, 3, vocabulary).clamp(min=0).float(),
+        drafts=torch.tensor(drafts, dtype=torch.int32, device=device),
+        seen=seen,
+        repetition=repetition.abs() + 0.5,
+        counts=counts,
+        frequency=frequency,
+        divisors=divisors,
+        presence=presence,
+        biases=biases,
+    )
+    logits = inputs.floats(5, vocabulary).float()
+    inputs.ops.adjust(logits, adjustments)
+    return [logits]
+
+
 def check_sampling(inputs: Inputs, vocabulary: int, masked: bool) -> list[Tensor]:
     """Sample with each filter alone and all together, then score what is left."""
-    settings = [(0, 3, 0.5, 0), (1, 0, 1, 1), (0.8, 40, 0, 0), (0.7, 0, 0.8, 0), (1, 0, 0, 0.4), (1.3, 90, 0.9, 0.7)]
-    temperature, top_k, top_p, typical_p = torch.tensor(settings, device=inputs.ops.device).T
+    alone = {"top_k": 40, "top_p": 0.8, "min_p": 0.03, "typical_p": 0.4}
+    together = {"top_k": 90, "top_p": 0.9, "min_p": 0.001, "typical_p": 0.7}
+    settings = [alone, {"top_p": 1, "typical_p": 1}, *({name: value} for name, value in alone.items()), together]
+    temperature = torch.tensor([0, 1, *[0.8] * len(alone), 1.3], device=inputs.ops.device)
+    filters = {name: temperature.new_tensor([row.get(name, 0) for row in settings]) for name in FILTERS}
     rows = len(settings)
     keys = inputs.integers(-(2**31), 2**31, rows, 2)
     allowed = inputs.integers(-(2**31), 2**31, rows, ceil_div(vocabulary, 32)) if masked else None
     # Coarse logits make ties, and keep each filter's edge clear of rounding.
     logits = (inputs.floats(rows, vocabulary, scale=12).round() / 4).float()
-    tokens = inputs.ops.sample(logits, SamplingRows(temperature, top_k.int(), top_p, typical_p, keys, allowed))
+    tokens = inputs.ops.sample(logits, SamplingRows(temperature, filters, keys, allowed))
     logprobs, top_ids, top_logprobs = inputs.ops.score(logits, tokens, 4)
     return [tokens, logits.log_softmax(dim=1), logprobs, top_ids * top_logprobs.isfinite(), top_logprobs]
 
@@ -239,6 +267,7 @@ START_UP_CHECKS: dict[str, Check] = {
         check_experts, rows=[1, 40], experts=(4, 2), shape=(128, 64), activation=Activation("silu", gated=True)
     ),
     "recurrence": partial(check_recurrence, shape=(1, 2, 32, 64), delta=True),
+    "penalties": partial(check_adjusting, vocabulary=3001),
     "sampling": partial(check_sampling, vocabulary=9001, masked=False),
     "sampling under a mask": partial(check_sampling, vocabulary=9001, masked=True),
 }

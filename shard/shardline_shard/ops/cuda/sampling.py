@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_shard.ops.cuda.tiles import row_stride
-from shardline_shard.ops.interface import SamplingRows
+from shardline_shard.ops.cuda.tiles import ceil_div, row_stride
+from shardline_shard.ops.interface import FILTERS, LARGEST_LOGIT, Adjustments, SamplingRows
 
 TOKENS = tl.constexpr(8192)
 WARPS = 16
+ADJUSTED_TOKENS = tl.constexpr(1024)
+LARGEST = tl.constexpr(LARGEST_LOGIT)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 SMALLEST_NORMAL = tl.constexpr(torch.finfo(torch.float32).tiny)
 
@@ -28,7 +30,7 @@ def mix(bits):
 
 @triton.jit
 def gumbel(tokens, key):
-    """The noise of `reference.gumbel`, for the two words at `key`."""
+    """The noise of `reference_sampling.gumbel`, for the two words at `key`."""
     first, second = tl.load(key).to(tl.uint32, bitcast=True), tl.load(key + 1).to(tl.uint32, bitcast=True)
     bits = mix(mix(tokens.to(tl.uint32) ^ first) + second)
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1.0 - 2.0**-24)
@@ -79,6 +81,15 @@ def weigh(row, vocabulary, shift):
 
 
 @triton.jit
+def remove_beyond(row, vocabulary, centre, distance):
+    for start in range(0, vocabulary, TOKENS):
+        tokens, x = load_logits(row, start, vocabulary)
+        far = tl.abs(x - centre) > distance  # a NaN stays, for `score` to report
+        tl.store(row + tokens, float("-inf"), far & (tokens < vocabulary))
+    tl.debug_barrier()
+
+
+@triton.jit
 def keep_nearest(row, vocabulary, centre, target, COUNT: tl.constexpr):
     """Keep the logits nearest `centre` until their count, or else their sum of exponentials, reaches `target`.
 
@@ -103,35 +114,72 @@ def keep_nearest(row, vocabulary, centre, target, COUNT: tl.constexpr):
             high = tl.max(below, 0)
         else:
             low = tl.min(above, 0)
-    for start in range(0, vocabulary, TOKENS):
-        tokens, x = load_logits(row, start, vocabulary)
-        far = tl.abs(x - centre) > high.to(tl.float32, bitcast=True)  # a NaN stays, for `score` to report
-        tl.store(row + tokens, float("-inf"), far & (tokens < vocabulary))
-    tl.debug_barrier()
+    remove_beyond(row, vocabulary, centre, high.to(tl.float32, bitcast=True))
 
 
 @triton.jit
-def apply_filters(row, vocabulary, top, temperature, top_k, top_p, typical_p):
-    """`reference.apply_filters`, in place. Barriers follow the stores, since other threads may load them."""
+def apply_filters(row, vocabulary, top, temperature, top_k, top_p, min_p, typical_p):
+    """`reference_sampling.apply_filters`, in place. Barriers follow the stores, since other threads may load them."""
     for start in range(0, vocabulary, TOKENS):
         tokens, x = load_logits(row, start, vocabulary)
         tl.store(row + tokens, tl.div_rn(x - top, tl.maximum(temperature, SMALLEST_NORMAL)), tokens < vocabulary)
     tl.debug_barrier()
-    if (top_k > 0) & (top_k < vocabulary):
-        keep_nearest(row, vocabulary, 0.0, top_k.to(tl.float32), COUNT=True)
+    if (top_k > 0.0) & (top_k < vocabulary):
+        keep_nearest(row, vocabulary, 0.0, top_k, COUNT=True)
     if (top_p > 0.0) & (top_p < 1.0):
         mass, mean = weigh(row, vocabulary, 0.0)
         keep_nearest(row, vocabulary, 0.0, top_p * mass, COUNT=False)
+    if min_p > 0.0:
+        remove_beyond(row, vocabulary, 0.0, -tl.log(min_p))
     if (typical_p > 0.0) & (typical_p < 1.0):
         # A token's surprise differs from the entropy by as much as its logit does from the mean logit.
         mass, mean = weigh(row, vocabulary, 0.0)
         keep_nearest(row, vocabulary, mean, typical_p * mass, COUNT=False)
 
 
-@triton.jit(do_not_specialize=range(12))
+@triton.jit
+def change(x, amounts, changed):
+    """Take `changed`, within bounds, where `amounts` is not 0. Comparisons leave a NaN as it is."""
+    changed = tl.where(changed > LARGEST, LARGEST, tl.where(changed < -LARGEST, -LARGEST, changed))
+    return tl.where(amounts != 0.0, changed, x)
+
+
+@triton.jit(do_not_specialize=range(13))
+def adjust_kernel(
+    logits, table, drafts, seen, repetition, counts, frequency, divisors, presence, biases, stride, most_drafts,
+    vocabulary,
+):  # fmt: skip
+    """Unlike the others, a program takes a part of a row."""
+    index = tl.program_id(0).to(tl.int64)
+    tokens = tl.program_id(1) * ADJUSTED_TOKENS + tl.arange(0, ADJUSTED_TOKENS)
+    inside = tokens < vocabulary
+    x = tl.load(logits + index * stride + tokens, inside, 0.0)
+    drafted = tl.full((ADJUSTED_TOKENS,), 0.0, tl.float32)
+    for draft in range(most_drafts):
+        drafted += tl.where(tokens == tl.load(drafts + index * most_drafts + draft), 1.0, 0.0)
+    vector = tl.load(seen + index).to(tl.int64)
+    if vector >= 0:
+        times = tl.load(table + vector * vocabulary + tokens, inside, 0.0) + drafted
+        penalty = tl.load(repetition + index)
+        x = change(x, times, tl.where(x < 0.0, x * penalty, tl.div_rn(x, penalty)))
+    vector = tl.load(counts + index).to(tl.int64)
+    if vector >= 0:
+        times = tl.load(table + vector * vocabulary + tokens, inside, 0.0) + drafted
+        share = times.to(tl.float64) / tl.load(divisors + index).to(tl.float64)
+        loss = tl.load(frequency + index).to(tl.float64) * share + tl.load(presence + index).to(tl.float64)
+        x = change(x, times, x - loss.to(tl.float32))
+    vector = tl.load(biases + index).to(tl.int64)
+    if vector >= 0:
+        bias = tl.load(table + vector * vocabulary + tokens, inside, 0.0)
+        x = change(x, bias, x + bias)
+    tl.store(logits + index * stride + tokens, x, inside)
+
+
+@triton.jit(do_not_specialize=range(13))
 def sample_kernel(
-    out, logits, temperatures, top_ks, top_ps, typical_ps, keys, allowed, stride, key_stride, allowed_stride, vocabulary
-):
+    out, logits, temperatures, top_ks, top_ps, min_ps, typical_ps, keys, allowed, stride, key_stride, allowed_stride,
+    vocabulary,
+):  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     row = logits + index * stride
     if allowed is not None:
@@ -143,8 +191,9 @@ def sample_kernel(
     top, token = find_best(row, vocabulary)
     temperature = tl.load(temperatures + index)
     if temperature > 0.0:
-        top_k, top_p, typical_p = tl.load(top_ks + index), tl.load(top_ps + index), tl.load(typical_ps + index)
-        apply_filters(row, vocabulary, top, temperature, top_k, top_p, typical_p)
+        top_k, top_p = tl.load(top_ks + index), tl.load(top_ps + index)
+        min_p, typical_p = tl.load(min_ps + index), tl.load(typical_ps + index)
+        apply_filters(row, vocabulary, top, temperature, top_k, top_p, min_p, typical_p)
         top, token = find_best(row, vocabulary, key=keys + index * key_stride)
     tl.store(out + index, token)
 
@@ -165,10 +214,18 @@ def score_kernel(logprobs, top_ids, top_logprobs, logits, ids, stride, vocabular
         tl.store(top_logprobs + index * top_n + place, logit - top - log_mass)
 
 
+def adjust(logits: Tensor, edits: Adjustments) -> None:
+    rows, vocabulary = logits.shape
+    adjust_kernel[(rows, ceil_div(vocabulary, ADJUSTED_TOKENS.value))](
+        logits, edits.table, edits.drafts, edits.seen, edits.repetition, edits.counts, edits.frequency, edits.divisors,
+        edits.presence, edits.biases, row_stride(logits), edits.drafts.shape[1], vocabulary,
+    )  # fmt: skip
+
+
 def sample(logits: Tensor, choice: SamplingRows) -> Tensor:
     rows, vocabulary = logits.shape
     out = logits.new_empty(rows, dtype=torch.int32)
-    settings = (tensor.contiguous() for tensor in (choice.temperature, choice.top_k, choice.top_p, choice.typical_p))
+    settings = (tensor.contiguous() for tensor in (choice.temperature, *(choice.filters[name] for name in FILTERS)))
     sample_kernel[(rows,)](
         out, logits, *settings, choice.keys, choice.allowed, row_stride(logits), row_stride(choice.keys),
         0 if choice.allowed is None else row_stride(choice.allowed), vocabulary, num_warps=WARPS,

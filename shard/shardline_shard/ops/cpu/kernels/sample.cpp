@@ -9,8 +9,9 @@ KERNEL(Sample,
     int32_t* out;
     Rows<float> logits;
     const float* temperature;
-    const int32_t* top_k;
+    const float* top_k;
     const float* top_p;
+    const float* min_p;
     const float* typical_p;
     Rows<const uint32_t> keys;
     Rows<const uint32_t> allowed;
@@ -93,6 +94,14 @@ float least_limit(float* badness, float* weights, Index size, float target) {
     return bits_as<float>(low);
 }
 
+template <class Badness>
+void remove_beyond(float* logits, Index size, Badness badness_of, float limit) {
+    for_vectors(size, [&](Index i, int count) INLINED {
+        const Floats x = load(logits + i, count);
+        store(logits + i, badness_of(x) > limit ? splat(REMOVED) : x, count);
+    });
+}
+
 // Keep the least bad tokens until their weights reach `target(total weight)`, and all that tie with the last.
 template <class Badness, class Weight, class Target>
 void keep_least_bad(float* logits, Index size, Badness badness_of, Weight weight_of, Target target) {
@@ -107,10 +116,7 @@ void keep_least_bad(float* logits, Index size, Badness badness_of, Weight weight
         total += weight;
     }
     const float limit = least_limit(badness, weights, padded, std::max(target(sum_of(total)), FLT_MIN));
-    for_vectors(size, [&](Index i, int count) INLINED {
-        const Floats x = load(logits + i, count);
-        store(logits + i, badness_of(x) > limit ? splat(REMOVED) : x, count);
-    });
+    remove_beyond(logits, size, badness_of, limit);
 }
 
 // The expected logit. A token's distance from it is the distance of its surprise from the entropy.
@@ -130,10 +136,11 @@ void apply_filters(const Sample& call, Index row) {
     const Index size = call.vocabulary;
     const auto below_best = [](Floats x) { return abs(x); };
     const auto probability = [](Floats x) { return exp(x); };
-    if (const Index k = call.top_k[row]; k > 0 && k < size)
-        keep_least_bad(logits, size, below_best, [](Floats) { return splat(1.0f); }, [&](float) { return float(k); });
+    if (const float k = call.top_k[row]; k > 0 && k < size)
+        keep_least_bad(logits, size, below_best, [](Floats) { return splat(1.0f); }, [&](float) { return k; });
     if (const float p = call.top_p[row]; p > 0 && p < 1)
         keep_least_bad(logits, size, below_best, probability, [&](float total) { return p * total; });
+    if (const float p = call.min_p[row]; p > 0) remove_beyond(logits, size, below_best, -std::log(p));
     if (const float p = call.typical_p[row]; p > 0 && p < 1) {
         const float mean = mean_logit(logits, size);
         keep_least_bad(
@@ -147,7 +154,7 @@ INLINE Words mix(Words bits) {
     return bits ^ bits >> 16;
 }
 
-// The token with the highest logit plus noise, which is `reference.gumbel`.
+// The token with the highest logit plus noise, which is `reference_sampling.gumbel`.
 Index noisy_best(const float* logits, Index size, const uint32_t* keys) {
     Index best = 0;
     float best_score = REMOVED;

@@ -1,0 +1,47 @@
+"""Which samples stand, and whether a sequence ends with them. Short of a failure, nothing else ends one."""
+
+import math
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.execution.generation import Sample
+from shardline_shard.execution.sequence import Chunk, Sequence
+from shardline_shard.sampling.sampler import Drawn
+
+NOT_FINITE = "the model's logits are not finite; its weights or its adapter may be broken, or need another --dtype"
+
+
+def accept_prompt(sequence: Sequence) -> None:
+    """After rows that sample nothing. A sequence that wants no new tokens ends with the last row of its prompt."""
+    if sequence.computed == sequence.max_length and not sequence.finish:
+        sequence.finish = pb.FINISH_REASON_LENGTH
+
+
+def accept(chunk: Chunk, drawn: Drawn) -> list[Sample]:
+    """Append the samples that stand to the sequence, and return them.
+
+    Row i was computed as if `drafts[:i]` had been emitted, so it stands only while they were. With no drafts this
+    is ordinary decoding, which is why limits and EOS cannot behave differently under speculation.
+    """
+    sequence = chunk.sequence
+    accepted: list[Sample] = []
+    if sequence.finish:  # in the step that this one ran ahead of, or because its prompt's scores failed
+        return accepted
+    if drawn.error:
+        sequence.fail(drawn.error)
+    for index, sample in enumerate(drawn.samples):
+        closes = drawn.closed and index == len(drawn.samples) - 1
+        if closes and not sequence.admit.limits.eos_token_ids:
+            sequence.finish = pb.FINISH_REASON_EOS_TOKEN
+            break
+        if not math.isfinite(sample.logprob):
+            sequence.fail(NOT_FINITE)
+            break
+        accepted.append(sample)
+        sequence.tokens.append(sample.id)
+        if sequence.room == 0:
+            sequence.finish = pb.FINISH_REASON_LENGTH
+        elif closes or sample.id in sequence.eos:
+            sequence.finish = pb.FINISH_REASON_EOS_TOKEN
+        if sequence.finish or index == len(chunk.drafts) or sample.id != chunk.drafts[index]:
+            break
+    return accepted
