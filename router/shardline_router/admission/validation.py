@@ -14,7 +14,7 @@ from shardline_router.admission.parameters import check_parameters, check_token_
 from shardline_router.core.errors import InvalidRequest, Phrase, PromptTooLong
 from shardline_router.core.limits import Limits
 from shardline_router.core.prompt import Parts
-from shardline_router.core.request import Grammar, JsonSchema, Lark, Prompt, Request
+from shardline_router.core.request import Grammar, JsonSchema, Lark, Pooled, Prompt, Request
 from shardline_router.core.workers import Workers
 from shardline_router.grammar.checker import GrammarChecker
 from shardline_router.grammar.lark import to_llguidance
@@ -64,6 +64,8 @@ class Validator:
 
     async def validate(self, request: Request, held: ExitStack) -> Validated:
         """Raise InvalidRequest, or return all but the adapter. What must be given back afterwards goes on `held`."""
+        if self.info.pooler.only and request.pooled is None:
+            raise InvalidRequest("this model generates no text: use /v1/embeddings or, for a reranker, /v1/rerank")
         check_parameters(request, self.settings, self.limits)
         prepared = None
         if isinstance(request.prompt, Parts) and request.prompt.links:
@@ -78,7 +80,7 @@ class Validator:
 
         is_short = len(request.prompt) + len(request.continuation) + request.listed_ids <= SHORT_PROMPT
         run = self.workers.run_short if is_short else self.workers.run
-        validated = await run(self._build, request)
+        validated = self._build_pooled(request, request.pooled) if request.pooled else await run(self._build, request)
         if prepared:
             self._add_images(validated, prepared, cut)
         if request.cache_salt is not None:
@@ -104,7 +106,8 @@ class Validator:
     def _add_images(self, validated: Validated, prepared: "ImagePrompt", cut: int) -> None:
         for image, digest in zip(prepared.images, prepared.digests, strict=True):
             start = image.start - cut
-            validated.admit.images.add(data=image.data, start=start, length=image.length, extent=image.extent)
+            validated.admit.images.append(image)
+            validated.admit.images[-1].start = start
             validated.salts[start] = digest
             if self.images and self.images.attends_both_ways:
                 if image.length > self.info.max_step_rows:
@@ -123,6 +126,14 @@ class Validator:
                 f"`truncate` must be at least {needed} to keep the images whole. Given: {request.truncate}", "truncate"
             )
         return cut
+
+    def _build_pooled(self, request: Request, pooled: Pooled) -> Validated:
+        token_ids = Parts.of(request.prompt).token_ids
+        pooling = pb.Pooling(skip=pooled.skip, token_types=pooled.token_types)
+        admit = pb.Admit(token_ids=token_ids, prompt_length=len(token_ids), pooling=pooling)
+        if self.info.pooler.whole_inputs:
+            admit.spans.add(length=len(token_ids))
+        return Validated(request, Prompt(token_ids, 0, False, ()), admit, array("I", token_ids), {})
 
     def _build(self, request: Request) -> Validated:
         info = self.info

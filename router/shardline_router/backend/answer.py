@@ -98,7 +98,7 @@ class AnswerWriter:
             update.prefill = self._prefill
         self._last_token = now
         if reason:
-            update.finish = self._finish(reason, tokens, now)
+            update.finish = self._finish(reason, tokens, generation.vector, now)
         self.context.deliver(update)
         return reason is not None
 
@@ -157,7 +157,7 @@ class AnswerWriter:
             for token_id, logprob, top in zip(scored.ids, scored.logprobs, generation.prefill_top_tokens, strict=True)
         ]
 
-    def _finish(self, reason: FinishReason, tokens: list[Token], now: float) -> Finish:
+    def _finish(self, reason: FinishReason, tokens: list[Token], vector: bytes, now: float) -> Finish:
         if tokens:
             self._flush_into(tokens[-1])
         stop = self._found_stop()
@@ -183,6 +183,7 @@ class AnswerWriter:
             seed=self.sequence.seed if self._request.sampling.temperature else None,
             timings=timings,
             stop=stop,
+            vector=vector,
         )
 
     def _flush_into(self, last: Token) -> None:

@@ -51,6 +51,9 @@ class Shards(Protocol):
     async def load_adapter(self, slot: int, name: str, parts: Sequence[tuple[Path, float]]) -> None:
         """Fill a slot on every rank. Raises InvalidRequest for an adapter that cannot be served."""
 
+    async def expand(self, images: list[pb.Image]) -> list[int]:
+        """The tokens of a prompt with images, in the stock lane. Raises InvalidRequest for one that is refused."""
+
 
 class GrpcShards:
     def __init__(self, channels: list[grpc.aio.Channel], info: pb.InfoResponse) -> None:
@@ -121,6 +124,17 @@ class GrpcShards:
                 raise GenerationFailed(f"adapter {name!r} could not be loaded: {outcome.details()}")
             if isinstance(outcome, BaseException):
                 raise outcome
+
+    async def expand(self, images: list[pb.Image]) -> list[int]:
+        try:
+            reply = await rpc.GenerateStub(self._channels[0]).Expand(
+                pb.ExpandRequest(images=images), metadata=_metadata()
+            )
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise InvalidRequest(str(error.details()), "prompt") from None
+            raise GenerationFailed("the shard could not process the images") from error
+        return list(reply.token_ids)
 
     async def finish(self) -> None:
         """Close the streams in good order, which tells the shards to exit with status 0."""

@@ -83,6 +83,16 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Pooled:
+    """Asks for the prompt's vector in place of an answer."""
+
+    skip: int = 0
+    """Leading tokens that are an instruction, and that the vector leaves out."""
+    token_types: Sequence[int] = ()
+    """For a pair of texts: which of them each token belongs to."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One prompt, and the `n` answers wanted for it."""
 
@@ -140,6 +150,8 @@ class Request:
     """Report generated tokens under the model's own distribution, not the processed one."""
     prompt_logprobs: bool = False
     prompt_top_n_tokens: int = 0
+    pooled: Pooled | None = None
+    """Set by `Embedder`, which has also checked the prompt's ids."""
 
     @property
     def candidates(self) -> int:
@@ -247,6 +259,8 @@ class Finish:
     timings: Timings
     stop: str | None = None
     """The stop string that ended the answer."""
+    vector: bytes = b""
+    """Of a request that pools: little-endian float32."""
 
 
 @dataclass(slots=True)

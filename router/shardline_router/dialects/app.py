@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from shardline_common.settings import RouterSettings
-from shardline_router.dialects import bloom, lightllm, openai, platforms, remote_tokenizer, status
+from shardline_router.dialects import bloom, embeddings, lightllm, openai, platforms, remote_tokenizer, status
 from shardline_router.dialects.tgi import handlers as tgi
 from shardline_router.http.call import Call
 from shardline_router.http.cors import Cors
@@ -23,6 +23,7 @@ def build_app(service: Service) -> web.Application:
     sections = {
         "Generation": tgi.ROUTES,
         "OpenAI": openai.ROUTES,
+        "Embeddings and reranking": embeddings.ROUTES,
         "Tokens": remote_tokenizer.ROUTES,
         "Status": status.ROUTES,
         "SageMaker and Vertex AI": platforms.ROUTES,

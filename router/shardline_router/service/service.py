@@ -24,6 +24,7 @@ from shardline_router.core.request import Caller, PromptToken, Request, Result
 from shardline_router.core.workers import Workers
 from shardline_router.grammar.checker import GrammarChecker
 from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.service.embedder import Embedder
 from shardline_router.service.record import CallRecord
 from shardline_router.service.stream import Stream
 from shardline_router.telemetry.load import Load
@@ -51,8 +52,11 @@ class Service:
         self.images = None
         if info.accepts_images:
             from shardline_router.admission.images import Images  # Pillow is of no use to a text model.
+            from shardline_router.backend.expansion import ShardExpander
 
-            self.images = Images(settings, tokenizer, self.offload)
+            expander = ShardExpander(shards.expand, tokenizer) if info.implementation == "stock" else None
+            self.images = Images(settings, tokenizer, self.offload, expander)
+        self.embedder = Embedder(settings, info, self.limits, tokenizer, self._workers)
         self.grammars = GrammarChecker(settings, info.vocab_size)
         self._validator = Validator(settings, info, self.limits, tokenizer, self._workers, self.grammars, self.images)
 
@@ -157,7 +161,8 @@ class Service:
         # One for each answer, but a call with more answers than there are permits can still have the server alone.
         # A count out of range takes one, so that validation gets to name it.
         counts = (each.candidates if 0 < each.candidates <= self.settings.max_best_of else 1 for each in requests)
-        wanted = min(sum(counts), most)
+        # The inputs of a call that pools are done in one pass each, and clients send them by the thousand.
+        wanted = 1 if requests[0].pooled else min(sum(counts), most)
         if self._taken_permits + wanted > most:
             raise Overloaded
         self._count_permits(wanted)

@@ -15,7 +15,6 @@ from shardline_shard.layers.vocabulary import Vocabulary, soft_cap
 from shardline_shard.models.interface import Encoding, Model, ModelSpec, Source
 from shardline_shard.models.loader import Loader
 from shardline_shard.ops.interface import Norm, Ops
-from shardline_shard.ops.traits import traits_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +108,7 @@ class Decoder(Model):
             width=len(final_norm.weight),
             max_positions=max_positions,
             caches=list(dict.fromkeys(spec for block in blocks for spec in block.cache_specs)),
-            capturable=loader.group.size == 1 or traits_of(loader.ops).records_collectives,
+            capturable=loader.can_capture,
             quantization=loader.format.name,
         )
 

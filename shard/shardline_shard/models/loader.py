@@ -16,6 +16,7 @@ from shardline_shard.layers.linear import Linear, Mlp, Part
 from shardline_shard.layers.vocabulary import Vocabulary
 from shardline_shard.ops.interface import Activation, Heads, Norm, Ops, Rotation, Scores, Weight
 from shardline_shard.ops.reference import dequantize
+from shardline_shard.ops.traits import traits_of
 from shardline_shard.parallel import Group, split_heads, split_range
 from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.formats import WeightFormat, concatenate, runs
@@ -100,6 +101,11 @@ class Loader:
     """The text model's, also where the checkpoint's is that of a multimodal wrapper."""
     linears: list[Linear] = field(default_factory=list)
     """All that have been built."""
+
+    @property
+    def can_capture(self) -> bool:
+        """Whether steps that consist of ops and of this group's collectives can be recorded."""
+        return self.group.size == 1 or traits_of(self.ops).records_collectives
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.ops.device, torch.float32).contiguous()

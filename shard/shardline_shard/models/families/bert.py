@@ -12,7 +12,7 @@ from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.cache import KeysAndValues, LayerCaches
 from shardline_shard.layers.linear import Part, indices
 from shardline_shard.layers.positions import distance_bias
-from shardline_shard.models.decoder import Block, can_capture
+from shardline_shard.models.decoder import Block
 from shardline_shard.models.interface import Model, ModelSpec
 from shardline_shard.models.loader import Loader, activation
 from shardline_shard.ops.interface import Norm, Packed, Scores
@@ -85,7 +85,7 @@ class Bert(Model):
             width=width,
             max_positions=config["max_position_embeddings"] - first,
             caches=[self.keys],
-            capturable=can_capture(loader, self.blocks) and not self.reads_types,
+            capturable=loader.can_capture and not self.reads_types,
             quantization=loader.format.name,
         )
 

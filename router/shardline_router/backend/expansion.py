@@ -1,0 +1,39 @@
+"""Prompts with images for a model in the stock lane, whose processor needs torch and so runs in the shard."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from shardline_proto.v1 import generate_pb2 as pb
+from shardline_router.admission.images import Checked, Expansion
+from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.prompt import ImageLink, Parts, TokenIds
+from shardline_router.text.tokenizer import Tokenizer
+
+
+class ShardExpander:
+    def __init__(self, expand: Callable[[list[pb.Image]], Awaitable[list[int]]], tokenizer: Tokenizer) -> None:
+        self._expand, self._tokenizer = expand, tokenizer
+        # Prompts queue here and not in the shard, where one whose client has left would still be processed.
+        self._turn = asyncio.Lock()
+
+    async def expand(
+        self, prompt: Parts, images: list[Checked], add_special_tokens: bool, max_tokens: int | None
+    ) -> Expansion:
+        texts = [""]
+        for part in prompt.parts:
+            if isinstance(part, TokenIds):
+                raise InvalidRequest("this model takes images only beside text, and not beside token ids")
+            if isinstance(part, ImageLink):
+                texts.append("")
+            else:
+                texts[-1] += Parts([part]).text
+        try:
+            spans = [pb.Image(data=image.data, text_before=text) for image, text in zip(images, texts, strict=False)]
+            spans[0].add_special_tokens, spans[-1].text_after = add_special_tokens, texts[-1]
+        except UnicodeError:
+            raise InvalidRequest("the text has an unpaired surrogate") from None
+        async with self._turn:
+            token_ids = await self._expand(spans)
+        for span in spans:
+            span.length = len(token_ids)
+        return Parts([self._tokenizer.decode(token_ids, skip_special_tokens=False)]), token_ids, spans
