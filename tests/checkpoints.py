@@ -142,6 +142,18 @@ FALLBACK: dict[str, dict[str, Any]] = {
     "stablelm": EVEN,
     "starcoder2": EVEN | {"sliding_window": 12},
 }
+SEQ2SEQ = {"d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 96, "decoder_ffn_dim": 96}
+SEQ2SEQ |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "decoder_start_token_id": EOS}
+STOCK: dict[str, dict[str, Any]] = {
+    "bart": SEQ2SEQ,
+    "deepseek_v2": LATENT | ROUTED | {"first_k_dense_replace": 1},
+    "falcon": {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "alibi": True},
+    "granite_swa": EVEN | {"sliding_window": 12},
+    "jamba": EXPERTS | {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8},
+    "mpt": {"d_model": 64, "n_heads": 4, "n_layers": 2, "max_seq_len": 256},
+    "mt5": NATIVE["t5"],
+}
 
 
 def write_tokenizer(directory: Path, *, append_eos: bool = False) -> None:
@@ -163,7 +175,7 @@ def write_tokenizer(directory: Path, *, append_eos: bool = False) -> None:
 def randomize(model: transformers.PreTrainedModel, seed: int) -> None:
     """Replace the usual initial weights, under which attention is flat and every norm and bias is trivial."""
     generator = torch.Generator().manual_seed(seed)
-    unscaled_attention = model.config.model_type == "t5"
+    unscaled_attention = model.config.model_type in ("t5", "mt5")
     routing_biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
     for name, parameter in [*model.named_parameters(), *routing_biases]:
         noise = torch.randn(parameter.shape, generator=generator)
@@ -188,7 +200,9 @@ def tiny_checkpoint(
 ) -> Path:
     """Write a model of the transformers model type `family` to `directory`. `config` overrides its settings."""
     tokens = {"vocab_size": VOCAB_SIZE, "pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
-    settings = transformers.AutoConfig.for_model(family, **(tokens | (NATIVE | FALLBACK).get(family, EVEN) | config))
+    settings = transformers.AutoConfig.for_model(
+        family, **(tokens | (NATIVE | FALLBACK | STOCK).get(family, EVEN) | config)
+    )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = auto_class(settings).from_config(settings)

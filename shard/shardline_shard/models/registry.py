@@ -125,7 +125,7 @@ def choose_lane(settings: ShardSettings) -> str:
     weight_format(config, settings.quantize)
     if is_native(text_config(config), read_pooling(settings.model_path)):
         return "native"
-    lane: str = resolve("paged:choose_lane")(settings, config)
+    lane: str = resolve("unlisted:choose_lane")(settings, config)
     return lane
 
 
@@ -136,7 +136,7 @@ def load_model(settings: ShardSettings, ops: Ops, group: Group) -> Model:
     loader = Loader(settings, ops, group, checkpoint, weight_format(checkpoint.config, settings.quantize), config)
     if pooling is not None:
         allow_headless(loader)
-    model: Model = load_native(loader) if is_native(config, pooling) else resolve("paged:load")(loader)
+    model: Model = load_native(loader) if is_native(config, pooling) else resolve("unlisted:load")(loader)
     if pooling is not None:
         add_pooling(model, loader, pooling)
     return model

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from shardline_common.process.errors import LaunchError
+from shardline_shard.ops.reference import ReferenceOps
 from tests.checkpoints import FALLBACK, edit_config, edit_tensors, stock_model, tiny_checkpoint
 from tests.comparison import ask, assert_like_stock, random_prompts
 from tests.harness import Shards, cpu_ops, reference_ops
@@ -43,6 +44,7 @@ def test_family_matches_transformers(checkpoint, family, ranks):
             Shards(path, ranks)
         return
     with Shards(path, ranks) as shards:
+        assert shards.info.implementation == "paged"
         assert_like_stock(shards, stock_model(path))
         linears = shards.engines[0].runner.model.linears
     halved = [part for linear in linears for part in linear.parts if len(part.inputs) < part.shape[1]]
@@ -56,6 +58,7 @@ def test_family_matches_transformers(checkpoint, family, ranks):
 def test_lower_precision_passes_the_start_up_check(checkpoint, family, quantize, make_ops):
     (prompt,) = random_prompts(30)
     with Shards(checkpoint(family), make_ops=lambda: make_ops(torch.bfloat16), quantize=quantize) as shards:
+        assert shards.info.implementation == "paged"
         (answer,) = ask(shards, [prompt], 1, prefill=True)
     with torch.no_grad():
         logprobs = stock_model(checkpoint(family))(torch.tensor([prompt])).logits[0].log_softmax(dim=1)
@@ -66,10 +69,8 @@ def test_lower_precision_passes_the_start_up_check(checkpoint, family, quantize,
 @pytest.mark.parametrize(
     ("family", "config", "ranks", "message"),
     [
-        ("mamba", {}, 1, "recurrent state|other than plain attention"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, 1, "other than plain attention: conv"),
-        ("granite_swa", {}, 1, "sinks"),
-        ("mpt", {}, 1, "attention interface"),
+        ("mamba", {}, 2, "other than plain attention.*stock lane, which has one shard"),
+        ("granite_swa", {}, 2, "sinks.*--num-shard 1"),
         ("bert", {}, 1, "not causal"),
         ("olmo", {"num_key_value_heads": 1}, 2, "1 key-value heads do not divide"),
     ],
@@ -82,8 +83,6 @@ def test_unservable_models_are_refused(tmp_path, family, config, ranks, message)
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "deepseek_v2"}, "latent attention"),
-        ({"model_type": "bart", "is_encoder_decoder": True}, "only T5"),
         ({"model_type": "vit"}, "not a causal language model"),
         ({"model_type": "unheard_of"}, "does not know this model type"),
         ({"num_hidden_layers": 3}, "checkpoint lacks"),
@@ -123,10 +122,18 @@ def test_a_quantized_checkpoint_stays_quantized(tmp_path):
         assert shards.engines[0].runner.model.linears[0].weight.values.dtype == torch.int8
 
 
-def test_quantized_experts_are_refused(tmp_path):
-    quantize_projections(tiny_checkpoint("olmoe", tmp_path))
-    with pytest.raises(LaunchError, match=r"experts\.0\.down_proj` is quantized"):
-        Shards(tmp_path)
+@pytest.mark.parametrize(("family", "ranks"), [("olmoe", 2), ("jamba", 1)], ids=["paged", "stock"])
+def test_quantized_experts_stay_so_and_run_as_one_op(tmp_path, family, ranks):
+    stock, stacks = quantize_projections(tiny_checkpoint(family, tmp_path)), []
+
+    class Watched(ReferenceOps):
+        def experts(self, x, chosen, weights, up, *rest):
+            stacks.append(up)
+            return super().experts(x, chosen, weights, up, *rest)
+
+    with Shards(tmp_path, ranks, make_ops=lambda: Watched(torch.device("cpu"), torch.float32)) as shards:
+        assert_like_stock(shards, stock)
+    assert {expert.values.dtype for stack in stacks for expert in stack} == {torch.int8}
 
 
 @pytest.fixture
@@ -155,5 +162,6 @@ def test_a_repositorys_code_runs_only_when_trusted(tmp_path, with_remote_code):
 
 def test_the_start_up_check_catches_what_we_would_compute_differently(with_remote_code):
     path, _ = with_remote_code("louder", gain=2)
-    with pytest.raises(LaunchError, match="differ from transformers' own by 50%"):
-        Shards(path, trust_remote_code=True)
+    with Shards(path, trust_remote_code=True) as shards:
+        assert shards.info.implementation == "stock"
+        assert_like_stock(shards, transformers.AutoModelForCausalLM.from_pretrained(path, trust_remote_code=True))

@@ -1,35 +1,33 @@
 """Any other decoder with plain attention: transformers' own modules, on our paged attention and linears."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardline_common.process.errors import LaunchError
-from shardline_common.settings import ShardSettings
 from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.cache import LayerCache, LayerCaches
 from shardline_shard.layers.linear import indices
 from shardline_shard.layers.vocabulary import soft_cap
 from shardline_shard.models.interface import Model, ModelSpec
 from shardline_shard.models.loader import Loader
-from shardline_shard.models.paged import stock
 from shardline_shard.models.paged.attention import ForwardPass, use_paged_attention
 from shardline_shard.models.paged.modules import replace_matrices
+from shardline_shard.models.paged.reference import stock_logits
+from shardline_shard.models.pretrained.config import TEXT, Blueprint, UnsupportedError
+from shardline_shard.models.pretrained.loading import Pretrained
+from shardline_shard.models.pretrained.probes import disagreement, probe_ids
 from shardline_shard.ops.interface import Layout
 
-PROBE_LENGTH = 24
-# Of logits, relative to their spread. In 16 bits, rounding alone makes a few percent; wrong attention makes far more.
-EXACT_TOLERANCE = 0.01
-ROUNDED_TOLERANCE = 0.2
+PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention"}
 
 
-class Fallback(Model):
-    def __init__(self, loader: Loader, model: Any, max_positions: int | None) -> None:
+class Paged(Model):
+    def __init__(self, loader: Loader, pretrained: Pretrained, max_positions: int | None) -> None:
+        model = pretrained.network
         config = model.config.get_text_config()
         self.step = ForwardPass(loader.ops)
-        self.head = replace_matrices(model, loader, self.step)
+        self.head = replace_matrices(pretrained, loader, self.step)
         use_paged_attention(model, self.step)
         self.body = model.base_model
         self.linears = loader.linears
@@ -38,7 +36,7 @@ class Fallback(Model):
         # Only a run shows how often the model attends, and with which heads on this rank.
         hidden = self.forward(self._probe_batch(torch.zeros(1, dtype=torch.int64), [range(1)]), cache={})
         if not self.step.specs:
-            raise stock.UnsupportedError("it does not attend through transformers' attention interface")
+            raise UnsupportedError("it does not attend through transformers' attention interface")
         self.spec = ModelSpec(
             model_type=model.config.model_type,
             vocab_size=self.head.size,
@@ -87,41 +85,38 @@ class Fallback(Model):
         return Batch(indices(ops, ids[positions].tolist()), indices(ops, positions), [layout], [indices(ops, slots)])
 
 
-def check_logits(found: Tensor, expected: Tensor, *, exact: bool) -> None:
-    errors = (found - expected).std(dim=1) / expected.std(dim=1)
-    # Rounding can send a single row to another expert, so without exact arithmetic the typical row decides.
-    error = float(errors.max() if exact else errors.quantile(0.6))
-    if not error <= (EXACT_TOLERANCE if exact else ROUNDED_TOLERANCE):
-        raise stock.UnsupportedError(f"on paged attention its logits differ from transformers' own by {error:.0%}")
+def find_obstacle(blueprint: Blueprint) -> str | None:
+    """Return why the config alone rules this lane out, as a clause."""
+    text = blueprint.config.get_text_config()
+    if TEXT not in blueprint.tasks or blueprint.has_processor:
+        return "it has an encoder"
+    if others := set(getattr(text, "layer_types", None) or ()) - PLAIN_LAYERS:
+        return f"it has layers other than plain attention: {', '.join(sorted(others))}"
+    if getattr(text, "kv_lora_rank", None):
+        return "it uses latent attention"
+    skeleton = blueprint.skeleton(TEXT)
+    if getattr(skeleton, "_is_stateful", False):
+        return "it keeps a recurrent state"
+    if not skeleton._can_set_attn_implementation():
+        return "it does not attend through transformers' attention interface"
+    return None
 
 
-def choose_lane(settings: ShardSettings, config: Mapping[str, Any]) -> str:
-    try:
-        stock.read_config(settings, config)
-    except stock.UnsupportedError as error:
-        raise LaunchError(f"Cannot serve this {config['model_type']} model: {error}.") from error
-    return "paged"
+def check_shards(config: Any, ranks: int) -> None:
+    if ranks == 1:
+        return
+    if not config.base_model_tp_plan:
+        raise UnsupportedError("transformers has no plan for sharding it. Use --num-shard 1")
+    kv = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    if kv % ranks:
+        raise UnsupportedError(f"its {kv} key-value heads do not divide among {ranks} shards. Change --num-shard")
 
 
-def load(loader: Loader) -> Model:
-    """Load the model, and serve it only if it computes what the stock model does."""
-    advice = ""
-    try:
-        config, max_positions = stock.read_config(loader.settings, loader.checkpoint.config)
-        original = stock.load(loader, config, max_positions)
-        vocabulary = original.get_input_embeddings().num_embeddings
-        length = min(PROBE_LENGTH, max_positions or PROBE_LENGTH)
-        ids = torch.randint(vocabulary, (length,), generator=torch.Generator().manual_seed(0))
-        with torch.no_grad():
-            expected = original(input_ids=ids[None], use_cache=False).logits[0].float()
-        advice = " It may run on one shard: try --num-shard 1." if loader.group.size > 1 else ""
-        model = Fallback(loader, original, max_positions)
-        exact = loader.ops.dtype == torch.float32 and not loader.format.name
-        check_logits(model.probe(ids), expected, exact=exact)
-    except (LaunchError, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # the model's code is not ours, and fails in its own ways
-        reason = str(error) if isinstance(error, stock.UnsupportedError) else f"{type(error).__name__}: {error}"
-        model_type = loader.checkpoint.config["model_type"]
-        raise LaunchError(f"Cannot serve this {model_type} model: {reason.rstrip('.')}.{advice}") from error
+def adopt(pretrained: Pretrained, loader: Loader, max_positions: int | None) -> Paged:
+    """Take the network apart, and serve it only if it still computes what it did."""
+    ids = probe_ids(pretrained.network.get_input_embeddings().num_embeddings, max_positions)
+    expected = stock_logits(pretrained, loader, ids)
+    model = Paged(loader, pretrained, max_positions)
+    if error := disagreement(model.probe(ids), expected, loader):
+        raise UnsupportedError(f"on paged attention its logits differ from transformers' own by {error:.0%}")
     return model

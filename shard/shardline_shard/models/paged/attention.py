@@ -10,7 +10,7 @@ from torch import Tensor
 from shardline_shard.layers.attention import NO_ROTATION
 from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.cache import CacheSpec, KeysAndValues, LayerCache, LayerCaches
-from shardline_shard.models.paged.stock import UnsupportedError
+from shardline_shard.models.pretrained.config import UnsupportedError
 from shardline_shard.ops.interface import Heads, Ops, Scores
 
 IMPLEMENTATION = "shardline"

@@ -1,0 +1,73 @@
+"""transformers' stacks of experts, on our kernels."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardline_shard.layers.linear import Part
+from shardline_shard.models.loader import Loader, shifted
+from shardline_shard.models.pretrained.loading import Pretrained
+from shardline_shard.models.pretrained.matrix import Matrix
+from shardline_shard.models.pretrained.pauses import pause
+from shardline_shard.ops.interface import Activation, Weight
+from shardline_shard.ops.reference import ReferenceOps
+
+GATES = [Activation(function, gated=True) for function in ("silu", "gelu_tanh", "gelu", "relu")]
+
+
+def adopt_experts(model: Pretrained, loader: Loader, name: str) -> None:
+    """Give each rank a slice of every expert, as the native mixtures do."""
+    module, ops, group = model.network.get_submodule(name), loader.ops, loader.group
+    _, width, inner = module.down_proj.shape
+    share = loader.split_inner(inner)
+    ups, downs = (sliced(model, loader, name, stack, share) for stack in ("gate_up_proj", "down_proj"))
+    if (activation := recognize_gate(module)) is None:
+        # The module's own loop then runs, one expert after the other.
+        stacks = {
+            "gate_up_proj": [Matrix(ops, ops.pack(weight), (2 * len(share), width), None) for weight in ups],
+            "down_proj": [Matrix(ops, ops.pack(weight), (width, len(share)), None) for weight in downs],
+        }
+        mix = module.forward
+    else:
+        stacks = {"gate_up_proj": [], "down_proj": []}
+        up, down = ops.pack_experts(ups), ops.pack_experts(downs)
+
+        def mix(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+            pause()
+            rows = x.to(ops.activation_dtype).contiguous()
+            return ops.experts(rows, chosen.int().contiguous(), weights.float().contiguous(), up, down, activation)
+
+    def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return group.all_reduce(mix(hidden_states, top_k_index, top_k_weights))
+
+    del module.gate_up_proj, module.down_proj
+    vars(module).update(stacks, forward=forward)
+
+
+def sliced(model: Pretrained, loader: Loader, module: str, stack: str, share: range) -> Iterator[Weight]:
+    """Yield each expert's matrix, for `share` of its inner width."""
+    name = f"{module}.{stack}"
+    values = model.network.get_parameter(name)
+    count, outputs, inputs = values.shape
+    for expert in range(count):
+        lent = Part("lent", (outputs, inputs), [range(outputs)], range(inputs))
+        parts = model.experts[name][expert] if name in model.experts else [lent]
+        if stack == "down_proj":
+            parts = [replace(part, inputs=share) for part in parts]
+        else:
+            rows = [share] if len(parts) == 2 else [share, shifted(share, outputs // 2)]
+            parts = [replace(part, outputs=rows) for part in parts]
+        with loader.checkpoint.borrowing({"lent.weight": values[expert]}):
+            weight = loader.weight(parts)
+        yield weight
+
+
+def recognize_gate(module: Any) -> Activation | None:
+    """Try the module's gate on values small enough to tell the functions apart, and large enough to meet any clamp."""
+    values = torch.tensor([-1e3, -2.7, -0.4, 0.3, 1.0, 2.7, 1e3])
+    x = torch.cartesian_prod(values, values).T.reshape(1, -1)
+    expected, reference = module._apply_gate(x.clone()), ReferenceOps(x.device, torch.float32)
+    return next((gate for gate in GATES if torch.allclose(reference.activate(x, gate), expected, 1e-5, 1e-3)), None)
