@@ -98,16 +98,18 @@ def check_schema(schema, random, forgiving, answers=3):
     if verdict["error"]:
         assert not forgiving, (schema, verdict)
         return 0
-    checked, unenforced = 0, set(verdict["unenforced"])
-    validator = jsonschema.Draft202012Validator(schema)
+    checked = 0
     for _ in range(answers):
         text = write(JsonSchema(verdict["schema"], any_order=forgiving), random)
         if text is not None:
-            value = json.loads(text)
-            for error in validator.iter_errors(value):
-                assert _is_excused(error, unenforced), (schema, forgiving, text, error.message, unenforced)
-            checked += not unenforced
+            check_answer(schema, text, set(verdict["unenforced"]))
+            checked += not verdict["unenforced"]
     return checked
+
+
+def check_answer(schema, text, unenforced):
+    for error in jsonschema.Draft202012Validator(schema).iter_errors(json.loads(text)):
+        assert _is_excused(error, unenforced), (schema, text, error.message, unenforced)
 
 
 def _is_excused(error, unenforced):
