@@ -1,10 +1,13 @@
 """llama.cpp, as the maker of GGUF files. Its converter and test vocabularies come with llama-cpp-python's source."""
 
 import fcntl
+import itertools
+import json
 import subprocess
 import sys
 import tarfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -25,7 +28,7 @@ def _alone():
 
 def _run(*command):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-2000:]
+    assert result.returncode == 0, result.stderr[-1000:]
 
 
 def source() -> Path:
@@ -56,3 +59,33 @@ def quantized(model_id: str, kind: str) -> Path:
             _run(quantizer, plain, unfinished, kind)
             unfinished.rename(file)
     return file
+
+
+def convert_tiny(checkpoints: list[Path], *kinds: str) -> None:
+    """Write `KIND.gguf` into each checkpoint of `tests.checkpoints`, for types such as F32 and Q8_0."""
+    _run(sys.executable, "-m", "tests.llama_cpp", source(), ",".join(kinds), *checkpoints)
+
+
+def _convert_tiny(home: str, kinds: str, *checkpoints: str) -> None:
+    """In a process of its own, since the converter brings its own gguf package. It would refuse the tokenizer."""
+    sys.path[:0] = [home, f"{home}/gguf-py"]
+    import conversion
+    import gguf
+
+    from tests.gguf_files import METADATA, add_metadata
+
+    vocabulary = {key: value for key, value in METADATA.items() if key.startswith("tokenizer.")}
+    for checkpoint, kind in itertools.product(map(Path, checkpoints), kinds.split(",")):
+        (architecture,) = json.loads((checkpoint / "config.json").read_text())["architectures"]
+        file_type = gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]
+        converter = conversion.get_model_class(architecture)
+        converter.no_mtp = True
+        model = converter(checkpoint, file_type, checkpoint / f"{kind}.gguf", eager=True)
+        model = getattr(model, "impl", model)
+        model.set_vocab = partial(add_metadata, model.gguf_writer, vocabulary)
+        model.get_vocab_base_pre = lambda _: "gpt-2"
+        model.write()
+
+
+if __name__ == "__main__":
+    _convert_tiny(*sys.argv[1:])

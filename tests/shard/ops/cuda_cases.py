@@ -69,8 +69,8 @@ CASES = {
     "int4 in small groups": (F32, matrix(torch.uint8, (37, 144), [1, 18, 130], groups=9, extras=True)),
     "fp8 weights": (BF16, matrix(E4M3, (80, 192), [1, 2], groups=2)),
     "4-bit floats": (BF16, partial(checks.check_blocks, rows=[1, 3], shape=(21, 160), kinds=["mxfp4", "nvfp4"])),
-    "k-quants": (F16, partial(checks.check_blocks, rows=[1, 3], shape=(21, 512), kinds=["q5_k", "q6_k"])),
-    "blocks of 32": (F32, partial(checks.check_blocks, rows=[1, 130], shape=(21, 96), kinds=["q4_0", "q8_0"])),
+    "k-quants": (F16, partial(checks.check_blocks, rows=[1, 3], shape=(21, 512), kinds=["q4_k", "q5_k", "q6_k"])),
+    "blocks of 32": (F32, partial(checks.check_blocks, rows=[1, 130], shape=(21, 96), kinds=["q4_0", "q5_0", "q8_0"])),
     "adapters": (
         BF16,
         partial(checks.check_lora, slots=[2, 1] * 7 + [0, 3, 3, 1], ranks=[0, 64, 5, 16], shape=(304, 400)),

@@ -1,37 +1,19 @@
 """Quantized weights, against checkpoints that each format's makers packed and unpacked."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 
 from shardline_common.process.errors import LaunchError
 from shardline_shard.ops.interface import Weight
+from shardline_shard.ops.reference import dequantize
 from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.formats import concatenate, weight_format
-from tests.checkpoints import stock_model, tiny_checkpoint, write_tokenizer
+from tests.checkpoints import edit_tensors, stock_model, tiny_checkpoint
+from tests.comparison import assert_like_stock
 from tests.harness import Shards, cpu_ops, reference_ops, request
+from tests.shard.weights.makers import VARIANTS, assemble
 
-FIXTURES = Path(__file__).parent / "quantized"
-VARIANTS = sorted(file.stem for file in FIXTURES.glob("*.safetensors") if file.stem != "shared")
 DOWN = "model.layers.0.mlp.down_proj"
-
-
-def assemble(variant, directory):
-    """Write a variant's checkpoint, and return its prompt and the logprobs that its makers' weights give."""
-    tensors, config = {}, {}
-    for name in ("shared", variant):
-        with safe_open(FIXTURES / f"{name}.safetensors", "pt") as file:
-            config |= json.loads(file.metadata()["config"])
-        tensors |= load_file(FIXTURES / f"{name}.safetensors")
-    prompt, expected = tensors.pop("prompt"), tensors.pop("expected")
-    save_file(tensors, directory / "model.safetensors")
-    (directory / "config.json").write_text(json.dumps(config))
-    write_tokenizer(directory)
-    return prompt.tolist(), expected.tolist()
 
 
 def score(path, prompt, **options):
@@ -70,7 +52,8 @@ def test_any_slice_stays_quantized_and_stands_for_the_same_numbers(variant, tmp_
     for rows in (slice(5, 22), torch.tensor([40, 3, 4, 63])):
         for columns in (slice(0, 32), slice(16, 96), slice(7, 50), slice(33, 41), slice(95, 96)):
             weight = reader.read(checkpoint, DOWN, rows, columns)
-            assert weight.values.dtype == torch.uint8 if "int4" in variant else weight.values.element_size() == 1
+            if "fp4" not in variant or columns == slice(0, 32):  # a block of 4-bit floats that is cut is widened
+                assert weight.values.dtype == torch.uint8 if "int4" in variant else weight.values.element_size() == 1
             assert torch.equal(matrix_of(weight, columns.stop - columns.start), whole[rows][:, columns])
 
 
@@ -111,6 +94,45 @@ def test_a_row_of_zeros_survives_int8():
     assert matrix_of(weight, 2).flatten().tolist() == pytest.approx([0, 0, 1, -0.5], abs=0.005)
 
 
+@pytest.mark.parametrize(("kind", "bits", "error"), [("int4", 4.6, 0.085), ("fp8", 8.1, 0.03)])
+def test_rounding_on_load_has_its_size_and_error_and_is_the_same_for_any_slice(kind, bits, error):
+    matrix = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0)) * torch.logspace(-3, 1, 64)[:, None]
+    matrix[5], matrix[6] = 0, 0.25
+    rounding = weight_format({}, kind)
+    whole = dequantize(rounding.convert(matrix))
+
+    assert ((whole - matrix).norm(dim=1) <= error * matrix.norm(dim=1)).all()
+    assert 8 * cpu_ops().pack(rounding.convert(matrix)).nbytes <= bits * matrix.numel()
+    assert torch.equal(dequantize(rounding.convert(matrix[8:], slice(96, 512))), whole[8:, 96:512])
+
+
+@pytest.mark.parametrize("kind", ["int4", "fp8"])
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_a_model_rounded_on_load_answers_as_transformers_does_with_the_rounded_weights(family, kind, tmp_path):
+    model, rounding = stock_model(tiny_checkpoint(family, tmp_path)).requires_grad_(False), weight_format({}, kind)
+    for name, matrices in model.named_parameters():
+        if matrices.ndim > 1 and not name.endswith((".gate.weight", "wpe.weight")):
+            own = rounding if "layers." in name or ".h." in name else rounding.for_vocabulary()
+            rows = matrices.T if ".c_" in name else matrices.flatten(0, -2)
+            rows.copy_(dequantize(own.convert(rows)))
+
+    with Shards(tmp_path, 2, quantize=kind) as shards:
+        assert shards.info.quantization == kind
+        assert_like_stock(shards, model)
+
+
+@pytest.mark.parametrize(
+    ("variant", "leaf"),
+    [("modelopt-nvfp4", "weight_scale"), ("modelopt-nvfp4", "weight_scale_2"), ("ct-nvfp4", "weight_global_scale")],
+)
+def test_a_matrix_that_lacks_a_scale_is_refused_by_name(variant, leaf, tmp_path):
+    assemble(variant, tmp_path)
+    edit_tensors(tmp_path, lambda tensors: {name: t for name, t in tensors.items() if name != f"{DOWN}.{leaf}"})
+
+    with pytest.raises(LaunchError, match=DOWN):
+        Shards(tmp_path)
+
+
 def compressed(weights, **config):
     groups = {"group_0": {"weights": weights}}
     return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups} | config
@@ -124,6 +146,7 @@ def compressed(weights, **config):
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "gptq", "bits": 4, "pack_dtype": "int16"}, "int16"),
         ({"quant_method": "awq", "version": "GEMV"}, "gemm layout only"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         (compressed({"num_bits": 2}), "int2"),
         (compressed({"num_bits": 4, "type": "float"}, format="nvfp4-pack-quantized"), "nvfp4"),
         (compressed({"num_bits": 4}, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),

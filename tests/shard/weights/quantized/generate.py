@@ -4,7 +4,8 @@ Each file holds the linear layers of one tiny Llama, packed by the makers, and `
 that transformers gives with the matrices that the makers unpack. `shared.safetensors` holds the rest of the model.
 
     pip install --no-deps --target /tmp/makers auto-gptq==0.7.1 autoawq==0.2.9 gptqmodel==7.7.0 \\
-        compressed-tensors==0.21.0 loguru logbar device-smi tokenicer threadpoolctl pypcre defuser torchao
+        compressed-tensors==0.21.0 loguru logbar device-smi tokenicer threadpoolctl pypcre defuser torchao \\
+        nvidia-modelopt==0.49.0 omegaconf antlr4-python3-runtime==4.9.3 pulp
     pip install --no-deps --target /tmp/older compressed-tensors==0.12.2 frozendict
     PYTHONPATH=/tmp/makers python generate.py
     PYTHONPATH=/tmp/older:/tmp/makers python generate.py ct-int4-act-order   # later releases do not write it
@@ -136,7 +137,7 @@ def awq(model, size):
     return tensors, {"quant_method": "awq", "bits": 4, "group_size": size, "version": "gemm", "zero_point": True}
 
 
-def calibrate(weight, arguments):
+def calibrate(weight, arguments, whole=None):
     from compressed_tensors.quantization.utils import calculate_qparams
 
     height, width = arguments.block_structure or (1, arguments.group_size or weight.shape[1])
@@ -145,19 +146,23 @@ def calibrate(weight, arguments):
     cells = torch.stack(
         [torch.stack([torch.stack(cell.aminmax()) for cell in band.split(width, 1)]) for band in weight.split(height)]
     )
-    return calculate_qparams(cells[..., 0], cells[..., 1], arguments)
+    return calculate_qparams(cells[..., 0], cells[..., 1], arguments, whole)
 
 
 def compressed_tensors(model, *schemes, ignore=()):
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.utils import generate_gparam
 
     groups = {f"group_{index}": {"targets": ["Linear"]} | scheme for index, scheme in enumerate(schemes)}
     packed = copy.deepcopy(model)
     apply_quantization_config(packed, QuantizationConfig(config_groups=groups, ignore=["lm_head", *ignore]))
     for linear in linears(packed).values():
         if hasattr(linear, "weight_scale"):
-            scales, zeros = calibrate(linear.weight, linear.quantization_scheme.weights)
+            whole = getattr(linear, "weight_global_scale", None)
+            if whole is not None:
+                whole.copy_(generate_gparam(*linear.weight.aminmax()))
+            scales, zeros = calibrate(linear.weight, linear.quantization_scheme.weights, whole)
             linear.weight_scale.copy_(scales.reshape(linear.weight_scale.shape))
             linear.weight_zero_point.copy_(zeros.reshape(linear.weight_zero_point.shape))
     compressor = ModelCompressor.from_pretrained_model(packed)
@@ -203,6 +208,41 @@ def fine_grained_fp8(model):
     return tensors, config.to_dict()
 
 
+def model_opt_nvfp4(model):
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    tensors = {}
+    for name, linear in linears(model).items():
+        packed, scales, whole = NVFP4QTensor.quantize(linear.weight, 16)
+        linear.weight.copy_(packed.dequantize(scale=scales, double_scale=whole, block_sizes={-1: 16}))
+        stored = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": whole}
+        tensors |= {f"{name}.{key}": tensor for key, tensor in stored.items()}
+    return tensors, {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
+def model_opt_fp8(model):
+    from modelopt.torch.quantization.qtensor import FP8QTensor
+
+    tensors = {}
+    for name, linear in linears(model).items():
+        packed, scale = FP8QTensor.quantize(linear.weight)
+        linear.weight.copy_(packed.dequantize(scale=scale))
+        tensors |= {f"{name}.weight": packed._quantized_data, f"{name}.weight_scale": scale}
+    return tensors, {"quant_method": "modelopt", "quant_algo": "FP8"}
+
+
+def preset(name):
+    def pack(model):
+        from compressed_tensors.compressors.nvfp4 import base, helpers
+        from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
+
+        # It would round what it unpacks to bfloat16.
+        base.unpack_fp4_from_uint8 = partial(helpers.unpack_fp4_from_uint8, dtype=torch.float32)
+        return compressed_tensors(model, PRESET_SCHEMES[name])
+
+    return pack
+
+
 def scheme(activations=False, targets=("Linear",), **weights):
     inputs = {"type": weights.get("type", "int"), "strategy": "token", "dynamic": True} if activations else None
     return {"targets": list(targets), "weights": weights, "input_activations": inputs}
@@ -229,7 +269,12 @@ VARIANTS = {
         scheme(targets=["re:.*attn.*_proj"], num_bits=8, group_size=32),
         ignore=["re:.*o_proj"],
     ),
+    "ct-nvfp4": preset("NVFP4A16"),
+    "ct-mxfp4": preset("MXFP4A16"),
+    "ct-mxfp8": preset("MXFP8A16"),
     "fp8": fine_grained_fp8,
+    "modelopt-nvfp4": model_opt_nvfp4,
+    "modelopt-fp8": model_opt_fp8,
 }
 OLDER = {"ct-int4-act-order": compressed_tensors_act_order}
 
