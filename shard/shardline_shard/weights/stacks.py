@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from shardline_common.process.errors import LaunchError
+
 STACKED_NAMES = {
     "weight": ("", ".weight"),
     "bias": ("_bias", ".bias"),
@@ -74,7 +76,10 @@ class Expert:
 
     def view(self, name: str) -> Tensor:
         stored = stacked_name(self.stacks, name)
-        shared = self.stacks.shape(stored) in ((), (1,))  # one scale for all experts
+        shape = self.stacks.shape(stored)
+        shared = shape in ((), (1,))  # one scale for all experts
+        if not shared and self.index >= shape[0]:
+            raise LaunchError(f"`{stored}` has {shape[0]} experts, but the model's config implies more.")
         tensor = self.stacks.view(stored, None if shared else self.index)
         return tensor.T if tensor.ndim == 2 and self._turns(name) else tensor
 

@@ -67,6 +67,8 @@ def fp4_blocks(module: str, pairs: Tensor, scales: Tensor, rows: slice | Tensor,
             f"{module} holds {outputs} x {inputs} 4-bit floats with {scales.dtype} scales of {list(scales.shape)}. "
             "MXFP4 has an e8m0 scale for every 32 inputs, and NVFP4 an e4m3 scale for every 16"
         )
+    if whole is None and scales.dtype == E4M3:
+        raise LaunchError(f"{module} is NVFP4, and lacks the second scale, for the whole matrix")
     if whole is not None:
         if outputs % whole.numel():
             raise LaunchError(f"{module} has {outputs} outputs, which its {whole.numel()} second scales do not divide")
