@@ -215,6 +215,7 @@ class ServerFlags:
         [], comma_list, "Origins that browsers may call from; by default any.", repeatable=True
     )
     validation_workers: int = flag(2, positive, "Threads that tokenize and check requests.")
+    max_stored_response_bytes: int = flag(2**27, natural, "Memory for stored responses; 0 stores none.")
     watermark_gamma: float = flag(0.5, fraction, "The watermark's share of the vocabulary.")
     watermark_delta: float = flag(2.0, number, "What the watermark adds to those logits.")
     compute_type: str | None = flag(None, str, "The value of the x-compute-type header.")

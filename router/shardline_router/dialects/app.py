@@ -7,7 +7,17 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from shardline_common.settings import RouterSettings
-from shardline_router.dialects import bloom, embeddings, lightllm, openai, platforms, remote_tokenizer, status
+from shardline_router.dialects import (
+    anthropic,
+    bloom,
+    embeddings,
+    lightllm,
+    openai,
+    platforms,
+    remote_tokenizer,
+    responses,
+    status,
+)
 from shardline_router.dialects.tgi import handlers as tgi
 from shardline_router.http.call import Call
 from shardline_router.http.cors import Cors
@@ -22,7 +32,8 @@ def build_app(service: Service) -> web.Application:
     settings = service.settings
     sections = {
         "Generation": tgi.ROUTES,
-        "OpenAI": openai.ROUTES,
+        "OpenAI": [*openai.ROUTES, *responses.routes(settings)],
+        "Anthropic": anthropic.ROUTES,
         "Embeddings and reranking": embeddings.ROUTES,
         "Tokens": remote_tokenizer.ROUTES,
         "Status": status.ROUTES,
@@ -31,7 +42,7 @@ def build_app(service: Service) -> web.Application:
         "LightLLM": lightllm.ROUTES,
     }
     documented = [route for section in sections.values() for route in section]
-    served = [*_unversioned(documented), *documented, *_aliases(settings)]
+    served = [*_unversioned(documented), *documented, *_aliases(settings, sections["OpenAI"])]
     routes = {(route.method, route.path): route for route in served}
     logged_names: set[str] = set()
 
@@ -54,10 +65,10 @@ def _unversioned(routes: Iterable[Route]) -> Iterator[Route]:
     return (replace(route, path=route.path.removeprefix("/v1")) for route in routes if route.path.startswith("/v1/"))
 
 
-def _aliases(settings: RouterSettings) -> Iterator[Route]:
+def _aliases(settings: RouterSettings, openai_routes: Iterable[Route]) -> Iterator[Route]:
     """Yield second names of routes. One that the operator chose replaces whatever had that name."""
     # LightLLM has these too, and its clients reach all of its routes through one base address.
-    yield from (replace(route, path=lightllm.PREFIX + route.path) for route in openai.ROUTES if "/v1/" in route.path)
+    yield from (replace(route, path=lightllm.PREFIX + route.path) for route in openai_routes if "/v1/" in route.path)
     if settings.vertex_predict_route:
         yield replace(platforms.VERTEX, path="/" + settings.vertex_predict_route.lstrip("/"))
     if settings.vertex_health_route:

@@ -131,8 +131,13 @@ class Call:
             self.headers["Retry-After"] = RETRY_AFTER_SECONDS
         return self.json(self.errors.body(error), error.status)
 
-    async def stream(self, chunks: AsyncIterable[bytes], epilogue: bytes = b"") -> web.StreamResponse:
-        """Reply with server-sent events: one write for each chunk, an error event if `chunks` raises, the epilogue."""
+    async def stream(
+        self, chunks: AsyncIterable[bytes], epilogue: bytes = b"", on_error: Callable[[ApiError], bytes] | None = None
+    ) -> web.StreamResponse:
+        """Reply with server-sent events: one write for each chunk, an error event if `chunks` raises, the epilogue.
+
+        `on_error` writes that event, where it is not just the dialect's error body.
+        """
         response = web.StreamResponse(headers={**self.headers, **STREAM_HEADERS})
         # A client that has left is no error: leaving the handler cancels its generation.
         with suppress(ConnectionError):
@@ -156,7 +161,8 @@ class Call:
             except ConnectionError:
                 raise
             except Exception as failure:
-                epilogue = event(self.errors.body(self.errors.spell(failure))) + epilogue
+                error = self.errors.spell(failure)
+                epilogue = (on_error(error) if on_error else event(self.errors.body(error))) + epilogue
             finally:
                 keeper.cancel()
             await response.write_eof(epilogue)

@@ -25,5 +25,5 @@ class Cors:
             asked = request.headers.get("Access-Control-Request-Headers", "")
             allowed = asked if asked and asked.isascii() else "authorization, content-type"
             response.headers["Access-Control-Allow-Headers"] = allowed
-            response.headers["Access-Control-Allow-Methods"] = "GET, POST"
+            response.headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
             response.headers["Access-Control-Max-Age"] = PREFLIGHT_SECONDS

@@ -11,7 +11,7 @@ from shardline_router.http.errors import NATIVE_ERRORS, ErrorFormat
 
 @dataclass(frozen=True)
 class Route:
-    method: Literal["GET", "POST"]
+    method: Literal["GET", "POST", "DELETE"]
     path: str
     """In aiohttp's syntax, so `{name}` and `{name:pattern}` are variables."""
     handler: Callable[..., Awaitable[web.StreamResponse]]

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import orjson
 
@@ -17,6 +19,11 @@ def event(payload: object, prefix: bytes = b"data: ") -> bytes:
     if not data.isascii():
         data = _BEYOND_ASCII.sub(_escape, data)
     return prefix + data + b"\n\n"
+
+
+def named_events(payloads: Iterable[Mapping[str, Any]]) -> bytes:
+    """Encode events that each go by the name in their `type`."""
+    return b"".join(event(payload, f"event: {payload['type']}\ndata: ".encode()) for payload in payloads)
 
 
 def _escape(run: re.Match[bytes]) -> bytes:

@@ -1,7 +1,5 @@
 """OpenAI's API under `/v1`, and TGI's `/chat_tokenize`, which takes the same body as chat."""
 
-from aiohttp import web
-
 from shardline_router.dialects.openai import replies
 from shardline_router.dialects.openai.bodies import CompletionRequest
 from shardline_router.dialects.openai.chat_bodies import ChatRequest
@@ -17,8 +15,6 @@ from shardline_router.dialects.openai.errors import ERRORS
 from shardline_router.dialects.openai.models import list_models, retrieve_model
 from shardline_router.dialects.openai.replies import ChatCompletion, ChatCompletionChunk, Completion, CompletionChunk
 from shardline_router.dialects.openai.text_completions import completions
-from shardline_router.http.call import Call
-from shardline_router.http.errors import ApiError
 from shardline_router.http.routes import Route
 
 __all__ = [
@@ -36,10 +32,6 @@ __all__ = [
     "completions",
     "template_source",
 ]
-
-
-async def _no_responses(call: Call) -> web.Response:
-    raise ApiError(404, "not_found", "The Responses API is not served here; use /v1/chat/completions")
 
 
 ROUTES = [
@@ -65,7 +57,6 @@ ROUTES = [
     ),
     Route("GET", "/v1/models", list_models, "List the model and its adapters", reply=replies.ModelList, errors=ERRORS),
     Route("GET", "/v1/models/{model:.+}", retrieve_model, "Describe a model", reply=replies.ModelCard, errors=ERRORS),
-    Route("POST", "/v1/responses", _no_responses, "Always 404: use chat completions", errors=ERRORS, generates=False),
     Route(
         "POST",
         "/chat_tokenize",

@@ -1,0 +1,88 @@
+"""Anthropic's Messages API."""
+
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+from aiohttp import web
+
+from shardline_router.core.request import Request
+from shardline_router.dialects import openai
+from shardline_router.dialects.anthropic.bodies import CountTokensRequest, MessagesRequest
+from shardline_router.dialects.anthropic.replies import AnthropicErrorReply, MessageEvent, MessageReply, TokenCount
+from shardline_router.dialects.anthropic.writer import MessageWriter
+from shardline_router.dialects.turns import count_tokens
+from shardline_router.http.call import Call
+from shardline_router.http.errors import ApiError, ErrorFormat
+from shardline_router.http.routes import Route
+from shardline_router.http.sse import named_events
+from shardline_router.service.stream import Stream
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_NAMES = {"prompt": "messages", "stop": "stop_sequences", "grammar": "output_config.format"}
+
+
+def _error_body(error: ApiError) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+ERRORS = ErrorFormat(AnthropicErrorReply, _error_body, openai.ERRORS.kinds, {**openai.ERRORS.names, **_NAMES})
+
+
+async def create(call: Call, body: MessagesRequest) -> web.StreamResponse:
+    request = replace(await _request(call, body), max_new_tokens=body.max_tokens, stop=body.stop_sequences)
+    model = request.adapter_id or call.settings.model_names[0]
+    if not body.stream:
+        (result,) = await call.generate([request])
+        return call.json(await call.write(lambda: MessageWriter(model, result.prompt).whole(result.answers[0])))
+    with await call.submit([request]) as stream:
+        return await call.stream(_chunks(model, stream), on_error=lambda error: named_events([_error_body(error)]))
+
+
+async def count(call: Call, body: CountTokensRequest) -> web.Response:
+    return call.json({"input_tokens": await count_tokens(call, await _request(call, body))})
+
+
+async def _request(call: Call, body: CountTokensRequest) -> Request:
+    call.headers["request-id"] = call.caller.request_id
+    base = replace(await body.to_request(call), grammar=body.to_grammar())
+    return await call.service.chat_request(await call.offload(body.to_conversation), base)
+
+
+async def _chunks(model: str, stream: Stream) -> AsyncIterator[bytes]:
+    writer = MessageWriter(model, stream.prompts[0])
+    yield named_events(writer.begin())
+    async for updates in stream:
+        yield named_events(writer.add((token for update in updates for token in update.tokens), updates[-1].finish))
+
+
+ROUTES = [
+    Route(
+        "POST",
+        "/v1/messages",
+        create,
+        "Answer a conversation of content blocks",
+        body=MessagesRequest,
+        reply=MessageReply,
+        event=MessageEvent,
+        errors=ERRORS,
+    ),
+    Route(
+        "POST",
+        "/v1/messages/count_tokens",
+        count,
+        "Count the tokens of a message's prompt",
+        body=CountTokensRequest,
+        reply=TokenCount,
+        errors=ERRORS,
+        generates=False,
+    ),
+]

@@ -1,0 +1,69 @@
+"""What Responses and Messages share on the way to a chat turn."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from shardline_router.chat.content import Content, joined, parts_of
+from shardline_router.chat.conversation import LONGEST_NAME
+from shardline_router.chat.template import Message
+from shardline_router.core.prompt import Parts
+from shardline_router.core.request import Request
+from shardline_router.dialects.sampling import SamplingFields
+from shardline_router.dialects.tokens import token_ids
+from shardline_router.http.body import Tenancy
+from shardline_router.http.call import Call
+
+Name = Annotated[str, Field(max_length=LONGEST_NAME)]
+FunctionName = Annotated[Name, Field(pattern=r'^[^"\\\x00-\x1f]+$')]
+
+
+class TurnFields(SamplingFields, Tenancy):
+    model: str | None = None
+    """An adapter's name. Anything else is served by the base model, unless the server has --served-model-name."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template."""
+    stream: bool = False
+
+    async def to_request(self, call: Call) -> Request:
+        """Without its prompt and its limits."""
+        return Request(
+            prompt="",
+            adapter_id=await call.adapter_of(self.model),
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+            sampling=self.to_sampling(),
+            cut_stop=True,
+        )
+
+
+def only_tools_of_type(served: str) -> BeforeValidator:
+    """Refuses a built-in tool by its name, and not by the fields that it lacks."""
+
+    def check(tool: object) -> object:
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if isinstance(kind, str) and kind != served:
+            raise ValueError(f"the tool {kind[:64]!r} is not served; only tools of type {served!r} are")
+        return tool
+
+    return BeforeValidator(check)
+
+
+def concatenated(contents: Sequence[Content]) -> Content:
+    """The parts that chat completions would have been sent, so that every route gives the same prompt."""
+    return [part for content in contents if content for part in parts_of(content)] or ""
+
+
+def assistant_message(content: Content, thoughts: Sequence[str], calls: Sequence[Message]) -> Message:
+    # Templates ask whether a key is there, not whether its value is empty.
+    optional = {"reasoning_content": joined("\n\n", *thoughts), "tool_calls": calls}
+    return {"role": "assistant", "content": content} | {name: value for name, value in optional.items() if value}
+
+
+def past_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> Message:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+async def count_tokens(call: Call, request: Request) -> int:
+    return len(await token_ids(call, Parts.of(request.prompt), request.add_special_tokens))
