@@ -1,6 +1,7 @@
 """What a chat template can express, found by rendering small conversations and looking at what comes out."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,6 +11,7 @@ from shardline_router.chat.template import ChatTemplate, Message, TemplateError
 
 THINKING = ("enable_thinking", "thinking")
 """The variables by which templates turn reasoning on and off."""
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
 """The names by which templates know a message's reasoning."""
 SHORT_ID = 9
@@ -29,6 +31,8 @@ _TOOL = {
     },
 }
 _ARGUMENT, _ID, _LONG_ID = 7351, "probeidaa", "call_probeidaa"
+# A template that does not know a kind of part may print it, as JSON or as Python would.
+_PRINTED_PART = re.compile(r"""["']type["']: ?["'](?:thinking|image)["']""")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,6 +48,8 @@ class Calls:
     """It refuses ids of any other length than SHORT_ID."""
     names_in_ids: bool
     """It writes a call's id and not its name, so the id has to hold the name."""
+    null_for_no_text: bool
+    """It writes something for an empty text beside calls, and nothing for None."""
     beside_text: bool
     beside_text_and_reasoning: bool
     user_after_result: bool
@@ -52,6 +58,8 @@ class Calls:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Abilities:
     system_role: bool
+    system_needs_question: bool
+    """It drops the system message unless the last one is the user's."""
     later_system: bool
     """A system message may stand anywhere, and not only first."""
     developer_role: bool
@@ -59,6 +67,8 @@ class Abilities:
     """The user and the assistant need not take turns."""
     needs_parts: bool
     """Content must be a list of parts, even if it is only text."""
+    needs_reasoning: bool
+    """An assistant's message must have a reasoning, even if it is empty."""
     reasoning_as_part: bool
     image_token: str | None
     """What the template writes for an image."""
@@ -67,6 +77,19 @@ class Abilities:
     lists_tools: bool
     calls: Calls | None
     """Set if the template writes calls and their results."""
+    efforts: Sequence[str]
+    """Those of EFFORTS that it does not refuse."""
+
+    def reasoning_variables(self, effort: str) -> dict[str, object]:
+        """An effort that the template refuses becomes the next higher one that it takes, or else its highest."""
+        variables: dict[str, object] = dict.fromkeys(THINKING, effort != "none")
+        if effort in self.efforts or effort not in EFFORTS:
+            return variables | {"reasoning_effort": effort}
+        levels = [level for level in self.efforts if level != "none"]
+        if effort == "none" or not levels:
+            return variables
+        higher = (level for level in levels if EFFORTS.index(level) > EFFORTS.index(effort))
+        return variables | {"reasoning_effort": next(higher, levels[-1])}
 
     @classmethod
     def of(cls, template: ChatTemplate) -> Self:
@@ -79,36 +102,43 @@ class Abilities:
         thought = answer | {"content": [{"type": "thinking", "thinking": "Probethought"}, *parts_of("Yes")]}
         return cls(
             system_role=shows(system, user),
+            system_needs_question=not shows(system, user, answer),
             later_system=shows(system, _said("system", 2), user, answer, _said("system", 3), _said("user", 2)),
             developer_role="developer" in template.source and shows(_said("developer"), user),
             repeated_roles=shows(answer, user, _said("user", 2), _said("assistant", 2), _said("assistant", 3)),
             needs_parts=samples.needs_parts,
-            # A template that knows no parts may print the list as Python would.
-            reasoning_as_part="Probethought" in (text := render(user, thought)) and "'type'" not in text,
-            image_token=image_token if image_token and "'type'" not in image_token else None,
+            needs_reasoning=samples.needs_reasoning,
+            reasoning_as_part="Probethought" in (text := render(user, thought)) and not _PRINTED_PART.search(text),
+            image_token=image_token if image_token and not _PRINTED_PART.search(image_token) else None,
             no_tools=samples.no_tools,
             lists_tools="Probepurpose" in render(user, tools=[_TOOL]),
             calls=_probe_calls(samples),
+            efforts=[effort for effort in EFFORTS if render(user, reasoning_effort=effort)],
         )
 
 
 class _Samples:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self.needs_parts = False
+        self.needs_parts = self.needs_reasoning = False
         self.no_tools: Tools = None
         ways: list[tuple[bool, Tools]] = [(False, None), (True, None), (False, []), (True, []), (False, None)]
         for way in ways:
             self.needs_parts, self.no_tools = way
             if self.shows(_said("user")):
                 break
+        exchange = _said("user"), _said("assistant")
+        self.needs_reasoning = not self.render(*exchange)
+        self.needs_reasoning = self.needs_reasoning and self.shows(*exchange)
 
-    def render(self, *messages: Message, tools: Tools = None) -> str:
+    def render(self, *messages: Message, tools: Tools = None, **variables: object) -> str:
         """Empty if the template refuses."""
         if self.needs_parts:
-            messages = tuple(message | {"content": parts_of(message["content"])} for message in messages)
+            messages = tuple(message | {"content": parts_of(message["content"] or "")} for message in messages)
+        if self.needs_reasoning:
+            messages = tuple(map(with_reasoning, messages))
         try:
-            return self._template.render(messages, tools=tools or self.no_tools)
+            return self._template.render(messages, tools=tools or self.no_tools, variables=variables)
         except TemplateError:
             return ""
 
@@ -117,8 +147,12 @@ class _Samples:
         return all(text.count(message["content"]) == 1 for message in messages)
 
 
+def with_reasoning(message: Message) -> Message:
+    return {"reasoning_content": ""} | message if message["role"] == "assistant" else message
+
+
 def _probe_calls(samples: _Samples) -> Calls | None:
-    def render(*later: Message, count: int = 1, id: str = _ID, tools: Tools = (_TOOL,), **fields: str) -> str:
+    def render(*later: Message, count: int = 1, id: str = _ID, tools: Tools = (_TOOL,), **fields: str | None) -> str:
         call = {"id": id, "type": "function", "function": {"name": "probecalled", "arguments": arguments}}
         message = {"role": "assistant", "content": "", "tool_calls": [call] * count, **fields}
         result = {"role": "tool", "tool_call_id": id, "name": "sample", "content": "Proberesult"}
@@ -140,6 +174,7 @@ def _probe_calls(samples: _Samples) -> Calls | None:
         arguments_as_text=arguments_as_text,
         short_ids=not render(id=_LONG_ID),
         names_in_ids="probecalled" not in one and _ID in one,
+        null_for_no_text=0 < len(render(content=None)) < len(one),
         beside_text=bool(render(content="Yes")),
         beside_text_and_reasoning=bool(render(content="Yes", **dict.fromkeys(REASONING_FIELDS, "Hm"))),
         user_after_result=bool(render(_said("user", 2))),

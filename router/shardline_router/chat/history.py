@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from shardline_router.chat.abilities import REASONING_FIELDS, SHORT_ID, Abilities, Calls
+from shardline_router.chat.abilities import REASONING_FIELDS, SHORT_ID, Abilities, Calls, with_reasoning
 from shardline_router.chat.content import image_urls, joined, parts_of, text_of
 from shardline_router.chat.template import Message
 
@@ -16,13 +16,14 @@ from shardline_router.chat.template import Message
 def with_known_roles(messages: Sequence[Message], abilities: Abilities) -> list[Message]:
     """Merge or fold the messages that the template would refuse or leave out. Every text is kept, once."""
     runs: list[list[Message]] = []
+    has_system = abilities.system_role and (messages[-1]["role"] == "user" or not abilities.system_needs_question)
     for message in messages:
         previous = runs[-1][-1] if runs else {"role": None}
         role = message["role"]
         if role in ("system", "developer"):
             role = role if abilities.developer_role else "system"
             is_leading = not runs or (len(runs) == 1 and previous["role"] in ("system", "developer"))
-            if not abilities.system_role or not (is_leading or abilities.later_system):
+            if not has_system or not (is_leading or abilities.later_system):
                 role = "user"
             elif runs and not abilities.later_system:
                 role = previous["role"]
@@ -34,7 +35,7 @@ def with_known_roles(messages: Sequence[Message], abilities: Abilities) -> list[
         must_merge = {
             "system": not abilities.later_system,
             "developer": not abilities.later_system,
-            "user": not abilities.repeated_roles or not abilities.system_role,
+            "user": not abilities.repeated_roles or not has_system,
             "assistant": not abilities.repeated_roles and "tool_calls" not in previous,
             "tool": message["role"] != "tool",
         }
@@ -49,6 +50,8 @@ def spelled(messages: Sequence[Message], abilities: Abilities) -> list[Message]:
     """Give calls, reasoning and content the shapes that the template expects."""
     if abilities.calls:
         messages = _with_native_calls(messages, abilities.calls)
+    if abilities.needs_reasoning:
+        messages = list(map(with_reasoning, messages))
     return [_with_native_content(message, abilities) for message in messages]
 
 
@@ -63,11 +66,15 @@ def _merged(run: Sequence[Message]) -> Message:
 def _with_native_content(message: Message, abilities: Abilities) -> Message:
     content = message["content"]
     content = parts_of(content) if abilities.needs_parts or image_urls(content) else text_of(content)
-    if not (reasoning := message.get("reasoning_content")):
-        return message | {"content": content}
-    if abilities.reasoning_as_part:
-        content = [{"type": "thinking", "thinking": reasoning}, *parts_of(content or [])]
-    return message | dict.fromkeys(REASONING_FIELDS, reasoning) | {"content": content}
+    if reasoning := message.get("reasoning_content"):
+        if abilities.reasoning_as_part:
+            content = [{"type": "thinking", "thinking": reasoning}, *parts_of(content or [])]
+            message = {name: value for name, value in message.items() if name != "reasoning_content"}
+        else:
+            message = message | dict.fromkeys(REASONING_FIELDS, reasoning)
+    if not content and "tool_calls" in message and abilities.calls and abilities.calls.null_for_no_text:
+        return message | {"content": None}
+    return message | {"content": content}
 
 
 def _with_native_calls(messages: Sequence[Message], wants: Calls) -> list[Message]:

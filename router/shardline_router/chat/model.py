@@ -108,10 +108,11 @@ class ChatModel:
 
 def _place_after(prompt: str, form: ReplyFormat) -> Place:
     end = prompt.rstrip()
+    # Where text has a channel, the marker that closes the reasoning closes any message.
+    if form.thought and form.at_start.text_is_bare and end.endswith(form.thought.close):
+        return Place.AFTER_THOUGHT
     if form.thought and end.endswith(form.thought.open.strip()):
         return Place.THOUGHT
-    if form.thought and end.endswith(form.thought.close):
-        return Place.AFTER_THOUGHT
     if not form.at_start.text_is_bare and end.endswith(form.at_start.text[0].strip()):
         return Place.TEXT
     return Place.START

@@ -1,10 +1,11 @@
 """From a conversation to the prompt of the assistant's next turn."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from shardline_router.chat import history, tools
-from shardline_router.chat.abilities import THINKING, Abilities
+from shardline_router.chat.abilities import Abilities
 from shardline_router.chat.content import image_urls, joined
 from shardline_router.chat.conversation import Conversation, Tool
 from shardline_router.chat.formats.description import CallStyle
@@ -22,13 +23,14 @@ class Prompter:
 
     def prompt(self, conversation: Conversation, style: CallStyle, answer: Grammar | None) -> str | Parts:
         listed = conversation.tools if conversation.callable_tools else ()
-        try:
+        if not (listed and style.template_lists_tools):
             return self._render(conversation, listed, style, answer)
-        except TemplateError:
-            if not (listed and style.template_lists_tools):
-                raise
-            # Many templates fail on a missing description, a union or a reference, which the user cannot help.
-            return self._render(conversation, list(map(tools.simplified, listed)), style, answer)
+        # Many templates fail on a missing description, a union or a reference, which the user cannot help.
+        with suppress(TemplateError):
+            return self._render(conversation, listed, style, answer)
+        with suppress(TemplateError):
+            return self._render(conversation, [tools.simplified(tool, "any") for tool in listed], style, answer)
+        return self._render(conversation, [tools.simplified(tool, "string") for tool in listed], style, answer)
 
     def _render(
         self, conversation: Conversation, listed: Sequence[Tool], style: CallStyle, answer: Grammar | None
@@ -39,7 +41,7 @@ class Prompter:
             "add_generation_prompt": conversation.add_generation_prompt and not conversation.continues
         }
         if effort := conversation.reasoning_effort:
-            variables |= {"reasoning_effort": effort, **dict.fromkeys(THINKING, effort != "none")}
+            variables |= self.abilities.reasoning_variables(effort)
         text = self.template.render(
             history.spelled([self.marks.message(message) for message in messages], self.abilities),
             tools=self.marks.tools(shown) or self.abilities.no_tools,

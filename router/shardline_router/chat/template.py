@@ -76,7 +76,7 @@ class ChatTemplate:
         defaults = {**self._special_tokens, "documents": None, "add_generation_prompt": not continue_final_message}
         template = self._tool_use if tools else self._default
         try:
-            text = template.render({**defaults, **(variables or {}), "messages": messages, "tools": tools})
+            text = template.render({**defaults, **(variables or {}), "messages": list(messages), "tools": tools})
         except Exception as error:  # a template is a program, and can fail in any way that Python can
             raise TemplateError(str(error)) from error
         return _cut_at_end_mark(text) if continue_final_message else text

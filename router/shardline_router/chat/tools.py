@@ -70,15 +70,15 @@ def written(opening: str, form: CallFormat, calls: Sequence[tuple[str, str]]) ->
     return opening + form.separator[0].join(bodies) + form.closing
 
 
-def simplified(tool: Tool) -> Tool:
-    """For a template that fails on the real schema: each argument has a simple type and a description, in which
-    the rest of its schema is spelled out."""
+def simplified(tool: Tool, other_type: str) -> Tool:
+    """For a template that fails on the real schema: each argument has a simple type or `other_type`, and a
+    description, in which the rest of its schema is spelled out."""
     schema = tool.parameters or {}
     listed, required = schema.get("properties"), schema.get("required")
     listed = listed if isinstance(listed, Mapping) else {}
     parameters = {
         "type": "object",
-        "properties": {key: _simple_argument(each) for key, each in listed.items()},
+        "properties": {key: _simple_argument(each, other_type) for key, each in listed.items()},
         "required": [key for key in listed if isinstance(required, list) and key in required],
     }
     description = tool.description or ""
@@ -87,9 +87,9 @@ def simplified(tool: Tool) -> Tool:
     return Tool(tool.name, description, parameters)
 
 
-def _simple_argument(schema: Any) -> dict[str, str]:
+def _simple_argument(schema: Any, other_type: str) -> dict[str, str]:
     rest = dict(schema) if isinstance(schema, Mapping) else {}
-    kind = rest.pop("type") if rest.get("type") in _SIMPLE_TYPES else "any"
+    kind = rest.pop("type") if rest.get("type") in _SIMPLE_TYPES else other_type
     description = str(rest.pop("description", None) or "")
     if rest:
         description += f" Schema: {json.dumps(rest, ensure_ascii=False)}"

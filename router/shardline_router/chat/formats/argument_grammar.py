@@ -136,7 +136,7 @@ class ArgumentGrammar:
         # Where any text may stand, the lexer could not tell a value of another type from it. The parser can.
         free = {w.before for w, v in ways if w.notation is Notation.RAW and self._string_body(v.schema) is None}
         options = [
-            f"{self._literal(wrap.before, key)} {self._value(layout, wrap, key, variant)}"
+            f"{self._literal(_lead(layout, wrap), key)} {self._value(layout, wrap, key, variant)}"
             for wrap, variant in ways
             if wrap.before not in free or wrap.notation in (Notation.RAW, Notation.NESTED)
         ]
@@ -149,6 +149,10 @@ class ArgumentGrammar:
             case Notation.RAW:
                 end, body = fixed_start(after), self._string_body(variant.schema)
                 body = "TEXT" if body is None else rules.terminal(f"{body} & ~(TEXT {quote(end)} TEXT)")
+                if marks := wrap.before.removeprefix(_lead(layout, wrap)):
+                    body = rules.terminal(f"{quote(marks)} {body}")
+                elif marks := layout.wraps["string"][-1].before.removeprefix(wrap.before):
+                    body = rules.terminal(f"{body} & ~({quote(marks)} TEXT)")
                 value, after = rules.until(end, body), after.removeprefix(end)
             case Notation.QUOTED:
                 mark, body = after[0], self._string_body(variant.schema)
@@ -195,3 +199,10 @@ class ArgumentGrammar:
                 before, after = ("" if pattern.startswith("^") else "TEXT"), ("TEXT" if pattern.endswith(core) else "")
                 conditions.append(f"({before} /{regex_to_lark(core, 'dw')}/ {after})")
         return self._rules.terminal(" & ".join(conditions)) if conditions else None
+
+
+def _lead(layout: Layout, wrap: Wrap) -> str:
+    """What comes before a value. Further marks, such as CDATA's, count as the value's, or the lexer would take any
+    `<` for their beginning."""
+    plain = layout.wraps["string"][0].before
+    return plain if wrap.notation is Notation.RAW and wrap.before.startswith(plain) else wrap.before

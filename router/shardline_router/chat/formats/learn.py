@@ -115,17 +115,28 @@ class _Turns:
         before_text, has_text, after_text = with_text.partition(TEXT)
         text_follows = bool(has_text) and NAMES[0] in before_text
         in_text = [at_start] if form.at_start.text_is_bare else []
-        # A template may write such a text as the reasoning, or as a message of its own.
-        if not text_follows and (self._opening(with_text, TEXT) or "").strip() == form.at_start.text[0].strip():
-            opening, found, _ = prober.until_end(after_text).partition(NAMES[0])
-            in_text += [prober.pattern(opening)] if found else []
+        # A template may write such a text as the reasoning, or as a message of another kind than an answer.
+        lead = None if text_follows else self._opening(with_text, TEXT)
+        opening, found, _ = prober.until_end(after_text).partition(NAMES[0])
+        if found and lead is not None and lead.strip() == form.at_start.text[0].strip():
+            in_text.append(prober.pattern(opening))
+        elif found and lead and lead.strip() and not form.at_start.text_is_bare:
+            in_text.append(prober.pattern(opening))
+            later = self._opening(prober.turn(TEXT, THOUGHT, _CALL), TEXT) or lead
+            form = replace(
+                form,
+                at_start=replace(form.at_start, remark=(lead,)),
+                after_thought=replace(form.after_thought, remark=(later,)),
+            )
 
+        calls = learn_calls(prober)
         form = replace(
             form,
             at_start=replace(form.at_start, calls=(at_start,)),
             after_thought=replace(form.after_thought, calls=(at_start if after_thought is None else after_thought,)),
             in_text=Openings(calls=tuple(dict.fromkeys(opening.lstrip() for opening in in_text))),
-            calls=replace(learn_calls(prober), text_follows=text_follows),
+            # Without a closing, text after a call could not be told from the next call.
+            calls=replace(calls, text_follows=text_follows and bool(calls.closing.strip())),
         )
         self._check(form)
         return form

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from shardline_router.chat.abilities import THINKING, Abilities
+from shardline_router.chat.abilities import Abilities
 from shardline_router.chat.formats.description import ID, INDEX, NAME
 from shardline_router.chat.formats.markers import Markers
 from shardline_router.chat.history import spelled
@@ -87,12 +87,12 @@ class Prober:
             {"type": "function", "function": {"name": name, "description": "Does it.", "parameters": parameters}}
             for name in NAMES
         ]
-        variables = {**dict.fromkeys(THINKING, thinking), "add_generation_prompt": generate}
+        variables = self.abilities.reasoning_variables("high" if thinking else "none")
         try:
             text = self.template.render(
                 spelled([{"role": "user", "content": QUESTION}, *messages], self.abilities),
                 tools=tools if self.abilities.lists_tools else self.abilities.no_tools,
-                variables=variables,
+                variables=variables | {"add_generation_prompt": generate},
             )
         except TemplateError:
             return "", ""
