@@ -20,11 +20,8 @@ DEFAULT_MAX_NEW_TOKENS = 100
 NAMES = {**NATIVE_NAMES, "continuation": "response", "eos_token_ids": "eos_token_id"}
 UNSUPPORTED = {
     "num_beams": 1,
-    "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
     "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
 }
 
 
@@ -41,6 +38,12 @@ class BloomGenerateRequest(BloomTexts, Tenancy):
     """In seconds."""
     eos_token_id: Integer | Integers | None = None
     remove_input_from_output: bool = True
+    no_repeat_ngram_size: Integer = 0
+    """No run of this many tokens occurs twice. For an encoder-decoder model, only the answer counts."""
+    forced_bos_token_id: Integer | None = None
+    """The second token of the sequence, so the first of an encoder-decoder model's answer."""
+    forced_eos_token_id: Integer | None = None
+    """The last token of an answer that reaches `max_new_tokens`."""
 
     do_sample: bool = False
     """Nothing else turns sampling on."""
@@ -61,11 +64,8 @@ class BloomGenerateRequest(BloomTexts, Tenancy):
 
     num_beams: Integer | None = None
     """Refused unless it is off, as are the fields after it."""
-    no_repeat_ngram_size: Integer | None = None
     encoder_no_repeat_ngram_size: Integer | None = None
     exponential_decay_length_penalty: Any = None
-    forced_bos_token_id: Integer | None = None
-    forced_eos_token_id: Integer | None = None
     decoder_start_token_id: Integer | None = None
 
     def to_sampling(self) -> Sampling:
@@ -138,6 +138,9 @@ async def generate(call: Call, body: BloomGenerateRequest) -> dict[str, Any]:
             max_new_tokens=limit,
             min_new_tokens=min(shortfall, limit),
             max_time=body.max_time,
+            no_repeat_ngram_size=body.no_repeat_ngram_size,
+            forced_bos_token_id=body.forced_bos_token_id,
+            forced_eos_token_id=body.forced_eos_token_id,
             eos_token_ids=[body.eos_token_id] if isinstance(body.eos_token_id, int) else body.eos_token_id or (),
         )
         for text, shortfall in zip(body.text, await _shortfalls(call, body), strict=True)

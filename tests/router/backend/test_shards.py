@@ -114,4 +114,5 @@ async def test_a_trace_continues_the_callers_and_links_its_steps(tmp_path):
     assert (call.trace_id.hex(), call.parent_span_id.hex()) == (trace_id, parent_id)
     assert [span.name for span in spans if span.parent_span_id == call.span_id] == ["validate", "queue", "inference"]
     assert [span.links[0].span_id for span in spans if span.name == "batch"] == [call.span_id] * 3
+    assert {"time_to_first_token", "cached_tokens", "preemptions"} <= {each.key for each in call.attributes}
     assert '"mine"' in str(collector.resources[0].resource) and "private" not in str(spans)

@@ -44,6 +44,17 @@ async def test_bloom_fields_mean_what_they_do_in_transformers(wire):
     assert wire.admitted.limits.eos_token_ids == [9]
 
 
+async def test_bloom_bans_repeats_and_forces_the_second_and_the_last_token(wire):
+    body = {"no_repeat_ngram_size": 2, "forced_bos_token_id": 7, "forced_eos_token_id": 8, "max_new_tokens": 4}
+    await wire.post("/generate/", body | {"text": ["Hello", "Hello there"]})
+    unknown = await wire.post("/generate/", body | {"text": ["Hello"], "forced_bos_token_id": 10**6})
+
+    constraints = [admit.constraint for admit in wire.shards.admits]
+    assert [dict(each.forced_tokens) for each in constraints] == [{0: 7, 3: 8}, {3: 8}]
+    assert [each.no_repeat_ngram_size for each in constraints] == [2, 2]
+    assert unknown.status == 422 and "`forced_bos_token_id`" in unknown.json["message"]
+
+
 async def test_bloom_scores_all_response_tokens_of_the_batch_as_one_mean(wire):
     responses = [" one two three", " world"]
     reply = await wire.post("/forward/", {"conditioning_text": ["Hello there", "Hello"], "response": responses})
@@ -55,7 +66,7 @@ async def test_bloom_scores_all_response_tokens_of_the_batch_as_one_mean(wire):
 async def test_bloom_numbers_the_queries_of_each_route_failures_included(wire):
     tokenized = (await wire.post("/tokenize/", {"text": ["Hello there", "Hello"]})).json
     failures = [
-        await wire.post("/generate/", {"text": ["Hello"], "no_repeat_ngram_size": 2}),
+        await wire.post("/generate/", {"text": ["Hello"], "encoder_no_repeat_ngram_size": 2}),
         await wire.post("/generate/", {"text": ["Hello"] * 33}),
         await wire.post("/generate/", data=b"{"),
         await wire.post("/forward/", {"conditioning_text": ["Hello"], "response": []}),
@@ -64,7 +75,7 @@ async def test_bloom_numbers_the_queries_of_each_route_failures_included(wire):
     assert [len(ids) for ids in tokenized["token_ids"]] == [2, 1]
     assert tokenized["total_time_taken"].endswith(" msecs")
     assert [(each.status, each.json["query_id"]) for each in failures] == [(422, 0), (422, 1), (400, 2), (422, 0)]
-    assert "`no_repeat_ngram_size` is not supported" in failures[0].json["message"]
+    assert "`encoder_no_repeat_ngram_size` is not supported" in failures[0].json["message"]
     assert (await wire.get("/query_id/")).json == {
         "generate_query_id": 3,
         "tokenize_query_id": 1,
