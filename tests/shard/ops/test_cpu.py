@@ -17,6 +17,7 @@ from tests.shard.ops.cases import ints
 pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
 reference = ReferenceOps(torch.device("cpu"), torch.float32)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+BF16_AS_INTEGERS = ("avx2", "avx512_vnni")
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +36,7 @@ def test_linear(instruction_set, dtype):
         weight = cases.weight("plain", outputs, inputs)
         weight = replace(weight, values=weight.values.to(dtype))
         x = torch.randn(rows, inputs + 3).bfloat16().float()[:, 1:-2]  # only integer products round these
-        tolerance = 2e-3 if (instruction_set, dtype) == ("avx2", torch.bfloat16) else 2e-5
+        tolerance = 2e-3 if instruction_set in BF16_AS_INTEGERS and dtype == torch.bfloat16 else 2e-5
         close(ops.linear(x, ops.pack(weight)), reference.linear(x, reference.pack(weight)), tolerance)
 
 
@@ -94,7 +95,7 @@ def test_twelve_bits_lose_nothing(instruction_set):
     assert packed.nbytes < 0.76 * 96 * 1024 * 2
     assert torch.equal(ops.embed(ints(range(70)), packed), values.float())
     errors = (ops.linear(torch.eye(1001), packed).T - values).abs() / values.abs().amax(dim=1, keepdim=True)
-    assert errors[8:].max() <= (2**-15 * 1.01 if instruction_set == "avx2" else 0)
+    assert errors[8:].max() <= (2**-15 * 1.01 if instruction_set in BF16_AS_INTEGERS else 0)
 
 
 def test_a_weight_that_dwarfs_its_row_does_not_coarsen_the_others(instruction_set):

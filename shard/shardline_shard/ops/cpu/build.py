@@ -19,7 +19,8 @@ FLAGS = "-std=c++17 -O3 -ffp-contract=off -fno-math-errno -fno-strict-aliasing -
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -DUSE_AVX512"
 INSTRUCTION_SETS = {
-    "avx512_bf16": f"{AVX512} -mavx512bf16 -mavx512vnni -DUSE_DOT_PRODUCTS",
+    "avx512_bf16": f"{AVX512} -mavx512vnni -DUSE_VNNI -mavx512bf16 -DUSE_BF16_PRODUCTS",
+    "avx512_vnni": f"{AVX512} -mavx512vnni -DUSE_VNNI",
     "avx512": AVX512,
     "avx2": f"{AVX2} -DUSE_AVX2",
     "neon": "-DUSE_NEON",
@@ -33,7 +34,7 @@ def library_name(instruction_set: str) -> str:
 
 def targets() -> list[str]:
     """The instruction sets of this machine's architecture, whether or not this processor has them."""
-    tuned = {"x86_64": ["avx512_bf16", "avx512", "avx2"], "aarch64": ["neon"], "arm64": ["neon"]}
+    tuned = {"x86_64": ["avx512_bf16", "avx512_vnni", "avx512", "avx2"], "aarch64": ["neon"], "arm64": ["neon"]}
     return [*tuned.get(platform.machine(), []), "portable"]
 
 

@@ -9,7 +9,7 @@
 
 constexpr float BF12_STAND_IN = -0x1p-15f;
 
-#if !defined(USE_AVX2)
+#if !defined(BF16_AS_INTEGERS)
 
 // The top four bits of every exponent are 0111. Three vectors of pairs carry the fourth in those bits.
 struct Bf12 {
@@ -36,7 +36,7 @@ struct Bf12 {
 
 #else
 
-// AVX2 multiplies 16-bit integers half as fast again as floats, so this layout is the one that gives those quickest:
+// AVX2 multiplies 16-bit integers half as fast again as floats, and VNNI twice as fast. This layout gives them quickest:
 // two vectors of bytes for the significands, and one of nibbles for the exponents.
 //
 // A weight is the product of two 16-bit factors and 2^-29. One is its significand, in [2^14, 2^15) or [-2^15, -2^14),
@@ -55,7 +55,7 @@ struct Bf12 {
             significands[i] = (negated & 0x7F) | (~bits >> 8 & 0x80);
             exponents[i] = (bits < 0 ? bits : bits - 1) >> 7 & 15;  // a positive power of two is -2^15 times the next
         }
-        const auto narrow = [](Shorts a, Shorts b) { return _mm256_packus_epi16(__m256i(a), __m256i(b)); };
+        const auto narrow = [](Shorts a, Shorts b) { return X86(packus_epi16)(Register(a), Register(b)); };
         write(unit, significands[0] | significands[1] << 8);
         write(unit + VECTOR, significands[2] | significands[3] << 8);
         write(unit + 2 * VECTOR, narrow(exponents[0] | exponents[2] << 4, exponents[1] | exponents[3] << 4));
@@ -64,29 +64,29 @@ struct Bf12 {
     // Call `use(step, significands, powers)`, with each for the left and the right half of the panel.
     template <class Use>
     static INLINE void for_factors(const char* unit, Use use) {
-        const __m256i low_bytes = _mm256_broadcastsi128_si256(_mm_set_epi64x(0, 0x80C0E0F0F8FCFEFF));
-        const __m256i high_bytes = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x80C0E0F0F8FCFEFF, -1));
+        alignas(16) static constexpr uint8_t low_bytes[16] = {0xFF, 0xFE, 0xFC, 0xF8, 0xF0, 0xE0, 0xC0, 0x80};
+        alignas(16) static constexpr uint8_t high_bytes[16] = {0xFF, 0xFF, 0xFF, 0xFF, 0xFF, 0xFF, 0xFF, 0xFF,
+                                                               0xFF, 0xFE, 0xFC, 0xF8, 0xF0, 0xE0, 0xC0, 0x80};
         UNROLLED for (int step = 0; step < 2; step++) {
-            const __m256i bytes = read<__m256i>(unit + step * VECTOR);
-            const __m256i exponents = __m256i(read<Words>(unit + 2 * VECTOR) >> 4 * step & 0x0F0F0F0F);
-            const __m256i low = _mm256_shuffle_epi8(low_bytes, exponents);
-            const __m256i high = _mm256_shuffle_epi8(high_bytes, exponents);
+            const Register bytes = read<Register>(unit + step * VECTOR);
+            const Words exponents = read<Words>(unit + 2 * VECTOR) >> 4 * step & 0x0F0F0F0F;
+            const auto low = Register(look_up(low_bytes, exponents)), high = Register(look_up(high_bytes, exponents));
             const auto widen = [&](int16_t picker) INLINED {
-                return _mm256_maddubs_epi16(_mm256_set1_epi16(picker), bytes) ^ _mm256_set1_epi16(0x4000);
+                return X86(maddubs_epi16)(X86(set1_epi16)(picker), bytes) ^ X86(set1_epi16)(0x4000);
             };
-            const __m256i significands[] = {widen(0x0080), widen(int16_t(0x8000))};
-            const __m256i powers[] = {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)};
+            const Register significands[] = {widen(0x0080), widen(int16_t(0x8000))};
+            const Register powers[] = {X86(unpacklo_epi8)(low, high), X86(unpackhi_epi8)(low, high)};
             use(step, significands, powers);
         }
     }
 
     template <class Use>
     static INLINE void decode(const char* unit, Use use) {
-        for_factors(unit, [&](int step, const __m256i* significands, const __m256i* powers) INLINED {
+        for_factors(unit, [&](int step, const Register* significands, const Register* powers) INLINED {
             UNROLLED for (int input = 0; input < 2; input++) {
                 const auto weights = [&](int half) INLINED {
-                    const __m256i own = significands[half] & _mm256_set1_epi32(0xFFFFu << 16 * input);
-                    return to_floats(Ints(_mm256_madd_epi16(own, powers[half]))) * 0x1p-29f;
+                    const Register own = significands[half] & X86(set1_epi32)(0xFFFFu << 16 * input);
+                    return to_floats(Ints(X86(madd_epi16)(own, powers[half]))) * 0x1p-29f;
                 };
                 use(2 * step + input, weights(0), weights(1));
             }
@@ -96,14 +96,14 @@ struct Bf12 {
 
 // The same weights as 16-bit integers, which is exact but for those under 2^-7 of their scale.
 struct Bf12Levels {
-    static constexpr int INPUTS = Bf12::INPUTS, BYTES = Bf12::BYTES, OFFSET = 0, LARGEST = 1 << 15;
+    static constexpr int INPUTS = Bf12::INPUTS, BYTES = Bf12::BYTES, OFFSET = 0, LARGEST = 1 << 15, DEPTH = 2;
     static constexpr float STEP = 0x1p-14f;
 
     template <class Use>
     static INLINE void decode(const char* unit, Use use) {
-        Bf12::for_factors(unit, [&](int step, const __m256i* significands, const __m256i* powers) INLINED {
-            use(step, Words(_mm256_mulhrs_epi16(significands[0], powers[0])),
-                Words(_mm256_mulhrs_epi16(significands[1], powers[1])));
+        Bf12::for_factors(unit, [&](int step, const Register* significands, const Register* powers) INLINED {
+            use(step, Words(X86(mulhrs_epi16)(significands[0], powers[0])),
+                Words(X86(mulhrs_epi16)(significands[1], powers[1])));
         });
     }
 };

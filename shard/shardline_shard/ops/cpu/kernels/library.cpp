@@ -9,8 +9,9 @@ EXPORT const char* instruction_sets() {
 #define HAS __builtin_cpu_supports
     if (!(HAS("avx2") && HAS("fma"))) return "portable";
     if (!(HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return "avx2 portable";
-    if (!(HAS("avx512bf16") && HAS("avx512vnni"))) return "avx512 avx2 portable";
-    return "avx512_bf16 avx512 avx2 portable";
+    if (!HAS("avx512vnni")) return "avx512 avx2 portable";
+    if (!HAS("avx512bf16")) return "avx512_vnni avx512 avx2 portable";
+    return "avx512_bf16 avx512_vnni avx512 avx2 portable";
 #elif defined(__aarch64__)
     return "neon portable";
 #else

@@ -38,7 +38,7 @@ Multiplier multiplier_for(const Matrix& matrix) {
         case Type::F32: return USING<Floating>;
         case Type::F16: return USING<FloatKernel<Plain<Half>>>;
         case Type::BF16: return USING<FloatKernel<Bf16Pairs>>;
-#if defined(USE_AVX2)
+#if defined(BF16_AS_INTEGERS)
         case Type::BF12: return USING<IntegerKernel<Bf12Levels, false>>;
 #else
         case Type::BF12: return USING<FloatKernel<Bf12>>;

@@ -62,6 +62,7 @@ struct Bf16Pairs {
 template <int BITS>
 struct Integers {
     static constexpr int INPUTS = 32 / BITS, BYTES = 2 * VECTOR, OFFSET = 1 << (BITS - 1), LARGEST = OFFSET;
+    static constexpr int DEPTH = INTEGER_DEPTH;
     static constexpr float STEP = 1;
     static constexpr uint32_t FIELD = (1 << BITS) - 1, FIELDS = FIELD * (INTEGER_DEPTH == 4 ? 0x01010101 : 0x00010001);
 

@@ -34,13 +34,29 @@ constexpr int LANES = 4, REGISTERS = 32;
 constexpr int LANES = 4, REGISTERS = 16;
 #endif
 
-// How many bfloat16 values, and how many integers, one lane multiplies at a time.
-#if defined(USE_DOT_PRODUCTS)
-constexpr int BF16_DEPTH = 2, INTEGER_DEPTH = 4;
-#define UNROLLED_IF_DOTS UNROLLED
+// How many bfloat16 values, and how many quantized weights, one lane multiplies at a time.
+#if defined(USE_BF16_PRODUCTS)
+constexpr int BF16_DEPTH = 2;
 #else
-constexpr int BF16_DEPTH = 1, INTEGER_DEPTH = 2;
-#define UNROLLED_IF_DOTS ROLLED  // an integer tile would overflow the cache of decoded instructions
+constexpr int BF16_DEPTH = 1;
+#endif
+#if defined(USE_VNNI)
+constexpr int INTEGER_DEPTH = 4;
+#define UNROLLED_IF_VNNI UNROLLED
+#else
+constexpr int INTEGER_DEPTH = 2;
+#define UNROLLED_IF_VNNI ROLLED  // an integer tile would overflow the cache of decoded instructions
+#endif
+
+// Where 16-bit integers are multiplied faster than floats, and bfloat16 is not.
+#if defined(USE_AVX2)
+#define BF16_AS_INTEGERS
+#define X86(name) _mm256_##name
+using Register = __m256i;
+#elif defined(USE_VNNI) && !defined(USE_BF16_PRODUCTS)
+#define BF16_AS_INTEGERS
+#define X86(name) _mm512_##name
+using Register = __m512i;
 #endif
 
 template <class T>
@@ -117,10 +133,12 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 #endif
 }
 
-// Add to each lane the products of its INTEGER_DEPTH fields. Those of `weights` are unsigned bytes.
+// Add to each lane the products of its DEPTH fields: two signed ones, or four of which `weights` has unsigned bytes.
+template <int DEPTH = INTEGER_DEPTH>
 INLINE Ints multiply_add(Words weights, Words x, Ints sum) {
-#if defined(USE_DOT_PRODUCTS)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));  // GCC copies the sums around the intrinsic
+#if defined(USE_VNNI)  // GCC copies the sums around the intrinsics
+    if constexpr (DEPTH == 4) asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+    else asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
     return sum;
 #elif defined(USE_AVX512) || defined(USE_AVX2)
     Ints products;  // with intrinsics, GCC regroups the additions and runs out of registers
@@ -136,7 +154,7 @@ INLINE Ints multiply_add(Words weights, Words x, Ints sum) {
 
 // Dot products of four bytes in each lane: unsigned `weights` below 128, and signed `x`. Without an instruction for
 // that, a dot is two sums of 16 bits that wrap around, so each must be in range when `dot_total` adds them.
-#if defined(USE_DOT_PRODUCTS)
+#if defined(USE_VNNI)
 INLINE Words add_byte_products(Words weights, Words x, Words dot) { return Words(multiply_add(weights, x, Ints(dot))); }
 INLINE Words negated_dot(Words dot) { return -dot; }
 INLINE Ints dot_total(Words dot) { return Ints(dot); }
@@ -199,7 +217,7 @@ INLINE Vector<int8_t> narrow_to_bytes(Ints x) {
 #endif
 }
 
-#if defined(USE_DOT_PRODUCTS)
+#if defined(USE_BF16_PRODUCTS)
 // Add to each lane the products of its two bfloat16 values.
 INLINE Floats multiply_add(Words a, Words b, Floats sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 #endif
@@ -383,7 +401,7 @@ INLINE void store(T* to, Floats x) {
 
 INLINE void store(float* to, Floats x) { write(to, x); }
 
-#if defined(USE_DOT_PRODUCTS)
+#if defined(USE_BF16_PRODUCTS)
 INLINE void store(Bf16* to, Floats x) { write(to, _mm512_cvtneps_pbh(x)); }
 #endif
 

@@ -111,11 +111,12 @@ struct FloatKernel {
 // GROUPED weights have their own scales and zeros along the inputs; the others have one scale per output.
 template <class Format, bool GROUPED>
 struct IntegerKernel {
-    using Level = std::conditional_t<INTEGER_DEPTH == 4, int8_t, int16_t>;
-    static constexpr int ROWS = REGISTERS == 32 ? 6 : 5, GROUP = GROUPED || INTEGER_DEPTH == 4 ? 32 : 64;
-    static constexpr float TOP = INTEGER_DEPTH == 4 ? 127 : 32767;
+    static constexpr int DEPTH = Format::DEPTH;
+    using Level = std::conditional_t<DEPTH == 4, int8_t, int16_t>;
+    static constexpr int ROWS = REGISTERS == 32 ? 6 : 5, GROUP = GROUPED || DEPTH == 4 ? 32 : 64;
+    static constexpr float TOP = DEPTH == 4 ? 127 : 32767;
     static constexpr float TOP_SUM = 0x1p31f / Format::LARGEST - GROUP;  // of a group's sizes, so that no dot overflows
-    static constexpr bool WIDENS = INTEGER_DEPTH == 2;
+    static constexpr bool WIDENS = DEPTH == 2;
 
     struct Group {  // a tile's activations are [groups, rows] of these
         Level levels[GROUP];
@@ -152,7 +153,7 @@ struct IntegerKernel {
     template <int R, Role ROLE>
     static __attribute__((noinline)) void multiply(const Tile& tile) {
         const Matrix& matrix = tile.matrix;
-        Reader<Format, Decoded<Words, INTEGER_DEPTH>, ROLE> reader(tile);
+        Reader<Format, Decoded<Words, DEPTH>, ROLE> reader(tile);
         const Group* x = reinterpret_cast<const Group*>(tile.x);
         Floats sums[R][2] = {};
         const Index spans = ceil_div(matrix.inputs / matrix.groups, GROUP);
@@ -162,12 +163,12 @@ struct IntegerKernel {
             for (Index span = 0; span < spans; span++, x += R) {
                 Ints dots[R][2];
                 UNROLLED for (int r = 0; r < R; r++) dots[r][0] = dots[r][1] = splat(Format::OFFSET ? x[r].start : 0);
-                UNROLLED_IF_DOTS for (int i = 0; i < GROUP; i += reader.INPUTS) {
+                UNROLLED_IF_VNNI for (int i = 0; i < GROUP; i += reader.INPUTS) {
                     reader.next([&](int step, Words left, Words right) INLINED {
                         UNROLLED for (int r = 0; r < R; r++) {
-                            const Words levels = splat(read<uint32_t>(x[r].levels + i + step * INTEGER_DEPTH));
-                            dots[r][0] = multiply_add(left, levels, dots[r][0]);
-                            dots[r][1] = multiply_add(right, levels, dots[r][1]);
+                            const Words levels = splat(read<uint32_t>(x[r].levels + i + step * DEPTH));
+                            dots[r][0] = multiply_add<DEPTH>(left, levels, dots[r][0]);
+                            dots[r][1] = multiply_add<DEPTH>(right, levels, dots[r][1]);
                         }
                     });
                 }
