@@ -16,6 +16,7 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.limits import Capacity
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
+from shardline_shard.models import rough
 from tests.adapters import tiny_adapter
 from tests.checkpoints import EOS, PAD, tiny_checkpoint
 from tests.harness import Answer, Shards, cpu_ops, request
@@ -119,6 +120,8 @@ CASES = {
     "two ranks": {"ranks": 2, "dtype": torch.bfloat16},
     "three ranks": {"ranks": 3},
     "draft model": {"speculator": "draft", "dtype": torch.bfloat16},
+    "rough copy": {"speculator": "self", "dtype": torch.bfloat16, "adapters": 1},
+    "rough copy and sliding window, running ahead": {"speculator": "self", "family": "gemma2", "ahead": True},
     "medusa": {"speculator": "medusa"},
     "adapters": {"adapters": 2, "dtype": torch.bfloat16},
     "int8": {"quantize": "int8", "dtype": torch.bfloat16},
@@ -126,8 +129,8 @@ CASES = {
     "delta net": {"family": "qwen3_5_text", "dtype": torch.bfloat16, "adapters": 1},
     "mamba on two ranks, running ahead": {"family": "nemotron_h", "ranks": 2, "ahead": True},
     "short convolution": {"family": "lfm2", "speculator": "medusa"},
-    "latent attention and prediction head": {"family": "deepseek_v3", "speculator": "head", "dtype": torch.bfloat16},
-    "delta net and prediction head, running ahead": {"family": "qwen3_5_moe_text", "speculator": "head", "ahead": True},
+    "latent attention and prediction head": {"family": "deepseek_v3", "speculator": "mtp", "dtype": torch.bfloat16},
+    "delta net and prediction head, running ahead": {"family": "qwen3_5_moe_text", "speculator": "mtp", "ahead": True},
     "sinks and quantized experts": {"family": "gpt_oss", "quantize": "int4", "window_groups": False},
     "t5": {"family": "t5"},
     "running ahead": {"ahead": True},
@@ -136,7 +139,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_an_answer_depends_on_its_request_alone(tmp_path, name):
+def test_an_answer_depends_on_its_request_alone(tmp_path, monkeypatch, name):
+    if CASES[name].get("speculator") == "self":
+        monkeypatch.setattr(rough, "FEWEST_WEIGHTS", 0)
     check_case(tmp_path, random.Random(name), **CASES[name])
 
 
@@ -150,13 +155,14 @@ def check_case(
         speculation["draft_model_path"] = str(nearby_model(checkpoint, tmp_path / "draft"))
     elif speculator == "medusa":
         speculation["medusa_path"] = str(constant_medusa(checkpoint, tmp_path / "medusa", token=40))
-    elif speculator == "head":
+    elif speculator == "mtp":
         add_prediction_head(checkpoint, like=1)
     prefixes = [rng.choices(range(3, 259), k=70) for _ in range(2)]
     seen = Counter()
     needed = ["preemptions", "accepted drafts"] + ["prefix hits"] * (family != "t5") + ["steps ahead"] * ahead
 
     with Shards(checkpoint, **settings) as plain, Shards(checkpoint, **settings, **speculation, **SMALL_CACHE) as busy:
+        assert busy.info.speculator == (speculator or "ngram")
         if ahead:
             busy.engines[0].drafter.stall = 0.5  # of a step, so that drafts pay in some steps and not in others
         for slot in range(1, adapters + 1):

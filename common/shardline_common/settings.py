@@ -138,8 +138,9 @@ class BatchingFlags:
     steps_in_flight: int | None = flag(None, positive, "Steps sent ahead; by default what suits the device.")
     speculate: int | None = flag(None, natural, "The most drafts in a step; 0 turns speculation off.", agreed=True)
     disable_prediction_head: bool = switch(
-        "Leave out the checkpoint's multi-token-prediction head, and draft from n-grams alone.", agreed=True
+        "Leave out the checkpoint's multi-token-prediction head, which drafts by default.", agreed=True
     )
+    disable_self_draft: bool = switch("On a CPU, do not keep a 5-bit copy of the model to draft with.")
     draft_model_id: str | None = flag(
         None, str, "A small model with the same vocabulary to draft with: an id, id@revision or a directory."
     )

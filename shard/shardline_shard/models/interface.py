@@ -82,6 +82,8 @@ class Model(ABC):
     """Every matrix that an adapter may change."""
     prediction_head: "Model | None" = None
     """The checkpoint's `PredictionHead`, on the rank that drafts."""
+    rough_copy: "Model | None" = None
+    """The same layers with fewer bits, to draft with."""
 
     def expand(self, images: Sequence[SourceImage]) -> list[int]:
         """Return the tokens of a prompt with images, from any thread. Bad input raises ValueError."""

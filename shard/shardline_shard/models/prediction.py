@@ -87,12 +87,9 @@ class PredictionHead(Model):
 
 
 def load_prediction_head(family: Llama, target: Decoder) -> PredictionHead | None:
-    """Return the checkpoint's head, unsharded, if this rank is to draft with it."""
-    loader, settings = family.loader, family.loader.settings
-    unwanted = settings.speculate == 0 or settings.disable_prediction_head
-    if unwanted or settings.draft_model_path or settings.medusa_path or loader.group.rank > 0:
-        return None
-    if (modules := find_head(family)) is None:
+    """Return the checkpoint's head, unsharded, if it has one."""
+    loader = family.loader
+    if loader.settings.disable_prediction_head or (modules := find_head(family)) is None:
         return None
     alone = type(family)(replace(loader, group=Group(), linears=[]))
     alone.table = family.table

@@ -19,6 +19,7 @@ from shardline_shard.models.interface import Model
 from shardline_shard.models.loader import Loader
 from shardline_shard.models.pooling import add_pooling
 from shardline_shard.models.prediction import load_prediction_head
+from shardline_shard.models.rough import load_rough_copy
 from shardline_shard.ops.interface import Ops
 from shardline_shard.parallel import Group
 from shardline_shard.weights.checkpoint import Checkpoint
@@ -151,13 +152,24 @@ def load_native(loader: Loader) -> Model:
     built = resolve(f"families.{FAMILIES[config['model_type']]}")(loader)
     model: Model = built.build() if isinstance(built, Llama) else built
     if isinstance(built, Llama) and isinstance(model, Decoder):
-        model.prediction_head = load_prediction_head(built, model)
+        add_drafter(built, model)
     if wrapper is not None and wrapper.tower is not None:
         if read_preprocessor(loader.settings.model_path):
             resolve("vision.encoder:add_tower")(loader, model, resolve(f"vision.towers:{wrapper.tower}"))
         else:
             logger.warning("Serving text only, since the checkpoint has no preprocessor_config.json.")
     return model
+
+
+def add_drafter(family: Llama, model: Decoder) -> None:
+    """Load what the checkpoint can draft with by itself, unless nothing or something else is to draft."""
+    settings = family.loader.settings
+    if settings.speculate == 0 or settings.draft_model_path or settings.medusa_path:
+        return
+    if family.loader.group.rank == 0 and read_pooling(settings.model_path) is None:
+        model.prediction_head = load_prediction_head(family, model)
+        if model.prediction_head is None:
+            model.rough_copy = load_rough_copy(family, model)
 
 
 def allow_headless(loader: Loader) -> None:

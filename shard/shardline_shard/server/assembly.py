@@ -20,7 +20,7 @@ from shardline_shard.ops.traits import traits_of
 from shardline_shard.parallel import Group
 from shardline_shard.sampling.sampler import Sampler
 from shardline_shard.speculation.costs import Costs
-from shardline_shard.speculation.draft import DraftModelSpeculator
+from shardline_shard.speculation.draft import DraftModelSpeculator, SelfSpeculator
 from shardline_shard.speculation.drafter import Drafter
 from shardline_shard.speculation.interface import Speculator
 from shardline_shard.speculation.medusa import MedusaSpeculator, load_heads, make_local
@@ -124,9 +124,10 @@ class Assembly:
         sampler = Sampler(self.ops, self.model.spec.vocab_size, self.settings.tokenizer_path)
         drafter = None
         if self.drafts:
-            speculator, copier = self._speculator(cache), None
+            speculator = self._speculator(cache)
             if isinstance(speculator, HeadSpeculator):
-                runner.reader, copier = speculator.read, NgramSpeculator()
+                runner.reader = speculator.read
+            copier = NgramSpeculator() if isinstance(speculator, HeadSpeculator | SelfSpeculator) else None
             drafter = Drafter(speculator, self.drafts, costs or Costs(self.traits.free_rows), copier)
         return Engine(runner, self.group, sampler, drafter)
 
@@ -136,4 +137,8 @@ class Assembly:
             return DraftModelSpeculator(runner, self.model.spec.vocab_size)
         if isinstance(self._prediction_head, PredictionHead):
             return HeadSpeculator(self._prediction_head, self.capacity, cache)
+        if (copy := self.model.rough_copy) is not None:
+            for own, shared in zip(copy.spec.caches, self.model.spec.caches, strict=True):
+                cache.layers[own] = cache.layers[shared]
+            return SelfSpeculator(Runner(copy, self.ops, replace(self.capacity, drafts=0), cache), copy.spec.vocab_size)
         return MedusaSpeculator(self._heads, self.ops, self.model.spec.width) if self._heads else NgramSpeculator()

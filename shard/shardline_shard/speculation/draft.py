@@ -1,4 +1,4 @@
-"""Drafts from a small model, which has layers of its own in the cache and samples with the same noise."""
+"""Drafts from a cheaper model, which samples with the same noise."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -31,6 +31,8 @@ class Progress:
 
 
 class DraftModelSpeculator:
+    """A small model, with layers of its own in the cache."""
+
     name = "draft"
 
     def __init__(self, runner: Runner, vocabulary: int) -> None:
@@ -114,3 +116,22 @@ class DraftModelSpeculator:
         guess(
             self.runner.ops, self.runner.model.logits(hidden[:sequences]), [idle.sequence] * sequences, [0] * sequences
         )
+
+
+class SelfSpeculator(DraftModelSpeculator):
+    """A rough copy of the model, on the model's own cache, where it has nothing to catch up on.
+
+    It writes only the positions of a step's rows, all of which that step then writes again.
+    """
+
+    name = "self"
+
+    def backlog(self, sequence: Sequence) -> int:
+        return 0
+
+    def chances(self, sequence: Sequence, limit: int) -> list[float]:
+        if sequence.computed != len(sequence.tokens) - 1:
+            return []
+        progress = self._progress.get(sequence) or Progress(acceptance=AcceptanceRate((0.8,)))
+        self._progress[sequence], progress.computed = progress, sequence.computed
+        return progress.acceptance.chances(0, limit)

@@ -102,6 +102,17 @@ class Int4OnLoad(BlocksOnLoad):
         return Int6OnLoad()
 
 
+class RoughOnLoad(BlocksOnLoad):
+    """5.5 bits, as GGUF's Q5_0, which is quick to make. With a bit less, twice as many drafts are wrong."""
+
+    def _rounded(self, rows: Tensor) -> Weight:
+        blocks = rows.float().unflatten(1, (-1, 32))
+        low, high = blocks.amin(dim=2, keepdim=True), blocks.amax(dim=2, keepdim=True)
+        scales = (torch.where(high > -low, high, low) / -16).half()
+        values = (blocks / scales.where(scales != 0, 1)).round_().clamp_(-16, 15)
+        return Weight(values.flatten(1).to(torch.int8), scales=scales[..., 0], bits=5)
+
+
 class Int6OnLoad(BlocksOnLoad):
     """6.5 bits: as GGUF's Q6_K, with a whole row as the super-block."""
 
