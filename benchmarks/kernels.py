@@ -53,7 +53,7 @@ def attention(ops: CpuOps) -> Iterator[Case]:
     caches = [ops.allocate_cache(256, HEADS, ops.dtype) for _ in range(LAYERS)]
     noise = torch.randn(caches[0].memory.nbytes // 2).bfloat16().view(torch.uint8)
     for cache in caches:
-        cache.memory.copy_(noise)
+        cache.memory.view(-1).copy_(noise)
 
     def run(queries: Tensor, layout: Layout) -> Tensor:
         for cache in caches:
