@@ -13,13 +13,14 @@ def compute_mask(matcher: LLMatcher, tokenizer: LLTokenizer) -> bytes:
     llguidance spells forced text with the model's tokenizer. That would turn `<s>` in an enum into the special token,
     and may normalize the text into other bytes. Until such text is behind, its next token is chosen here.
     """
+    size = (tokenizer.vocab_size + 31) // 32 * 4
     if tokenizer.is_canonical and not matcher.is_stopped() and (forced := matcher.compute_ff_bytes()):
         pieces = _FORCED_SPECIAL.split(forced)
         if not all(_is_spelled_right(text, tokenizer) for text in pieces[::2]):
             token = _first_token(pieces[0], tokenizer) if pieces[0] else int(pieces[1])
             if token is not None:
-                return (1 << token).to_bytes((tokenizer.vocab_size + 31) // 32 * 4, "little")
-    return matcher.compute_bitmask()
+                return (1 << token).to_bytes(size, "little")
+    return matcher.compute_bitmask()[:size]  # llguidance leaves room for one more token.
 
 
 def _is_spelled_right(text: bytes, tokenizer: LLTokenizer) -> bool:
