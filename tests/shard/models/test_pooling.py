@@ -62,7 +62,7 @@ def test_every_mode_then_a_dense_layer_after_an_instruction(tmp_path):
     np.testing.assert_allclose(vector, dense(torch.cat(modes)).tanh(), atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen3"])
+@pytest.mark.parametrize("family", ["qwen3", "olmo2"], ids=["native", "paged"])
 def test_a_decoder_without_a_head_gives_its_last_token_in_any_chunks(tmp_path, family):
     stock = tiny_embedder(family, tmp_path)
     describe_pooling(tmp_path, "lasttoken")
