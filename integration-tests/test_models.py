@@ -18,6 +18,7 @@ from tests.server import launch
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 FLAN_T5 = "google/flan-t5-small"
+BART = "facebook/bart-large-cnn"
 FULL_STOP = 13
 PROSE = (Path(__file__).parent.parent / "LICENSE").read_text()
 
@@ -106,6 +107,15 @@ def test_flan_t5_matches_transformers(reference, shards):
     with launch(FLAN_T5, "--dtype", "float32", "--num-shard", shards) as server:
         replies = stock.check(server, prompts)
     assert "Haus" in replies[0]["generated_text"]
+
+
+@pytest.mark.long
+def test_bart_matches_transformers_in_the_stock_lane(reference):
+    stock = reference(BART)
+    with launch(BART, "--dtype", "float32") as server:
+        stock.check(server, ["The ferry to the island was cancelled on Monday because of a storm.", stock.prose(150)])
+        assert server.get("/info")["implementation"] == "stock"
+        assert "in the stock lane, which lacks batched steps" in server.logs
 
 
 def write_sentencepiece_tokenizer(directory):

@@ -148,6 +148,7 @@ STOCK: dict[str, dict[str, Any]] = {
     "bart": SEQ2SEQ,
     "deepseek_v2": LATENT | ROUTED | {"first_k_dense_replace": 1},
     "falcon": {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "alibi": True},
+    "falcon_h1": EVEN | {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
     "granite_swa": EVEN | {"sliding_window": 12},
     "jamba": EXPERTS | {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8},

@@ -67,11 +67,29 @@ def mllama(tokenizer):
     return config, tf.MllamaProcessor(tf.MllamaImageProcessorPil(size=SQUARE), tokenizer, template)
 
 
-FAMILIES = {make.__name__: make for make in (paligemma, llava_next, idefics, idefics2, mllama)}
+def qwen2_vl(tokenizer):
+    """Its processor also wants one for videos, which cannot be made without torchvision."""
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|image_pad|>"]})
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    config = tf.Qwen2VLConfig(
+        vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2},
+        text_config=TEXT | {"rope_parameters": rope},
+        image_token_id=IMAGE + 3,
+    )
+
+    class Qwen2VLProcessor(tf.Qwen2VLProcessor):
+        @classmethod
+        def get_attributes(cls):
+            return ["image_processor", "tokenizer"]
+
+    return config, Qwen2VLProcessor(tf.Qwen2VLImageProcessorPil(), tokenizer)
+
+
+FAMILIES = {make.__name__: make for make in (paligemma, llava_next, idefics, idefics2, mllama, qwen2_vl)}
 
 
 def tiny_stock_vision(family, directory):
-    """Write the checkpoint, and return its model and processor as transformers loads them."""
+    """Write the checkpoint, and return its model as transformers loads it, and its processor."""
     write_tokenizer(directory)
     tokenizer = tf.AutoTokenizer.from_pretrained(directory)
     tokenizer.add_tokens(MARKERS, special_tokens=True)
@@ -87,4 +105,4 @@ def tiny_stock_vision(family, directory):
     tf.logging.disable_progress_bar()
     model.save_pretrained(directory)
     processor.save_pretrained(directory)
-    return tf.AutoModelForImageTextToText.from_pretrained(directory), tf.AutoProcessor.from_pretrained(directory)
+    return tf.AutoModelForImageTextToText.from_pretrained(directory), processor

@@ -101,3 +101,21 @@ def test_speculation_composes(model, serve, ranks, speculator, top_n, sampled, g
         assert (fast.ids, fast.finish) == (plain.ids, plain.finish)
         assert [[token for token, _ in top] for top in fast.top] == [[token for token, _ in top] for top in plain.top]
         assert fast.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["mamba", "bart"])
+def test_the_stock_lane_composes_without_drafts(tmp_path, family):
+    prompt = {"token_ids": [EOS], "source_ids": TEXT} if family == "bart" else {"token_ids": TEXT}
+    requests = []
+    for (sampled, grammar), top_n in itertools.product(STYLES, [0, 3]):
+        settings = {"temperature": 0.8, "top_p": 0.95, "seed": 7} if sampled else {}
+        settings |= {"eos": [EOS], "min_new_tokens": 12, "grammar": PRINTABLE * grammar}
+        requests.append(request(**prompt, max_new_tokens=16, top_n=top_n, **settings))
+    with ServedShards(tiny_checkpoint(family, tmp_path), speculate=3) as shards:
+        for asked, answer in zip(requests, shards.generate(requests), strict=True):
+            assert answer.content == shards.generate([asked])[0].content
+            top_n = asked.scoring.top_n_tokens
+            assert len(answer.top) == len(answer.ids)
+            assert all(min(top_n, 1) <= len(top) <= top_n for top in answer.top)
+            if asked.constraint.grammar:
+                assert answer.ids[14:] == [EOS]

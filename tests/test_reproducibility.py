@@ -177,3 +177,18 @@ def check_case(
             if all(seen[event] for event in needed):
                 return
     pytest.fail(f"the mixes were too tame to show anything: {seen}")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("family", "ahead"), [("jamba", True), ("bart", False)])
+def test_in_the_stock_lane_only_the_rounding_depends_on_chunks_and_preemption(tmp_path, family, ahead):
+    rng, seen, checkpoint = random.Random(family), Counter(), tiny_checkpoint(family, tmp_path)
+    prefixes = [rng.choices(range(3, 259), k=70)]
+    requests = [random_request(rng, prefixes, family == "bart", adapters=0) for _ in range(8)]
+    with Shards(checkpoint) as plain, Shards(checkpoint, **SMALL_CACHE) as busy:
+        for asked, answer in zip(requests, serve_together(busy, requests, rng, seen, ahead), strict=True):
+            (alone,) = plain.generate([asked])
+            assert (answer.ids, answer.finish, answer.error) == (alone.ids, alone.finish, "")
+            assert answer.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+            assert answer.prefill_logprobs == pytest.approx(alone.prefill_logprobs, abs=1e-4)
+    assert seen["preemptions"] and not seen["prefix hits"]

@@ -70,11 +70,11 @@ class Decoding:
         return self._run(count, keep)
 
     def _run(self, rows: int | None, keep: int) -> Tensor:
-        if "logits_to_keep" in self._state:
-            self._state["logits_to_keep"] = max(keep, 1)
         inputs = self._model.prepare_inputs_for_generation(
             self._ids, next_sequence_length=rows, is_first_iteration=self._outputs is None, **self._state
         )
+        if "logits_to_keep" in inputs:  # Only now, since some models put their own number there.
+            inputs["logits_to_keep"] = max(keep, 1)
         self._outputs = self._model(**inputs, return_dict=True)
         logits: Tensor = self._outputs.logits[0]
         self._outputs.logits = logits[None, -1:].clone()  # The next update needs the rest, and a view would keep all.

@@ -20,9 +20,7 @@ class Processor:
     """Works on a thread of its own, so that steps go on meanwhile."""
 
     def __init__(self, settings: ShardSettings) -> None:
-        self._processor = transformers.AutoProcessor.from_pretrained(
-            settings.model_path, trust_remote_code=settings.trust_remote_code
-        )
+        self._processor = read_processor(settings)
         if getattr(self._processor, "image_processor", None) is None:
             raise ValueError("it has no image processor")
         self._marker = find_marker(self._processor)
@@ -46,6 +44,17 @@ class Processor:
         except Exception as error:  # processors are not ours, and fail in their own ways
             raise ValueError(f"invalid image content: the model's processor refuses this prompt: {error}") from error
         return {name: value for name, value in inputs.items() if name != "labels"}
+
+
+def read_processor(settings: ShardSettings) -> Any:
+    """Without the part for videos, which would need torchvision."""
+    path, trusted = settings.model_path, settings.trust_remote_code
+    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trusted)
+    usual = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    if usual is None or usual.get_attributes()[-1] != "video_processor":
+        return transformers.AutoProcessor.from_pretrained(path, trust_remote_code=trusted)
+    parts = usual.get_attributes()[:-1]
+    return type(usual.__name__, (usual,), {"get_attributes": staticmethod(lambda: parts)}).from_pretrained(path)
 
 
 def token_ids_of(inputs: dict[str, Any]) -> list[int]:
