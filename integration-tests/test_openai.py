@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from shardline_common.settings import DEFAULT_MODEL, RouterSettings
 from shardline_router.chat.model import ChatModel, Conversation
 from shardline_router.chat.template import ChatTemplate
+from shardline_router.core.prompt import ImageLink
 from shardline_router.text.tokenizer import Tokenizer
 from tests.server import launch
 
@@ -156,4 +157,27 @@ def test_smolvlm_gets_its_images_where_transformers_puts_them(hub_model):
         add_generation_prompt=True,
     )
 
-    assert model.turn(Conversation(messages=messages)).prompt == expected.replace("<image>", "![](data:,)")
+    parts = model.turn(Conversation(messages=messages), {}).prompt.parts
+    assert "".join("<image>" if part == ImageLink("data:,") else part for part in parts) == expected
+
+
+def formatted(**properties):
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}}
+
+
+@pytest.mark.parametrize("values", [["good", "bad"], ["<filename>"], ["<|im_end|>"], [1234567890123456789]])
+def test_an_answer_has_only_the_listed_keys_and_exactly_their_values(smollm, values):
+    body = said("Describe this hotel stay as JSON: 'Clean room, rude staff, great pool.'")
+
+    text = answer(smollm, body | formatted(mood={"enum": values}) | {"temperature": 0, "max_tokens": 60})
+
+    assert json.loads(text) in [{"mood": value} for value in values]
+
+
+@pytest.mark.parametrize("prefill", ['{"city": "', '{"city": ', '{"city": "New '])
+def test_a_prefill_and_its_reply_fit_the_schema_together(smollm, prefill):
+    messages = [{"role": "user", "content": "Name a city as JSON."}, {"role": "assistant", "content": prefill}]
+    body = {"messages": messages, "temperature": 0} | formatted(city={"enum": ["New York", "Oslo"]})
+
+    assert json.loads(prefill + answer(smollm, body)) in [{"city": "New York"}, {"city": "Oslo"}]

@@ -1,5 +1,6 @@
 """A message's content, which is a text or a list of parts."""
 
+from itertools import groupby
 from typing import Any
 
 Content = str | list[Any]
@@ -20,6 +21,12 @@ def joined(separator: str, *contents: Content) -> Content:
 
 def text_of(content: Content) -> str:
     return "".join(part["text"] for part in parts_of(content) if part["type"] == "text")
+
+
+def with_whole_texts(content: Content) -> list[Any]:
+    """The parts, with neighbouring texts as one."""
+    runs = groupby(parts_of(content), lambda part: part["type"])
+    return [part for kind, run in runs for part in (parts_of(text_of(list(run))) if kind == "text" else run)]
 
 
 def image_urls(content: Content) -> list[str]:

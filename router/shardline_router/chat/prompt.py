@@ -1,8 +1,9 @@
 """From a conversation to the prompt of the assistant's next turn."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from shardline_router.chat import history, tools
 from shardline_router.chat.abilities import Abilities
@@ -22,46 +23,39 @@ class Prompter:
     marks: Marks
 
     def prompt(self, conversation: Conversation, style: CallStyle, answer: Grammar | None) -> str | Parts:
-        listed = conversation.tools if conversation.callable_tools else ()
-        if not (listed and style.template_lists_tools):
-            return self._render(conversation, listed, style, answer)
-        # Many templates fail on a missing description, a union or a reference, which the user cannot help.
-        with suppress(TemplateError):
-            return self._render(conversation, listed, style, answer)
-        with suppress(TemplateError):
-            return self._render(conversation, [tools.simplified(tool, "any") for tool in listed], style, answer)
-        return self._render(conversation, [tools.simplified(tool, "string") for tool in listed], style, answer)
-
-    def _render(
-        self, conversation: Conversation, listed: Sequence[Tool], style: CallStyle, answer: Grammar | None
-    ) -> str | Parts:
+        listed = [self.marks.tool(tool) for tool in conversation.tools] if conversation.callable_tools else []
         messages = history.with_known_roles(self._with_tools(conversation, listed, style, answer), self.abilities)
-        shown = [tool.for_template() for tool in listed if style.template_lists_tools]
         variables: dict[str, object] = {
             "add_generation_prompt": conversation.add_generation_prompt and not conversation.continues
         }
-        if effort := conversation.reasoning_effort:
-            variables |= self.abilities.reasoning_variables(effort)
-        text = self.template.render(
-            history.spelled([self.marks.message(message) for message in messages], self.abilities),
-            tools=self.marks.tools(shown) or self.abilities.no_tools,
+        if conversation.reasoning_effort:
+            variables |= self.abilities.reasoning_variables(conversation.reasoning_effort)
+        render = partial(
+            self.template.render,
+            history.spelled(messages, self.abilities),
             variables={**variables, **conversation.variables},
             continue_final_message=conversation.continues,
         )
-        return self.marks.parts(text, [url for message in messages for url in image_urls(message["content"])])
+        if listed and style.template_lists_tools:
+            text = _with_listed_tools(render, listed)
+        else:
+            text = render(tools=self.abilities.no_tools)
+        urls = [url for message in conversation.messages for url in image_urls(message["content"])]
+        return self.marks.parts(text, urls)
 
     def _with_tools(
         self, conversation: Conversation, listed: Sequence[Tool], style: CallStyle, answer: Grammar | None
     ) -> list[Message]:
-        """The messages, with all that the template does not say about tools."""
-        messages = list(conversation.messages)
+        """The messages, with all that the template does not say about tools. Only that may hold control tokens."""
+        messages = [self.marks.message(message) for message in conversation.messages]
         last = messages[-1]
         if last["role"] == "assistant" and not (last["content"] or "tool_calls" in last):
             messages = messages[:-1] or messages
         asking = max(len(messages) - 2, 0) if conversation.continues else len(messages) - 1
 
         def append(separator: str, text: str) -> None:
-            messages[asking] = messages[asking] | {"content": joined(separator, messages[asking]["content"], text)}
+            content = joined(separator, messages[asking]["content"], self.marks.text(text))
+            messages[asking] = messages[asking] | {"content": content}
 
         if listed and conversation.tool_prompt:
             append("\n---\n", conversation.tool_prompt)
@@ -74,3 +68,12 @@ class Prompter:
         if listed and not style.template_lists_tools:
             messages = tools.with_listing(messages, listed, style.example)
         return messages
+
+
+def _with_listed_tools(render: Callable[..., str], listed: Sequence[Tool]) -> str:
+    """Many templates fail on a missing description, a union or a reference, which the user cannot help."""
+    with suppress(TemplateError):
+        return render(tools=[tool.for_template() for tool in listed])
+    with suppress(TemplateError):
+        return render(tools=[tools.simplified(tool, "any").for_template() for tool in listed])
+    return render(tools=[tools.simplified(tool, "string").for_template() for tool in listed])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from shardline_common.settings import RouterSettings
 from shardline_router.chat.conversation import Conversation
 from shardline_router.chat.formats.grammar import reply_grammar
 from shardline_router.chat.formats.schemas import outline
@@ -14,8 +15,6 @@ from shardline_router.core.workers import Workers
 from shardline_router.grammar.checker import GrammarChecker
 from shardline_router.grammar.lark import to_llguidance
 
-Functions = Mapping[str, Mapping[str, Any]]
-
 
 async def chat_request(
     model: ChatModel,
@@ -23,9 +22,12 @@ async def chat_request(
     base: Request,
     checker: GrammarChecker,
     workers: Workers,
-    most_bytes: int,
+    settings: RouterSettings,
 ) -> Request:
     """Complete `base`, whose grammar is the format of an answer that is no call."""
+    if settings.disable_grammar_support and (conversation.callable_tools or base.grammar is not None):
+        raise InvalidRequest("grammar is not supported", "grammar")  # before the compiler sees a schema
+    most_bytes = settings.max_grammar_bytes
     functions, unenforced = {}, set()
     for tool in conversation.callable_tools:
         loosened = await checker.loosen(tool.arguments_schema(), forgiving=True)

@@ -5,7 +5,8 @@ import secrets
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from shardline_router.chat.content import image_urls, parts_of
+from shardline_router.chat.content import image_urls, parts_of, with_whole_texts
+from shardline_router.chat.conversation import Tool
 from shardline_router.chat.template import Message
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.prompt import ImageLink, Part, Parts, PlainText
@@ -26,14 +27,19 @@ class Marks:
     def message(self, message: Message) -> Message:
         """Images that the template does not know become a mark too."""
         content = message["content"]
-        if not (self._image_token and image_urls(content)):
+        if self._image_token and image_urls(content):
+            content = with_whole_texts(content)
+        else:
             texts = (part["text"] if part["type"] == "text" else self._image for part in parts_of(content))
             content = "".join(texts)
         controls = self._of_assistant if message["role"] in ("system", "developer", "assistant") else self._controls
         return dict(self._marked(message | {"content": content}, controls))
 
-    def tools(self, tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-        return list(self._marked(list(tools), self._controls))
+    def tool(self, tool: Tool) -> Tool:
+        return Tool(**self._marked(tool.for_template()["function"], self._controls))
+
+    def text(self, text: str) -> str:
+        return str(self._marked(text, self._controls))
 
     def parts(self, prompt: str, urls: Sequence[str]) -> str | Parts:
         """A prompt without images and typed tokens stays a text."""

@@ -96,9 +96,7 @@ class Service:
     async def chat_request(self, conversation: Conversation, base: Request) -> Request:
         """Complete `base`, whose grammar is the format of an answer that is no call."""
         model = await self.offload(lambda: self.chat)
-        return await chat_request(
-            model, conversation, base, self.grammars, self._workers, self.settings.max_grammar_bytes
-        )
+        return await chat_request(model, conversation, base, self.grammars, self._workers, self.settings)
 
     @property
     def failure(self) -> str | None:

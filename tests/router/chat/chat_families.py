@@ -111,6 +111,14 @@ TAGGED = framed(
 KEYED = framed(
     "<call>{{ call.name }}" + each_argument("<key>{{ key }}</key><value>{{ plain(value) }}</value>") + "</call>"
 )
+CDATA = framed(
+    '<function name="{{ call.name }}">'
+    + each_argument(
+        '<param name="{{ key }}">'
+        "{{ '<![CDATA[' + value + ']]>' if value is string and '<' in value else plain(value) }}</param>"
+    )
+    + "</function>"
+)
 TYPED = framed(
     '<invoke name="{{ call.name }}">'
     + each_argument('<arg name="{{ key }}" string="{{ (value is string) | tojson }}">{{ plain(value) }}</arg>')
@@ -196,6 +204,7 @@ FAMILIES = {
     "mistral args": Family(MISTRAL_ARGS, special=("[TOOL_CALLS]",), added=("[ARGS]",)),
     "tagged": Family(TAGGED, added=("<tool_call>", "</tool_call>", "<think>", "</think>")),
     "keyed": Family(KEYED, added=("<call>", "</call>", "<key>", "</key>", "<value>", "</value>")),
+    "cdata": Family(CDATA),
     "typed": Family(TYPED),
     "python": Family(PYTHON, special=("<|calls|>", "<|done|>")),
     "gemma": Family(GEMMA, special=("<|call>", "<call|>", '<|"|>', "<|aside>", "<aside|>")),

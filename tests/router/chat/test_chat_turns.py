@@ -51,7 +51,7 @@ WRITTEN = [
     ("mistral", "[TOOL_CALLS] " + JSON_LIST),
     ("mistral args", "[TOOL_CALLS]set_lamp[ARGS]ON|[TOOL_CALLS]lamp[ARGS]NOTE|"),
 ]
-IN_JSON = sorted(FAMILIES.keys() - {"tagged", "keyed", "typed", "python", "gemma", "numbered", "harmony"})
+IN_JSON = sorted(FAMILIES.keys() - {"tagged", "keyed", "cdata", "typed", "python", "gemma", "numbered", "harmony"})
 REASONERS = [name for name in FAMILIES if name.startswith("reasoning")]
 
 

@@ -19,6 +19,7 @@ SYNTAXES = [
     "mistral args",
     "tagged",
     "keyed",
+    "cdata",
     "typed",
     "python",
     "gemma",
@@ -179,8 +180,8 @@ def test_arguments_outside_the_schema_are_not_allowed(family, name):
         ("wait", {"a": 1}),
         *(("edit", {"path": "a"} | each) for each in unfit),
     ]:
-        # Llama's calls have no marker, so one of an unknown function is text.
-        assert model.allows(turn, as_written(model, [call])) == (name == "llama" and call[0] == "edi"), call
+        # Where calls have no marker, one of an unknown function is text.
+        assert model.allows(turn, as_written(model, [call])) == (name in ("llama", "cdata") and call[0] == "edi"), call
 
 
 @pytest.mark.parametrize("name", SYNTAXES)

@@ -17,6 +17,7 @@ from tests.router.fakes import EOS, fake_service, logprob_of, shards_of, write_t
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HI = {"messages": [{"role": "user", "content": "Hello"}]}
+QUESTION = HI["messages"][0]
 SCHEMA = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 TOOLS = [{"type": "function", "function": {"name": "set_lamp", "parameters": SCHEMA}}]
 ON, OFF = ('{"name": "set_lamp", "arguments": {"on": VALUE}}'.replace("VALUE", value) for value in ("true", "false"))
@@ -371,3 +372,154 @@ async def test_a_model_name_picks_an_adapter_or_else_the_base_model(serve, tmp_p
     assert [model["id"] for model in listed["data"]] == ["fake/model", "poet"]
     assert await (await api.client.get("/v1/models/fake/model")).json() == listed["data"][0]
     assert (await api.client.get("/v1/models/gpt-4o")).status == 404
+
+
+def tool(name, **properties):
+    return {"type": "function", "function": {"name": name, "parameters": {"properties": properties}}}
+
+
+async def prompt_of(api, body):
+    await api.post(CHAT, body)
+    return api.service.tokenizer.decode(api.admit.token_ids, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("family", ["plain", "tagged"])
+async def test_no_tools_schema_blocks_a_conversation(serve, family):
+    api = await serve(family=family)
+    tools = [
+        tool("mail", to={"type": "string", "pattern": r"^(?!\.)[a-z.]{1,9}@[a-z]{1,9}\.org$"}),
+        tool("lost", a={"$ref": "#/nowhere"}),
+        tool("wide", a={"type": "integer", "minimum": -(2**63), "maximum": 2**63}),
+        tool("odd", a={"type": "object", "required": None}, b={"type": "array", "maxItems": 2.0}),
+        tool("both", a={"type": "object", "patternProperties": {"^a": {"type": "integer"}, "b$": {"type": "null"}}}),
+        tool("old", a={"$schema": "http://json-schema.org/schema#"}),
+        tool("sound", mood={"enum": ["cheerful"]}),
+    ]
+    response = await api.client.post(CHAT, json=HI | {"tools": tools})
+
+    assert response.status == 200, await response.text()
+    assert {"pattern", "$ref", "minimum"} <= set(response.headers["x-unenforced-keywords"].replace(" ", "").split(","))
+    assert "cheerful" in api.admit.constraint.grammar  # The sound tool is still held to its schema.
+
+
+async def test_a_real_mistake_names_the_tool_and_the_place(serve):
+    api = await serve()
+    wrong = {"function": {"name": "greet", "parameters": {"type": "string"}}}
+    response = await api.client.post(CHAT, json=HI | {"tools": [*TOOLS, wrong]})
+
+    message = (await response.json())["error"]["message"]
+    assert response.status == 400 and "'greet'" in message and "#/type" in message
+
+
+async def test_tools_are_refused_where_grammars_are(serve):
+    api = await serve(disable_grammar_support=True)
+
+    assert (await api.client.post(CHAT, json=HI | {"tools": TOOLS})).status == 400
+    assert await api.post(CHAT, HI | {"tools": TOOLS, "tool_choice": "none"})
+
+
+async def test_stop_strings_apply_to_the_answers_text_alone(serve):
+    call = '<tool_call>\n{"name": "note", "arguments": {"text": "Observation: a"}}\n</tool_call>'
+    body = HI | {"tools": [tool("note", text={"type": "string"})], "stop": ["Observation:"]}
+    thought = "<think>Observation: b</think>"
+
+    (calling,) = (await (await serve(thought + call, "reasoning")).post(CHAT, body))["choices"]
+    (answering,) = (await (await serve(thought + "Yes. Observation: c", "reasoning")).post(CHAT, body))["choices"]
+
+    assert calling["finish_reason"] == "tool_calls"
+    assert json.loads(calling["message"]["tool_calls"][0]["function"]["arguments"]) == {"text": "Observation: a"}
+    assert answering["finish_reason"] == "stop"
+    assert (answering["message"]["reasoning_content"], answering["message"]["content"]) == ("Observation: b", "Yes. ")
+
+
+async def test_reasoning_refusals_and_null_results_in_the_history(serve):
+    api = await serve(family="tagged")
+    call = {"id": "1", "function": {"name": "set_lamp", "arguments": '{"on": true}'}}
+    messages = [
+        QUESTION,
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "I would rather not."}]},
+        QUESTION,
+        {"role": "assistant", "content": [{"type": "reasoning", "text": "Well."}, {"type": "text", "text": "Soon."}]},
+        QUESTION,
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}], "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": None},
+    ]
+
+    prompt = await prompt_of(api, {"messages": messages, "tools": TOOLS, "max_tokens": -1})
+
+    for text in ("I would rather not.", "<think>Well.</think>Soon.", "<think>Hm.</think><tool_call>", "tool\n<|end|>"):
+        assert text in prompt
+
+
+async def test_allowed_tools_narrow_the_grammar_and_leave_the_prompt(serve):
+    api = await serve(CALL)
+    body = HI | {"tools": [*TOOLS, tool("sleep")]}
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "set_lamp"}}]}
+
+    free = await prompt_of(api, body)
+    assert "sleep" in api.admit.constraint.grammar
+    assert await prompt_of(api, body | {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}) == free
+    assert "sleep" not in api.admit.constraint.grammar
+
+
+async def test_the_older_functions_get_a_function_call(serve):
+    api = await serve(CALL)
+    body = HI | {"functions": [{"name": "set_lamp", "parameters": SCHEMA}]}
+
+    (choice,) = (await api.post(CHAT, body))["choices"]
+    pieces = [delta["function_call"] for delta in deltas(await api.stream(CHAT, body)) if "function_call" in delta]
+    result = {"role": "function", "name": "set_lamp", "content": "lit"}
+    prompt = await prompt_of(api, body | {"messages": [QUESTION, choice["message"], result]})
+
+    assert choice["finish_reason"] == "function_call"
+    assert choice["message"]["function_call"] == {"name": "set_lamp", "arguments": '{"on": true}'}
+    assert "".join(piece["arguments"] for piece in pieces) == '{"on": true}'
+    assert CALL in prompt and "Result of set_lamp: lit" in prompt
+
+
+@pytest.mark.parametrize(
+    ("fields", "ending"),
+    [
+        ({}, "assistant\nWell"),
+        ({"continue_final_message": True, "add_generation_prompt": False}, "assistant\nWell"),
+        ({"continue_final_message": False}, "Well<|im_end|>\n<|im_start|>assistant\n"),
+        ({"add_generation_prompt": True}, "Well<|im_end|>\n<|im_start|>assistant\n"),
+        ({"add_generation_prompt": False}, "Well<|im_end|>\n"),
+    ],
+)
+async def test_how_the_prompt_ends(serve, fields, ending):
+    messages = [QUESTION, {"role": "assistant", "content": "Well"}]
+
+    assert (await prompt_of(await serve(), {"messages": messages, **fields})).endswith(ending)
+
+
+async def test_what_cannot_be_continued_is_refused(serve):
+    api = await serve()
+    begun = {"messages": [QUESTION, {"role": "assistant", "content": "Well"}], "add_generation_prompt": True}
+    for body in (HI, begun):
+        response = await api.client.post(CHAT, json=body | {"continue_final_message": True})
+        assert (response.status, (await response.json())["error"]["param"]) == (400, "continue_final_message")
+
+
+async def test_the_blank_that_ends_a_prefill_is_not_sent_again(serve):
+    api = await serve(" there")
+    for prefill, rest in [("Hello", " there"), ("Hello ", "there")]:
+        body = {"messages": [QUESTION, {"role": "assistant", "content": prefill}]}
+
+        assert (await api.post(CHAT, body))["choices"][0]["message"]["content"] == rest
+        assert "".join(delta.get("content") or "" for delta in deltas(await api.stream(CHAT, body))) == rest
+
+
+async def test_reasoning_effort_reaches_the_template(serve):
+    api = await serve(family="reasoning")
+
+    assert (await prompt_of(api, HI | {"reasoning_effort": "none"})).endswith("</think>\n\n")
+    assert (await prompt_of(api, HI | {"reasoning_effort": "high"})).endswith("assistant\n")
+
+
+async def test_the_tokenizers_end_token_ends_an_answer_beside_the_configs(serve, tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [0]}')
+    api = await serve()
+    await api.post(CHAT, HI)
+
+    assert set(api.admit.limits.eos_token_ids) == {0, api.service.tokenizer.token_id("<|im_end|>")}

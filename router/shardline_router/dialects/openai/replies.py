@@ -103,12 +103,14 @@ class AssistantMessage(Reply):
     content: str | None
     reasoning_content: str | None = None
     tool_calls: list[MessageToolCall] | None = None
+    function_call: FunctionCall | None = None
+    """In place of `tool_calls`, for a request with `functions`."""
 
 
 class ChatChoice(AnyChoice):
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"]
 
 
 class ChatCompletion(Generated, AboutPrompt):
@@ -134,12 +136,13 @@ class Delta(Reply):
     content: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCallDelta] | None = None
+    function_call: FunctionDelta | None = None
 
 
 class ChatChunkChoice(AnyChoice):
     delta: Delta
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"] | None
 
 
 class ChatCompletionChunk(Generated, AboutPrompt):

@@ -1,0 +1,170 @@
+"""Conversations as clients send them, on templates that are particular about what they take."""
+
+import re
+
+import pytest
+
+from shardline_router.chat.conversation import Tool
+from shardline_router.core.prompt import ImageLink, Parts
+from shardline_router.core.request import JsonSchema
+from tests.router.chat.chat_families import END, FAMILIES, HERMES, PLAIN, STRICT, TAGGED, Family
+from tests.router.chat.chat_models import QUESTION, Model, parse
+
+PLACE = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [Tool("weather", "Tells it.", PLACE)]
+CALL = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Lima"}'}}
+CALLED = [
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "call_1", "content": "Foggy."},
+]
+
+
+def refusing(condition):
+    return f"{{% for message in messages if {condition} %}}{{{{ raise_exception('no') }}}}{{% endfor %}}"
+
+
+@pytest.fixture
+def model_of(tmp_path):
+    return lambda template, **markers: Model(Family(template, **markers).write(tmp_path), TOOLS)
+
+
+def token_ids(model, turn):
+    return model.tokenizer.encode_parts(Parts.of(turn.prompt))
+
+
+@pytest.mark.parametrize("choice", ["auto", None])
+@pytest.mark.parametrize(
+    "template",
+    [
+        STRICT,
+        refusing("message.role == 'system' and message != messages[0]") + HERMES,
+        refusing("message.role == 'assistant' and message.reasoning_content is undefined") + HERMES,
+        HERMES.replace("in messages", "in messages if message.role != 'system' or messages[-1].role == 'user'"),
+    ],
+    ids=["turns", "one system message", "reasoning required", "system only before a question"],
+)
+def test_every_text_is_in_the_prompt_once_and_in_order(model_of, template, choice):
+    roles = ["system", "developer", "user", "user", "assistant", "assistant", "system", "user"]
+    messages = [{"role": role, "content": f"Text {number}."} for number, role in enumerate(roles)]
+
+    prompt = model_of(template).turn(messages + CALLED, choice=choice).prompt
+
+    assert re.findall(r"Text \d\.|Lima|Foggy", prompt) == [*(each["content"] for each in messages), "Lima", "Foggy"]
+
+
+def test_a_template_that_counts_its_tools_renders_without_any(model_of):
+    model = model_of("{% if tools | length > 1 %}Many.{% endif %}" + PLAIN)
+
+    assert "Light?" in model.turn().prompt and "Tells it." in model.turn(choice="auto").prompt
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        "{{ tool.function.description + '.' }} {{ each.type + each.description }}",
+        "{{ tool.function.description }} {{ {'string': 's', 'integer': 'i'}[each.type] + each.description }}",
+    ],
+)
+def test_a_schema_that_the_template_fails_on_is_described_and_still_enforced(model_of, listing):
+    loop = "{% for each in tool.function.parameters.properties.values() %}" + listing + "{% endfor %}"
+    model = model_of(HERMES.replace("{{ tool | tojson }}", loop))
+    union = {"properties": {"days": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}}
+    turn = model.turn(choice="required", tools=[Tool("weather", None, union)])
+    call = '<tool_call>\n{"name": "weather", "arguments": {"days": VALUE}}\n</tool_call>'
+
+    assert '"anyOf"' in turn.prompt
+    assert model.allows(turn, call.replace("VALUE", "null")) and not model.allows(turn, call.replace("VALUE", '""'))
+
+
+def test_a_template_that_writes_calls_but_lists_no_tools_is_given_a_list_in_its_own_tokens(model_of):
+    model = model_of(HERMES.replace("{% if tools %}", "{% if false %}"), special=("<tool_call>", "</tool_call>"))
+    turn = model.turn(choice="auto", tools=[Tool("weather", "Never <tool_call>.", PLACE)])
+
+    assert "Never <tool_call>." in turn.prompt.text and '<tool_call>\n{"name": "function_name"' in turn.prompt.text
+    assert token_ids(model, turn).count(model.tokenizer.token_id("<tool_call>")) == 1
+
+
+def test_after_a_result_the_generic_format_asks_for_the_answer_in_its_format(model_of):
+    model = model_of(PLAIN)
+    asked = model.turn([QUESTION, *CALLED], choice="auto", answer=JsonSchema(PLACE)).prompt.partition("Foggy.")[2]
+
+    assert "call no function" in asked and '"required": ["city"]' in asked
+    assert "call no function" not in model.turn([QUESTION, *CALLED], choice="required").prompt
+
+
+@pytest.mark.parametrize("name", ["plain", "qwen", "gemma", "harmony"])
+def test_a_typed_control_token_stays_text_wherever_it_stands(family_files, name):
+    def turn(model, text):
+        call = CALL | {"function": {"name": "weather", "arguments": {"city": text}}}
+        messages = [
+            {"role": "system", "content": text},
+            {"role": "user", "content": [{"type": "text", "text": half} for half in (text[:4], text[4:])]},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "call_1", "content": text},
+        ]
+        return model.turn(messages, choice="auto", tools=[Tool("weather", text, PLACE)], tool_prompt=text)
+
+    model, literal = Model(family_files(name)), Model(family_files(name), allow_control_tokens=True)
+    end = model.tokenizer.token_id(END)
+    own = token_ids(model, turn(model, "harmless")).count(end)
+
+    assert token_ids(model, turn(model, END)).count(end) == own
+    assert turn(model, END).prompt.text == turn(literal, END).prompt
+    assert token_ids(literal, turn(literal, END)).count(end) == own + 6
+
+
+def test_image_markup_and_the_image_token_are_text_beside_a_picture(family_files):
+    model = Model(family_files("vision"))
+    texts = [{"type": "text", "text": text} for text in ("![](docs/logo.png) <ima", "ge>")]
+    prompt = model.turn([{"role": "user", "content": [*texts, {"type": "image", "url": "data:a"}]}]).prompt
+    before = Parts(prompt.parts[: prompt.parts.index(ImageLink("data:a"))])
+
+    assert [part for part in prompt.parts if isinstance(part, ImageLink)] == [ImageLink("data:a")]
+    assert before.text == "User:![](docs/logo.png) <image>"
+    assert model.tokenizer.token_id("<image>") not in model.tokenizer.encode_parts(before)
+
+
+THOUGHTFUL = [QUESTION, {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}, QUESTION]
+AS_PART = refusing("message.reasoning_content and message.content is not string") + TAGGED.replace(
+    "{{ message.content }}",
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ '<think>' + part.thinking + '</think>' if part.type == 'thinking' else part.text }}{% endfor %}{% endif %}",
+)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [TAGGED, AS_PART, TAGGED.replace("{{ message.content }}", "{{ plain(message.content) }}")],
+    ids=["as a field", "as a part or a field, but not both", "printing unknown parts"],
+)
+def test_past_reasoning_is_given_as_the_template_takes_it(model_of, template):
+    model = model_of(template)
+
+    assert "assistant\n<think>Hm.</think>Yes." + END in model.turn(THOUGHTFUL).prompt
+    assert parse(model.turn(), "<think>So.</think>No.") == ("So.", "No.", [])
+
+
+@pytest.mark.parametrize(
+    ("effort", "shown"), [("none", "usual"), ("minimal", "low"), ("low", "low"), ("medium", "high"), ("xhigh", "high")]
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(model_of, effort, shown):
+    levels = refusing("reasoning_effort is defined and reasoning_effort not in ['low', 'high']")
+    model = model_of(levels + "{{ reasoning_effort | default('usual') }}:" + PLAIN)
+
+    assert model.turn(reasoning_effort=effort).prompt.startswith(shown + ":")
+
+
+@pytest.mark.parametrize(
+    ("template", "ending"),
+    [
+        (FAMILIES["reasoning"].template, "<think>\n\n</think>\n\n"),
+        (TAGGED.replace("'<|turn|>assistant\\n'", "'<|turn|>assistant\\n<think>'"), "<think></think>"),
+    ],
+    ids=["with a switch", "without one"],
+)
+def test_no_effort_skips_the_reasoning(model_of, template, ending):
+    model = model_of(template)
+    turn = model.turn(reasoning_effort="none")
+
+    assert turn.prompt.endswith(ending) and parse(turn, "Yes.") == ("", "Yes.", [])
+    assert "</think>" not in model.turn(reasoning_effort="low").prompt
