@@ -58,7 +58,8 @@ def split_words(arguments: Sequence[str]) -> list[str]:
             words += parts
         elif parts or is_a_value:
             words.append(argument)
-    return words
+    # Python 3.11's argparse reads `--flag=--` as an empty list. Taken apart, the flag is found to lack its value.
+    return [part for word in words for part in (word.split("=") if re.fullmatch("-[^=]+=--", word) else [word])]
 
 
 def argument_type(read: Callable[[str], Any]) -> Callable[[str], Any]:
