@@ -15,6 +15,7 @@ from shardline_shard.models.registry import load_model
 from shardline_shard.models.rehearsal import rehearse_native
 from shardline_shard.parallel import Group
 from tests.checkpoints import NATIVE, tiny_checkpoint, write_tokenizer
+from tests.embedders import describe_pooling, tiny_embedder
 from tests.harness import reference_ops
 from tests.launcher.hub import using_hub
 from tests.server import clean_environment
@@ -59,6 +60,16 @@ def test_it_prints_the_lane_the_memory_and_what_is_ignored(check):
     assert "ATTENTION has no effect" in text
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("model_type", "lane"), [("cohere", "paged"), ("mamba", "stock")])
+def test_a_model_without_native_code_is_told_what_its_lane_lacks(check, hub, model_type, lane):
+    hub.commits[COMMIT]["config.json"] = json.dumps(LLAMA | {"model_type": model_type})
+    status, text = check()
+
+    assert (status, f"Lane      {lane}, which lacks" in text) == (0, True), text
+    assert check("--num-shard 2 --max-total-tokens 64")[0] == (lane == "stock")
+
+
 def test_a_shards_warning_is_a_notice(check, hub):
     hub.commits[COMMIT]["config.json"] = json.dumps(LLAMA | {"model_type": "gemma2"})
     status, text = check("--dtype float16 --json-output")
@@ -89,9 +100,14 @@ def test_it_exits_with_1_if_the_launch_would_fail(check, hub, config, flags, mes
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("family", [*NATIVE, "gpt_bigcode", "cohere2", "phi"])
+@pytest.mark.parametrize("family", [*NATIVE, "gpt_bigcode", "cohere2", "phi", "bert"])
 def test_the_estimate_is_the_cache_that_the_loaded_model_has(family, tmp_path):
-    settings = ShardSettings(model_path=str(tiny_checkpoint(family, tmp_path)), tokenizer_path="")
+    if family == "bert":
+        tiny_embedder(family, tmp_path)
+        describe_pooling(tmp_path, "mean")
+    else:
+        tiny_checkpoint(family, tmp_path)
+    settings = ShardSettings(model_path=str(tmp_path), tokenizer_path="")
     ops = reference_ops()
     if family in NATIVE:
         rehearse_native(settings)
@@ -100,4 +116,7 @@ def test_the_estimate_is_the_cache_that_the_loaded_model_has(family, tmp_path):
     tokens = 100
     expected = sum(spec.block_bytes(ops, torch.float32) * min(spec.window or tokens, tokens) for spec in specs)
 
-    assert memory.cache_shape(read_config(tmp_path), 1, 4).bytes_for(tokens) == expected // ops.block_size
+    config = read_config(tmp_path)
+    if family == "bert":
+        del config["num_key_value_heads"]  # All tiny configs have it, and no real BERT does.
+    assert memory.cache_shape(config, 1, 4).bytes_for(tokens) == expected // ops.block_size

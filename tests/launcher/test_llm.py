@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 import shardline
 from tests.checkpoints import stock_model, tiny_checkpoint
+from tests.embedders import describe_pooling, tiny_embedder
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -96,6 +97,24 @@ def test_a_bad_input_is_named_and_need_not_cost_the_others(llm):
 def test_flags_are_checked_as_on_the_command_line(path, flags, error, message):
     with pytest.raises(error, match=message):
         shardline.LLM(path, **flags)
+
+
+@pytest.mark.long
+def test_embeddings_are_those_of_transformers(llm, tmp_path):
+    model = tiny_embedder("bert", tmp_path)
+    describe_pooling(tmp_path, "mean")
+    texts = ["The tide", "x" * 500, "turns at noon"]
+    with shardline.LLM(tmp_path, threads=1, device="cpu") as embedder:
+        first, too_long, last = embedder.embed(texts, keep_errors=True)
+        (cut,) = embedder.embed(texts[1], truncate="right", dimensions=8, normalize=True)
+
+    for found in (first, last):
+        ids = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(found.text).ids
+        expected = model(torch.tensor([ids])).last_hidden_state[0].mean(0)
+        assert found.vector == pytest.approx(expected.detach().numpy(), abs=1e-4)
+    assert too_long.error and (len(cut.vector), np.linalg.norm(cut.vector)) == (8, pytest.approx(1))
+    with pytest.raises(shardline.InvalidRequest, match="makes no embeddings"):
+        llm.embed("The tide")
 
 
 @pytest.mark.long

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from shardline_common.model_files import read_config, text_config
+from shardline_common.pooling import ENCODERS
 from shardline_common.process.errors import LaunchError
 from shardline_common.process.memory import available_memory
 from shardline_common.settings import ShardSettings
@@ -90,6 +91,8 @@ def cache_shape(config: Mapping[str, Any], shards: int, number_bytes: int) -> Ca
         shares_one = first("multi_query") and not first("new_decoder_architecture")
         kv_heads = 1 if shares_one else first("num_key_value_heads", "num_kv_heads") or heads
         numbers = 2 * -(-kv_heads // shards) * (first("head_dim") or text.hidden_size // heads)
+    if config["model_type"] in ENCODERS:  # Its layers take turns on one layer's cache.
+        layers = 1
     window = first("sliding_window") or 0
     kinds = first("layer_types", "layers_block_type") or ["sliding_attention"] * layers
     kinds = kinds[: len(kinds) - (first("num_kv_shared_layers") or 0)]
