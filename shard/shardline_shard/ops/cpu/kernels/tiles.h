@@ -113,7 +113,8 @@ template <class Format, bool GROUPED>
 struct IntegerKernel {
     static constexpr int DEPTH = Format::DEPTH;
     using Level = std::conditional_t<DEPTH == 4, int8_t, int16_t>;
-    static constexpr int ROWS = REGISTERS == 32 ? 6 : 5, GROUP = GROUPED || DEPTH == 4 ? 32 : 64;
+    static constexpr int ROWS = REGISTERS < 32 ? 5 : DEPTH < INTEGER_DEPTH ? 8 : 6;
+    static constexpr int GROUP = GROUPED || DEPTH == 4 ? 32 : 64;
     static constexpr float TOP = DEPTH == 4 ? 127 : 32767;
     static constexpr float TOP_SUM = 0x1p31f / Format::LARGEST - GROUP;  // of a group's sizes, so that no dot overflows
     static constexpr bool WIDENS = DEPTH == 2;
