@@ -11,7 +11,7 @@ from benchmarks.sleeping_server import Server, StreamClient, prompt, sleeping_se
 
 STEP_SECONDS = 0.005
 BUSY_STREAMS, BUSY_TARGET = 32, 0.9
-RATE_STREAMS, RATE_TARGET = 256, 15_000
+RATE_STREAMS, RATE_TARGET = 256, 35_000
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from shardline_router.core.workers import Workers
 from shardline_router.grammar.checker import GrammarChecker
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.service.embedder import Embedder
+from shardline_router.service.pacer import Pacer
 from shardline_router.service.record import CallRecord
 from shardline_router.service.stream import Stream
 from shardline_router.telemetry.load import Load
@@ -65,6 +66,7 @@ class Service:
         self.metrics = Metrics(self.limits, self.load)
         self._tracer = Tracer(settings.otlp_endpoint, settings.otlp_service_name) if settings.otlp_endpoint else None
         self._dispatcher = Dispatcher(shards, scheduler, self.metrics, self._tracer, settings.step_timeout)
+        self._pacer = Pacer()
         self._taken_permits = 0
         self._no_calls = asyncio.Event()
         self._no_calls.set()
@@ -199,7 +201,8 @@ class Service:
             self._dispatcher.after_releases(held.close)
             permits.close()
 
-        stream = Stream([each.request for each in validated], [each.prompt for each in validated], on_close)
+        requests, prompts = [each.request for each in validated], [each.prompt for each in validated]
+        stream = Stream(requests, prompts, self._pacer, on_close)
         metrics = self.metrics.requests
         context = CallContext(
             tokenizer=self.tokenizer,

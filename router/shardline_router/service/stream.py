@@ -9,6 +9,7 @@ from typing import Self
 
 from shardline_router.core.errors import GenerationFailed
 from shardline_router.core.request import Answer, Finish, Prompt, PromptToken, Request, Result, Token, Update
+from shardline_router.service.pacer import Pacer
 
 MOST_UPDATES_AT_ONCE = 256
 """A reader that has fallen behind catches up in turns with everyone else."""
@@ -22,13 +23,14 @@ class Stream:
     """
 
     def __init__(
-        self, requests: Sequence[Request], prompts: Sequence[Prompt], on_close: Callable[["Stream"], None]
+        self, requests: Sequence[Request], prompts: Sequence[Prompt], pacer: Pacer, on_close: Callable[["Stream"], None]
     ) -> None:
         self.requests = requests
         self.prompts = prompts
         self.finishes: list[Finish] = []
         """In the order in which the answers ended."""
         self.error: GenerationFailed | None = None
+        self._pacer = pacer
         self._on_close: Callable[[Stream], None] | None = on_close
         self._unfinished = sum(request.candidates for request in requests)
         self._ready: list[Update] = []
@@ -37,12 +39,14 @@ class Stream:
             index: [] for index, request in enumerate(requests) if request.prompt_logprobs or request.continuation
         }
         self._waiter: asyncio.Future[None] | None = None
+        self._begun = False
 
     @property
     def complete(self) -> bool:
         return not self._unfinished
 
     def deliver(self, update: Update) -> None:
+        had_updates = bool(self._ready)
         if update.request not in self._early:
             self._ready.append(update)
         elif update.choice:
@@ -52,7 +56,11 @@ class Stream:
         if update.finish:
             self.finishes.append(update.finish)
             self._unfinished -= 1
-        self._wake()
+        if update.finish or not self._begun:  # A first and a last token never wait.
+            self._begun = True
+            self._wake()
+        elif not had_updates:
+            self._pacer.add(self._wake)
 
     def fail(self, error: GenerationFailed) -> None:
         self.error = self.error or error
