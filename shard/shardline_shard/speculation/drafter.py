@@ -83,13 +83,20 @@ class Drafter:
 
     def review(self, chunks: list[Chunk]) -> None:
         """Work out whether drafts would have paid after these chunks, whose next step was launched without any."""
-        self._unreviewed += SEQUENCES_PER_REVIEW
-        if self._unreviewed >= len(chunks):
-            self._unreviewed = 0
+        if self._review_is_due(chunks):
             self._counts(chunks, [0 if chunk.sequence.finish else self._max_drafts for chunk in chunks])
+
+    def _review_is_due(self, chunks: list[Chunk]) -> bool:
+        self._unreviewed += SEQUENCES_PER_REVIEW
+        if self._unreviewed < len(chunks):
+            return False
+        self._unreviewed = 0
+        return True
 
     def propose(self, chunks: list[Chunk], spare_rows: list[int]) -> list[tuple[Chunk, list[int]]]:
         """Return drafts for some of the chunks, within the rows that their grants have to spare."""
+        if not self.wanted and not self._review_is_due(chunks):
+            return []
         counts = self._counts(chunks, spare_rows)
         proposed: dict[int, list[int]] = {}
 
