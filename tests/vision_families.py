@@ -42,6 +42,7 @@ DEEP_EYE = QWEN3_EYE | {"deepstack_visual_indexes": [0, 1]}
 DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 GEMMA4_EYE = EYE | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
 GEMMA4_BIG = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 GEMMA4_SMALL = {"layer_types": [SLIDING, FULL] * 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
 GEMMA4_SMALL |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": TEXT["vocab_size"]}
 
@@ -73,6 +74,7 @@ FAMILIES = {  # name: the model type, its config, the stem of its image processo
         {"size": {"height": 32, "width": 32}},
     ),
     "gemma4": ("gemma4", *gemma4(GEMMA4_BIG | {"hidden_size_per_layer_input": 0}, GEMMA4_EYE | {"standardize": True})),
+    "gemma4-moe": ("gemma4", *gemma4(GEMMA4_BIG | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0}, GEMMA4_EYE)),
     "gemma4-e": ("gemma4", *gemma4(GEMMA4_SMALL, GEMMA4_EYE | {"use_clipped_linears": True})),
     "gemma4-12b": (
         "gemma4_unified",

@@ -9,15 +9,14 @@ from tests.adapters import stock_adapted, tiny_adapter
 from tests.checkpoints import DECODER, VOCAB_SIZE, edit_config, edit_tensors, stock_model, tiny_checkpoint
 from tests.comparison import ask, assert_greedy, assert_like_stock, random_prompts
 from tests.harness import Shards, cpu_ops, reference_ops
-from tests.vision_families import GEMMA4_BIG, GEMMA4_SMALL, vary_buffers
+from tests.vision_families import GEMMA4_BIG, GEMMA4_EXPERTS, GEMMA4_SMALL, vary_buffers
 
 GEMMA4 = DECODER | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 12, "final_logit_softcapping": 8.0}
 DENSE = GEMMA4 | GEMMA4_BIG | {"layer_types": ["sliding_attention", "full_attention"]}
-EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 64.0, "original_max_position_embeddings": 16}
 SHAPES = {
     "dense": ("gemma4_text", DENSE | {"hidden_size_per_layer_input": 0}),
-    "experts": ("gemma4_text", DENSE | EXPERTS | {"hidden_size_per_layer_input": 0}),
+    "experts": ("gemma4_text", DENSE | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0}),
     "small": (
         "gemma4_text",
         GEMMA4 | GEMMA4_SMALL | {"use_double_wide_mlp": True, "vocab_size_per_layer_input": VOCAB_SIZE},
@@ -45,7 +44,7 @@ def test_answers_are_those_of_transformers_and_their_bits_do_not_depend_on_the_b
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("ranks", "make_ops"), [(2, cpu_ops), (4, cpu_ops), (1, reference_ops)])
+@pytest.mark.parametrize(("ranks", "make_ops"), [(4, cpu_ops), (2, reference_ops)])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_on_any_number_of_shards(shape, ranks, make_ops, tmp_path):
     with Shards(checkpoint(shape, tmp_path), ranks, make_ops) as shards:

@@ -8,7 +8,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from shardline_shard.models.vision.arithmetic import Arithmetic, KernelArithmetic
 from shardline_shard.models.vision.pieces import in_background, in_pieces
+from tests.harness import cpu_ops
 
 
 def finish(generator):
@@ -30,11 +32,33 @@ def test_no_piece_is_much_larger_than_asked_for_however_large_the_operations():
         heads = x.view(1, 300, 2, 128).transpose(1, 2)
         return functional.scaled_dot_product_attention(heads, heads, heads, attn_mask=mask, scale=0.01)
 
-    costs, result = finish(in_pieces(work, 4e6))
+    costs, result = finish(in_pieces(work, 4e6, Arithmetic()))
 
     torch.testing.assert_close(result, work(), atol=1e-4, rtol=1e-4)
     assert sum(costs) == pytest.approx(2 * 300 * 256 * (96 + 256) + 4 * 300 * 300 * 256, rel=0.01)
     assert max(costs) <= 6e6
+
+
+@pytest.mark.parametrize(
+    ("mask", "on_kernels"),
+    [(None, True), (torch.zeros(1, 1, 1, 1), True), (torch.ones(1, 1, 1, 1) > 0, True), ("some", False)],
+)
+def test_the_kernels_attend_as_torch_does_and_leave_real_masks_to_it(mask, on_kernels, monkeypatch):
+    torch.manual_seed(0)
+    ops, calls = cpu_ops(), []
+    monkeypatch.setattr(ops, "attend", lambda *arguments, attend=ops.attend: calls.append(1) or attend(*arguments))
+    # A short sequence finds the keys of a longer one in the cache, and the last needs a larger cache.
+    layers = [[torch.randn(1, heads, length, 72) for heads in (4, 2, 2)] for length in (70, 33, 530)]
+    masks = [torch.rand(q.shape[2], q.shape[2]) > 0.3 if isinstance(mask, str) else mask for q, _, _ in layers]
+
+    def work():
+        attend = functional.scaled_dot_product_attention
+        return [attend(*qkv, attn_mask=own, enable_gqa=True) for qkv, own in zip(layers, masks, strict=True)]
+
+    _, result = finish(in_pieces(work, 1e8, KernelArithmetic(ops, {})))
+
+    torch.testing.assert_close(result, work(), atol=1e-5, rtol=1e-4)
+    assert len(calls) == (6 if on_kernels else 0)
 
 
 def test_work_rests_between_pieces_and_ends_with_its_generator():
@@ -46,7 +70,7 @@ def test_work_rests_between_pieces_and_ends_with_its_generator():
             products.append(weakref.ref(x))
             x = functional.linear(x, torch.eye(8))
 
-    pieces = in_pieces(work, 40_000)
+    pieces = in_pieces(work, 40_000, Arithmetic())
     next(pieces)
     done = len(products)
     assert torch.is_grad_enabled() and products[-1]() is not None

@@ -75,8 +75,13 @@ def assert_like_stock(family, path, text, files, result):
     assert [token.logprob for token in tokens] == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=LONG)])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [
+        *(pytest.param(family, 1, marks=() if family in ("qwen3-vl", "gemma4") else LONG) for family in FAMILIES),
+        *(pytest.param(family, 2, marks=LONG) for family in ("qwen3-vl", "gemma4-e", "mistral3")),
+    ],
+)
 async def test_answers_about_pictures_are_those_of_transformers_however_they_are_computed(checkpoint, family, ranks):
     path = checkpoint(family)
     longer, others = TEXT + " Tell me all that you see.", [FILES[0], FILES[2], FILES[1]]

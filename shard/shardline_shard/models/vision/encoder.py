@@ -1,8 +1,7 @@
 """From a sequence's image files to the embeddings of their placeholders, a piece at a time."""
 
 import logging
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -47,13 +46,13 @@ class ImageEncoder:
         settings = loader.settings
         self._tower, self._processor, self._group = tower, tower.processor, loader.group
         self._width = text.spec.width * tower.depth
-        self._threads = settings.threads or max(1, usable_cores() // settings.local_world_size)
         # A block of the text model has about twelve square matrices, which the ranks share.
         self._row_flops = 2 * 12 * len(text.blocks) * text.spec.width**2 / loader.group.size
         self._piece_flops = ACCELERATOR_PIECE_FLOPS
         self._on_host = not traits_of(loader.ops).is_accelerator
         if self._on_host:
-            self._row_flops = min(self._row_flops, THREAD_ROW_FLOPS * self._threads)
+            threads = settings.threads or max(1, usable_cores() // settings.local_world_size)
+            self._row_flops = min(self._row_flops, THREAD_ROW_FLOPS * threads)
             self._piece_flops = HOST_PIECE_FLOPS
         self._line: list[Job] = []
 
@@ -103,7 +102,8 @@ class ImageEncoder:
             self._check_memory(tiles[0].size)
         parts = rows.zero_().chunk(len(tiles))
         for index in range(self._group.rank, len(tiles), self._group.size):
-            parts[index].copy_((yield from in_pieces(partial(self._run_tower, tiles[index]), self._piece_flops)))
+            work = partial(self._run_tower, tiles[index])
+            parts[index].copy_((yield from in_pieces(work, self._piece_flops, self._tower.arithmetic())))
 
     def _check_memory(self, size: Size) -> None:
         """A GPU that runs out raises an error, but the host would end the process."""
@@ -123,19 +123,7 @@ class ImageEncoder:
 
     def _run_tower(self, tile: Image) -> Tensor:
         use_device(self._tower.device)
-        with torch_threads(self._threads):
-            return self._tower(tile)
-
-
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    """Beside the CPU kernels torch has one thread, but they are idle while the tower runs."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+        return self._tower(tile)
 
 
 def add_tower(loader: Loader, text: Decoder, tower: type[Tower]) -> None:

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from shardline_shard.models.vision.arithmetic import Arithmetic
 from shardline_shard.parallel import Group
 
 Result = TypeVar("Result")
@@ -36,33 +37,26 @@ class _Stopped(BaseException):
 
 
 class _Pacer(TorchFunctionMode):
-    def __init__(self, piece_flops: float, pause: Callable[[float], None]) -> None:
+    def __init__(self, arithmetic: Arithmetic, piece_flops: float, pause: Callable[[float], None]) -> None:
         super().__init__()
-        self._piece_flops, self._pause = piece_flops, pause
+        self._arithmetic, self._piece_flops, self._pause = arithmetic, piece_flops, pause
         self.spent = 0.0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, run = kwargs or {}, self._arithmetic.substitute(func)
         if func is functional.scaled_dot_product_attention and not kwargs.get("is_causal"):
-            return self._attend(*args, **kwargs)
+            query, key = args[:2]
+            attend = self._arithmetic.attention(*args, **kwargs)
+            return self._in_slices(attend, query, -2, 4 * query.numel() * key.shape[-2])
         if func in BY_ROWS and args[0].dim() > 1:
             x, *rest = args
             axis = 0 if func is functional.conv3d else -2
             flops = x.numel() * (2 * len(rest[0]) if func in PRODUCTS else ELEMENT_FLOPS)
-            return self._in_slices(lambda *rows: func(x.narrow(axis, *rows), *rest, **kwargs), x, axis, flops)
-        result = func(*args, **kwargs)
-        if isinstance(result, Tensor) and result._base is None:
+            return self._in_slices(lambda *rows: run(x.narrow(axis, *rows), *rest, **kwargs), x, axis, flops)
+        result = run(*args, **kwargs)
+        if isinstance(result, Tensor) and (result._base is None or run is not func):
             self._spend(ELEMENT_FLOPS * result.numel())
         return result
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **options: Any) -> Tensor:
-        def attend(start: int, count: int) -> Tensor:
-            mask = attn_mask
-            if mask is not None and mask.shape[-2] > 1:
-                mask = mask.narrow(-2, start, count)
-            return functional.scaled_dot_product_attention(query.narrow(-2, start, count), key, value, mask, **options)
-
-        return self._in_slices(attend, query, -2, 4 * query.numel() * key.shape[-2])
 
     def _in_slices(self, compute: Callable[[int, int], Tensor], x: Tensor, axis: int, flops: float) -> Tensor:
         """`compute(start, count)` gives the result for those rows of `x`, which lie along `axis`."""
@@ -90,7 +84,7 @@ class _Pacer(TorchFunctionMode):
             self._pause(spent)
 
 
-def in_pieces(work: Callable[[], Result], piece_flops: float) -> Generator[float, None, Result]:
+def in_pieces(work: Callable[[], Result], piece_flops: float, arithmetic: Arithmetic) -> Generator[float, None, Result]:
     """Yield the arithmetic that each piece took. Closing the generator ends the work and frees its memory."""
     outcome: Future[Result] = Future()
     reports: SimpleQueue[float | None] = SimpleQueue()
@@ -101,7 +95,7 @@ def in_pieces(work: Callable[[], Result], piece_flops: float) -> Generator[float
         if not goes_on.get():
             raise _Stopped
 
-    pacer = _Pacer(piece_flops, pause)
+    pacer = _Pacer(arithmetic, piece_flops, pause)
 
     def run() -> None:
         try:

@@ -17,6 +17,8 @@ from shardline_common.process.errors import LaunchError
 from shardline_common.vision.images import Size
 from shardline_common.vision.processor import Processor
 from shardline_shard.models.loader import Loader
+from shardline_shard.models.vision.arithmetic import Arithmetic, KernelArithmetic
+from shardline_shard.ops.interface import Packed, Weight
 from shardline_shard.ops.traits import traits_of
 from shardline_shard.weights.formats.plain import FLOAT_TYPES
 
@@ -33,8 +35,11 @@ class Tower(ABC):
     def __init__(self, loader: Loader, processor: Processor) -> None:
         self.processor = processor
         self.device = loader.ops.device
-        # Most processors have no fast 16-bit products for torch to use.
-        self.dtype = loader.ops.dtype if traits_of(loader.ops).is_accelerator else torch.float32
+        self._ops, traits = loader.ops, traits_of(loader.ops)
+        self._on_kernels = traits.outruns_torch
+        self._matrices: dict[Tensor, Packed] = {}
+        # Of activations. Most processors have no fast 16-bit arithmetic for torch to use.
+        self.dtype = loader.ops.dtype if traits.is_accelerator else torch.float32
         stored = copy.deepcopy(dict(loader.checkpoint.config))
         self.config = transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
         if self.config.vision_config is None:
@@ -49,7 +54,7 @@ class Tower(ABC):
 
     @abstractmethod
     def embed(self, pixels: Tensor) -> Tensor:
-        """Map `[3, height, width]` to `[placeholders, depth * the text model's width]`."""
+        """Map `[1, 3, height, width]` to `[placeholders, depth * the text model's width]`."""
 
     def working_bytes(self, size: Size) -> int:
         """About the most memory that a tile takes while it is encoded."""
@@ -61,11 +66,16 @@ class Tower(ABC):
         """Return `Embeddings.offsets` for an image whose only tile has this size."""
         return None
 
+    def arithmetic(self) -> Arithmetic:
+        """Return what a call must be run with, by `in_pieces`."""
+        return KernelArithmetic(self._ops, self._matrices) if self._on_kernels else Arithmetic()
+
     def __call__(self, tile: Image) -> Tensor:
         processor = self.processor
         mean, deviation = torch.tensor(processor.mean), torch.tensor(processor.deviation)
         pixels = (torch.from_numpy(np.array(tile)) * processor.factor - mean) / deviation
-        return self.embed(pixels.permute(2, 0, 1).to(self.device, self.dtype).contiguous())
+        # Colours stay last in memory, so that a convolution leaves each patch's features side by side.
+        return self.embed(pixels[None].permute(0, 3, 1, 2).to(self.device, self.dtype))
 
     def encoder(self, loader: Loader, *homes: str) -> Any:
         """Return the model that transformers has for the `vision_config`."""
@@ -81,6 +91,13 @@ class Tower(ABC):
                 raise LaunchError(f"The checkpoint has no unquantized `{stored}`; the vision tower needs one.")
             if checkpoint.shape(stored) != expected.shape:
                 raise LaunchError(f"`{stored}` does not have the shape {list(expected.shape)} that the config implies.")
-            tensors[name] = checkpoint.view(stored).to(self.device, self.dtype, copy=True)
-        module.load_state_dict(tensors, assign=True)
+            tensors[name] = checkpoint.view(stored)
+        layers = {name: layer for name, layer in module.named_modules() if type(layer) is torch.nn.Linear}
+        for name, layer in layers.items() if self._on_kernels else ():
+            packed = self._ops.pack(Weight(tensors.pop(f"{name}.weight"), tensors.get(f"{name}.bias")))
+            # The layer keeps a weight that takes no memory, since some modules ask for its type.
+            layer.weight = torch.nn.Parameter(torch.tensor(torch.nan).expand(layer.weight.shape))
+            self._matrices[layer.weight] = packed
+        copies = {name: tensor.to(self.device, self.dtype, copy=True) for name, tensor in tensors.items()}
+        module.load_state_dict(copies, strict=False, assign=True)
         return module.to(self.device).eval().requires_grad_(False)

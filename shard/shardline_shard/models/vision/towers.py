@@ -20,7 +20,7 @@ class Idefics3(Tower):
         self._connector = self.filled(Idefics3Connector(self.config), loader, "connector")
 
     def embed(self, pixels: Tensor) -> Tensor:
-        rows: Tensor = self._connector(self._encoder(pixels[None]).last_hidden_state)[0]
+        rows: Tensor = self._connector(self._encoder(pixels).last_hidden_state)[0]
         return rows
 
 
@@ -52,7 +52,7 @@ class Qwen(Tower):
     def embed(self, pixels: Tensor) -> Tensor:
         config = self.config.vision_config
         edge, merge = config.patch_size, config.spatial_merge_size
-        rows, columns = pixels.shape[1] // edge, pixels.shape[2] // edge
+        rows, columns = pixels.shape[2] // edge, pixels.shape[3] // edge
         # The patches of one token come together, and an image is a film of equal frames.
         cells = pixels.view(3, 1, rows // merge, merge, edge, columns // merge, merge, edge)
         frames = cells.expand(-1, config.temporal_patch_size, *cells.shape[2:])
@@ -68,7 +68,7 @@ class Gemma3(Tower):
         self._projector = self.filled(Gemma3MultiModalProjector(self.config), loader, "multi_modal_projector")
 
     def embed(self, pixels: Tensor) -> Tensor:
-        rows: Tensor = self._projector(self._encoder(pixels[None]).last_hidden_state)[0]
+        rows: Tensor = self._projector(self._encoder(pixels).last_hidden_state)[0]
         return rows
 
 
@@ -106,7 +106,7 @@ class Mistral3(Tower):
         self._projector = self.filled(Mistral3MultiModalProjector(self.config), loader, "multi_modal_projector")
 
     def embed(self, pixels: Tensor) -> Tensor:
-        rows: Tensor = self._projector(self._encoder(pixels[None]).last_hidden_state[0], [pixels.shape[1:]])
+        rows: Tensor = self._projector(self._encoder(pixels).last_hidden_state[0], [pixels.shape[2:]])
         return rows
 
     def working_bytes(self, size: Size) -> int:
@@ -116,7 +116,7 @@ class Mistral3(Tower):
 
 def patches_and_places(pixels: Tensor, edge: int) -> tuple[Tensor, Tensor]:
     """Return a batch of one image: its squares row by row, with colours last, and the column and row of each."""
-    rows, columns = pixels.shape[1] // edge, pixels.shape[2] // edge
+    rows, columns = pixels.shape[2] // edge, pixels.shape[3] // edge
     patches = pixels.view(3, rows, edge, columns, edge).permute(1, 3, 2, 4, 0).reshape(1, rows * columns, -1)
     index = torch.arange(rows * columns, device=pixels.device)
     return patches, torch.stack([index % columns, index // columns], dim=1)[None]
