@@ -11,8 +11,9 @@ from torch import Tensor
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.execution.cache import Cache
 from shardline_shard.execution.sequence import ON_DEVICE, Chunk
-from shardline_shard.execution.transfer import Event, mark, staging_buffers, upload
+from shardline_shard.execution.transfer import staging_buffers, upload
 from shardline_shard.layers.batch import Batch, Embeddings, Outputs, Spans
+from shardline_shard.ops.device import Event, mark
 from shardline_shard.ops.interface import Layout
 from shardline_shard.ops.recurrence import StateLayout
 

@@ -1,33 +1,24 @@
 """Copies between the host and the device. `Download.result` is the only place where a step waits for a GPU."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-
-class Event(Protocol):
-    def query(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
-
-
-def mark(device: torch.device) -> Event | None:
-    """Return an event that follows all the work queued so far, if the device has a queue."""
-    return torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+from shardline_shard.ops.device import has_queue, mark
 
 
 def staging_buffers(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return int32 buffers on the host and on the device, which on a CPU are one."""
-    host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
+    host = torch.zeros(size, dtype=torch.int32, pin_memory=has_queue(device))
     return host, host.to(device)
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(values)
     # torch keeps a pinned block out of circulation until the copy from it has run.
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.pin_memory().to(device, non_blocking=True) if has_queue(device) else tensor
 
 
 class Download:

@@ -4,11 +4,10 @@ import gc
 import logging
 from bisect import bisect_left
 
-import torch
-
 from shardline_common.process.errors import LaunchError
 from shardline_common.process.memory import available_memory
 from shardline_shard.engine.engine import Engine
+from shardline_shard.ops.device import free_and_total_memory, release_unused_memory
 from shardline_shard.server import warmup
 from shardline_shard.server.assembly import FEWEST_STATES, Assembly
 
@@ -53,10 +52,10 @@ def gpu_room(assembly: Assembly) -> int:
     settings = assembly.settings
     trial = assembly.engine(blocks=1)
     warmup.run_largest(trial, adapters=settings.max_loaded_adapters > 0)
-    free, total = torch.cuda.mem_get_info(assembly.ops.device)  # what torch holds for reuse counts as taken
+    free, total = free_and_total_memory(assembly.ops.device)
     del trial
     gc.collect()
-    torch.cuda.empty_cache()
+    release_unused_memory()
     left_to_others = int((1 - settings.cuda_memory_fraction) * total)
     return free - left_to_others - GPU_RESERVE - VISION_RESERVE * assembly.model.spec.accepts_images
 

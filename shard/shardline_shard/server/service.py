@@ -13,6 +13,7 @@ from shardline_shard.engine.engine import Engine
 from shardline_shard.engine.overlap import run_overlapped
 from shardline_shard.execution.sequence import source_image
 from shardline_shard.models.registry import LACKS
+from shardline_shard.ops.device import has_queue
 from shardline_shard.ops.select import device_name
 from shardline_shard.ops.traits import traits_of, use_device
 
@@ -106,12 +107,12 @@ class GenerateService(rpc.GenerateServicer):
         if not self._stream.acquire(blocking=False):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard already has a router")
         # On a CPU nothing can be hidden: the engine's own thread does the arithmetic.
-        on_gpu = self.info.device == "cuda"
+        overlap = has_queue(self.info.device)
         failure: BaseException | None = RouterLost()
         broken = threading.Event()
         context.add_callback(broken.set)
         try:
-            for response in run_overlapped(self._engine, requests) if on_gpu else map(self._engine.step, requests):
+            for response in run_overlapped(self._engine, requests) if overlap else map(self._engine.step, requests):
                 if self._engine.group.rank == 0:
                     yield response
             # gRPC may end the requests of a broken stream as if it had been closed, and tell us just after.

@@ -73,12 +73,15 @@ def run_largest(engine: Engine, adapters: bool) -> None:
     runner.record_all(adapters)
     if engine.drafter is not None:
         engine.drafter.speculator.warm_up(row, capacity.sequences)
-    # Kernels for few rows, which may lie outside the recordings.
-    for count in sorted({min(few, capacity.rows) for few in (1, 16, 32, 64, 128)}):
-        run_step(engine, [made_up(runner, index, length=1) for index in range(count)])
-
     # One-row sequences stand in for decodes and their drafts alike.
-    singles = min(most_samples(capacity.sequences, capacity.drafts), capacity.rows) - 1
+    samples = min(most_samples(capacity.sequences, capacity.drafts), capacity.rows)
+    # Kernels change with the rows, so meet each power of two as decodes and as a prompt.
+    for count in (1 << power for power in range(capacity.rows.bit_length())):
+        if count < 2 * samples:
+            run_step(engine, [made_up(runner, index, length=1) for index in range(min(count, samples))])
+        run_step(engine, [made_up(runner, 0, min(count, capacity.length))])
+
+    singles = samples - 1
     lengths, rows = [], capacity.rows - singles
     while rows:
         lengths.append(min(rows, capacity.length))
