@@ -86,18 +86,21 @@ class Runner:
         for rows in reversed(self._buckets):  # the smaller then fit in the memory of the largest
             for max_rows in self._lengths(rows):
                 for with_adapters in {False, adapters}:
-                    self._recording(Shape(rows, rows, max_rows, rows, with_adapters))
+                    self._recording(Shape(rows, min(rows, self.capacity.sequences), max_rows, rows, with_adapters))
 
     def _bucket(self, shape: Shape) -> Shape | None:
         index = bisect_left(self._buckets, shape.rows)
-        if index == len(self._buckets):
+        if index == len(self._buckets) or shape.sequences > self.capacity.sequences:
             return None
         rows = self._buckets[index]
-        return Shape(rows, rows, min(n for n in self._lengths(rows) if n >= shape.max_rows), rows, shape.adapters)
+        max_rows = min(length for length in self._lengths(rows) if length >= shape.max_rows)
+        return Shape(rows, min(rows, self.capacity.sequences), max_rows, rows, shape.adapters)
 
     def _lengths(self, rows: int) -> set[int]:
-        """The most rows of a sequence in each recording: of decodes, of drafts, and of steps with short prompts."""
-        return {1, min(rows, 1 + self.capacity.drafts), rows}
+        """The most rows of a sequence in each recording: of decodes, of drafts, and of steps with prompts."""
+        smaller = max((bucket for bucket in self._buckets if bucket < rows), default=0)
+        lengths = {1, min(rows, 1 + self.capacity.drafts), rows}
+        return {length for length in lengths if length * self.capacity.sequences > smaller}  # others never need it
 
     def _recording(self, shape: Shape) -> Callable[[], Tensor]:
         if shape not in self._recordings:

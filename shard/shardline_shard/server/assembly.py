@@ -103,7 +103,8 @@ class Assembly:
         if self.traits.exact_recordings:
             return tuple(range(1, self.traits.exact_recordings + 1))
         sizes = {size for size in self.settings.cuda_graphs if size > 0}
-        if sizes and self.drafts:
+        for_decodes = max(self.settings.max_batch_size, self.traits.free_rows)  # larger sizes are for prompts
+        if sizes and self.drafts and max(sizes) <= for_decodes:
             sizes.add(2 * max(sizes))  # the largest batch may have drafts too
         return tuple(sorted(sizes))
 

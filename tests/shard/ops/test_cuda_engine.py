@@ -45,7 +45,7 @@ class Recorder:
     """Holds a replay to what a CUDA graph can do: the launches of the recording, into the same result."""
 
     def __init__(self, launches):
-        self.launches, self.replays = launches, []
+        self.launches, self.recorded, self.replays = launches, [], []
 
     def make_ops(self):
         ops = interpreted_ops()
@@ -59,6 +59,7 @@ class Recorder:
 
     def capture(self, run):
         result, recorded = self.traced(run)
+        self.recorded += recorded
 
         def replay():
             fresh, launches = self.traced(run)
@@ -103,6 +104,18 @@ def test_drafts_and_padded_replays_give_the_tokens_of_the_reference(recorder, tm
     assert_same(answers, generate(path, reference_ops, requests, cuda_graphs=[]))
     assert answers[0].drafts_accepted, "no draft was accepted, so verification was not tested"
     assert len(set(recorder.replays)) > 1 and len(recorder.replays) > len(set(recorder.replays))
+
+
+def test_a_large_recording_takes_a_prompt_beside_a_decode(recorder, tmp_path):
+    path = tiny_checkpoint("llama", tmp_path, **MODELS["llama"], num_hidden_layers=1)
+    requests = [request([5], 3), request(list(range(20, 60)), 2)]
+    settings = {"max_batch_size": 2, "max_batch_prefill_tokens": 40}
+
+    answers = generate(path, recorder.make_ops, requests, cuda_graphs=[2, 24], **settings)
+
+    assert_same(answers, generate(path, reference_ops, requests, cuda_graphs=[]))
+    assert recorder.replays == [24, 24, 2]
+    assert {grid[0] for name, grid, *_ in recorder.recorded if name == "merge_kernel"} == {2}
 
 
 @pytest.mark.parametrize("family", ["gemma2", "bloom", "t5", "qwen3_5_text"])
