@@ -107,6 +107,14 @@ def comma_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
+@dataclass(frozen=True)
+class SomeOf:
+    choices: tuple[str, ...]
+
+    def __call__(self, text: str) -> list[str]:
+        return sorted(set(map(OneOf(self.choices), comma_list(text))))
+
+
 def graph_sizes(text: str) -> list[int]:
     """Read batch sizes; `0` stands for none."""
     return sorted({natural(item) for item in comma_list(text)} - {0})

@@ -14,6 +14,7 @@ from typing import Self
 from shardline_common.flags import (
     Flag,
     OneOf,
+    SomeOf,
     boolean,
     comma_list,
     flag,
@@ -106,6 +107,15 @@ class HardwareFlags:
     )
     cuda_graphs: list[int] = flag(
         [1, 2, 4, 8, 16, 32, 64, 128], graph_sizes, "Row counts to capture; 0 captures none.", agreed=True
+    )
+    cuda_kernels: list[str] = flag(
+        [],
+        SomeOf(("torch-int4", "torch-fp8", "split-prefill")),
+        "Further GPU kernels to use, which have not been timed: any of torch-int4, torch-fp8 and split-prefill.",
+        agreed=True,
+    )
+    reproducible: bool = switch(
+        "On a GPU, give a request the same bits in any batch. The CPU kernels always do.", agreed=True
     )
     cuda_memory_fraction: float = flag(1.0, fraction, "The share of each GPU to use.")
 

@@ -52,8 +52,8 @@ def split_heads(query: int, kv: int, ranks: int) -> list[HeadShare]:
 class Group:
     """The ranks that serve one model. Without a process group, a single rank."""
 
-    def __init__(self, processes: Any = None) -> None:
-        self._processes = processes
+    def __init__(self, processes: Any = None, in_rank_order: bool = True) -> None:
+        self._processes, self._in_rank_order = processes, in_rank_order
         self.rank: int = 0 if processes is None else processes.rank()
         self.size: int = 1 if processes is None else processes.size()
 
@@ -61,7 +61,7 @@ class Group:
         """Return the sum of every rank's `x`, which may be overwritten."""
         if self.size == 1 or x.numel() == 0:
             return x
-        if x.is_cuda:
+        if not self._in_rank_order:
             self._processes.allreduce([x]).wait()
             return x
         # A ring would add each element in an order that depends on its place in the tensor, and so on the batch.
@@ -91,26 +91,26 @@ class Group:
         return [bytes(part.tolist()).decode().rstrip() for part in self.gather_columns(row).view(self.size, -1)]
 
 
-def join_group(settings: ShardSettings, device: torch.device) -> Group:
-    """Meet the other ranks: over gloo for tensors on the host, and over NCCL for those on a GPU."""
+def join_group(settings: ShardSettings, device: torch.device, nccl: bool) -> Group:
+    """Meet the other ranks: over gloo for tensors on the host, and with `nccl` over that for those on the device."""
     if settings.world_size == 1:
         return Group()
     if settings.local_world_size == settings.world_size:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
-    advice = shared_memory_advice() if device.type == "cuda" else ""
+    advice = shared_memory_advice() if nccl else ""
     if advice:
         logger.warning(advice)
     try:
         distributed.init_process_group(
-            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            "cpu:gloo,cuda:nccl" if nccl else "gloo",
             init_method=settings.rendezvous,
             rank=settings.rank,
             world_size=settings.world_size,
             timeout=COLLECTIVE_TIMEOUT,
         )
-        group = Group(distributed.group.WORLD)
+        group = Group(distributed.group.WORLD, in_rank_order=settings.reproducible or not nccl)
         group.all_reduce(torch.ones(1, device=device)).item()  # NCCL connects at its first call
     except RuntimeError as error:
         raise LaunchError(f"shard {settings.rank} could not join the others: {error}\n{advice}".strip()) from error

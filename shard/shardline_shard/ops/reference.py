@@ -62,17 +62,17 @@ def dequantize(weight: Weight) -> Tensor:
     groups: Tensor = values.float().unflatten(1, (weight.scales.shape[1], -1))
     if weight.zeros is not None:
         groups = groups - weight.zeros[..., None]
-    groups = groups * _scaled(weight.scales, weight.super_scales)[..., None]
+    groups = groups * scaled(weight.scales, weight.super_scales)[..., None]
     if weight.mins is not None:
-        groups = groups - _scaled(weight.mins, weight.super_mins)[..., None]
+        groups = groups - scaled(weight.mins, weight.super_mins)[..., None]
     return groups.flatten(1)
 
 
-def _scaled(table: Tensor, supers: Tensor | None) -> Tensor:
+def scaled(table: Tensor, supers: Tensor | None) -> Tensor:
     if supers is None:
         return table.float()
-    scaled: Tensor = table.float().unflatten(1, (supers.shape[1], -1)) * supers[..., None]
-    return scaled.flatten(1)
+    groups: Tensor = table.float().unflatten(1, (supers.shape[1], -1)) * supers[..., None]
+    return groups.flatten(1)
 
 
 def dense(weight: Weight) -> Tensor:

@@ -84,8 +84,12 @@ def select_dtype(settings: ShardSettings, device: torch.device, checkpoint: torc
 def select_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype, group: Group | None = None) -> Ops:
     """Return the tuned back end for the device, or say why not and return the reference."""
     if settings.disable_custom_kernels:
+        if settings.reproducible:
+            raise LaunchError("--reproducible needs shardline's own kernels; leave out --disable-custom-kernels")
         return ReferenceOps(device, dtype)
-    return _gpu_ops(device, dtype, group or Group()) if device.type == "cuda" else _cpu_ops(settings, device, dtype)
+    if device.type == "cuda":
+        return _gpu_ops(settings, device, dtype, group or Group())
+    return _cpu_ops(settings, device, dtype)
 
 
 def _cpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) -> Ops:
@@ -96,6 +100,8 @@ def _cpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) 
     try:
         ops = CpuOps(dtype, threads)
     except KernelsMissing as error:
+        if settings.reproducible:
+            raise LaunchError(f"--reproducible needs the CPU kernels: {error}") from error
         logger.warning(
             "Running on the slow path, where answers may also depend on the batch: %s. "
             "Install a C++ compiler, then install shardline again.",
@@ -109,22 +115,27 @@ def _cpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) 
     return ops
 
 
-def _gpu_ops(device: torch.device, dtype: torch.dtype, group: Group) -> Ops:
+def _gpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype, group: Group) -> Ops:
     try:
-        from shardline_shard.ops.cuda import TritonOps, verify
+        from shardline_shard.ops.cuda import Hardware, TritonOps, verify
 
-        ops = TritonOps(device, dtype)
+        ops = TritonOps(device, dtype, Hardware.of(device).using(settings))
         problems = verify(ops)
+    except LaunchError:
+        raise
     except Exception as error:  # Triton fails in many ways: missing, without a C compiler, on an unknown card
         problems = [f"{type(error).__name__}: {error}"]
     # All ranks or none: recording a graph runs collectives, which a rank on the reference ops would never join.
     failed = [rank for rank, verdict in enumerate(group.gather_text("failed" if problems else "")) if verdict]
     if not failed:
         return ops
+    cause = "; ".join(problems) or f"see the log of shard {failed[0]}"
+    if settings.reproducible:
+        raise LaunchError(f"--reproducible needs the Triton kernels, which failed their start-up check: {cause}")
     logger.error(
         "THE TRITON KERNELS FAILED THEIR START-UP CHECK. Serving with the reference ops on the GPU, which are "
         "correct and much slower. Please report this: %s",
-        "; ".join(problems) or f"see the log of shard {failed[0]}",
+        cause,
     )
     return ReferenceOps(device, dtype)
 

@@ -13,6 +13,7 @@ from shardline_common.process.errors import LaunchError
 from shardline_common.process.memory import return_freed_memory
 from shardline_common.settings import ShardSettings
 from shardline_shard.models.registry import checkpoint_dtype, load_model
+from shardline_shard.ops.device import uses_nccl
 from shardline_shard.ops.select import select_device, select_dtype, select_ops
 from shardline_shard.parallel import join_group
 from shardline_shard.server.assembly import Assembly
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 def load(settings: ShardSettings, secret: str | None) -> tuple[GenerateService, Assembly]:
     device = select_device(settings)
-    group = join_group(settings, device)
+    group = join_group(settings, device, uses_nccl(device))
     ops = select_ops(settings, device, select_dtype(settings, device, checkpoint_dtype(settings.model_path)), group)
     model = load_model(settings, ops, group)
     load_adapter = None

@@ -3,11 +3,13 @@
 Between them they use every entry of the tile tables, and each compile-time switch both ways.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from shardline_shard.ops.cuda import checks, expert_checks
+from shardline_shard.ops.cuda import TritonOps, checks, expert_checks
+from shardline_shard.ops.cuda.tiles import TORCH_PRODUCTS
 from shardline_shard.ops.interface import Activation, Heads, Routing
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -93,4 +95,28 @@ CASES = {
     "penalties": (F32, partial(checks.check_adjusting, vocabulary=2050)),
     "sampling": (F32, partial(checks.check_sampling, vocabulary=20011, masked=False)),
     "sampling under a mask": (F32, partial(checks.check_sampling, vocabulary=259, masked=True)),
+    "reproducible attention": (BF16, attention((4, 1, 128), [(1, 300), (18, 270), (0, 9)], sinks=True)),
+    "reproducible latent attention": (F16, latent_attention((2, 1, 576, 512))),
+    "reproducible matrix": (BF16, matrix(None, (80, 272), [1, 40, 130], extras=True)),
+    "reproducible int4": (F16, matrix(torch.uint8, (80, 256), [130], groups=2)),
+    "split prefill": (BF16, attention((2, 1, 128), [(1, 20), (18, 200), (0, 9), (20, 20)], sinks=True)),
+    "torch's int4": (BF16, matrix(torch.uint8, (48, 256), [1, 16], groups=2, extras=True)),
+    "torch's int4 on blocks": (BF16, partial(checks.check_blocks, rows=[2], shape=(16, 256), kinds=["q4_0", "q4_k"])),
+    "torch's fp8": (BF16, partial(checks.check_rounded_rows, rows=33, shape=(32, 2064))),
 }
+# By the start of a case's name: the fields of `Hardware` that it needs.
+USES = {
+    "reproducible": {"reproducible": True},
+    "split prefill": {"kernels": frozenset({"split-prefill"})},
+    "torch's int4": {"kernels": frozenset({"torch-int4"})},
+    "torch's fp8": {"kernels": frozenset({"torch-fp8"})},
+}
+
+
+def ops_for(name, device, hardware):
+    """Return the back end for a case, or None if the card lacks its kernel."""
+    use = next((use for start, use in USES.items() if name.startswith(start)), {})
+    hardware, dtype = replace(hardware, **use), CASES[name][0]
+    if any(hardware.capability < TORCH_PRODUCTS.get(kernel, 0) for kernel in hardware.kernels):
+        return None
+    return TritonOps(device, F16 if dtype == BF16 and hardware.capability < 80 else dtype, hardware)

@@ -1,4 +1,4 @@
-"""Compile for an absent GPU: `python -m tests.shard.ops.cuda_compiler 80` prints a JSON line for each variant.
+"""Compile for an absent GPU: `python -m tests.shard.ops.cuda_compiler 80 [CASE...]` prints a line for each variant.
 
 The real ops run on CPU tensors, and each launch compiles in place of running. This needs a process of its own,
 because a process that has imported Triton for the interpreter cannot compile.
@@ -13,9 +13,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from shardline_shard.ops.cuda import TritonOps, checks
-from shardline_shard.ops.cuda.tiles import Hardware
-from tests.shard.ops.cuda_cases import BF16, CASES
+from shardline_shard.ops.cuda import Hardware, checks
+from tests.shard.ops.cuda_cases import CASES, ops_for
+
+# These meet every variant that their model needs.
+WITH_OTHER_BATCHES = ("attention, groups of 7", "reproducible attention", "int8", "adapters", "experts", "sampling")
 
 
 @dataclass
@@ -51,7 +53,7 @@ def other_batches(name):
     return [partial(check, **{key: value}) for key in changes.keys() & check.keywords for value in changes[key]]
 
 
-def main(capability):
+def main(capability, names):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     launch, seen, case = triton.JITFunction.run, set(), ""
 
@@ -60,22 +62,26 @@ def main(capability):
         if kernel.hash not in seen:
             seen.add(kernel.hash)
             ptx = kernel.asm["ptx"]
-            facts = {"shared": kernel.metadata.shared, "tensor_cores": "mma" in ptx, "async_loads": "cp.async" in ptx}
+            facts = {
+                "shared": kernel.metadata.shared,
+                "tensor_memory": kernel.metadata.tmem_size or 0,
+                "tensor_cores": "mma" in ptx,
+                "async_loads": "cp.async" in ptx,
+            }
             print(json.dumps({"case": case, "kernel": kernel.name, **facts}), flush=True)
 
     triton.JITFunction.run = compile_only
     hardware = Hardware(capability, processors=108, launches_early=capability >= 90)
-    make_ops = partial(TritonOps, torch.device("cpu"), hardware=hardware)
-    for case in CASES:
-        dtype, check = CASES[case]
-        check(checks.Inputs(make_ops(dtype), seed=0))
-    case = "another batch"
-    for name in ("attention, groups of 7", "int8", "adapters", "experts"):
-        for check in other_batches(name):
-            check(ShiftedInputs(make_ops(BF16), seed=0))
-    for check in other_batches("sampling"):
-        check(ShiftedInputs(make_ops(BF16), seed=0))
+    for name in names:
+        if (ops := ops_for(name, torch.device("cpu"), hardware)) is None:
+            continue
+        case = name
+        CASES[name][1](checks.Inputs(ops, seed=0))
+        if name in WITH_OTHER_BATCHES:
+            case = "another batch"
+            for check in other_batches(name):
+                check(ShiftedInputs(ops, seed=0))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:] or CASES)

@@ -16,8 +16,8 @@ from shardline_shard.ops.cuda import TritonOps
 from shardline_shard.ops.cuda.tiles import Hardware
 
 
-def interpreted_ops(dtype=torch.float32, capability=80, processors=2):
-    return TritonOps(torch.device("cpu"), dtype, Hardware(capability, processors))
+def interpreted_ops(dtype=torch.float32, capability=80, processors=2, **use):
+    return TritonOps(torch.device("cpu"), dtype, Hardware(capability, processors, **use))
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def strict_interpreter():
     """Fail on an access outside a kernel's tensors, and fill fresh memory with NaN. Yield the launches so far."""
     launches, extents, prepared = [], [], []
     builder, run = interpreter.interpreter_builder, interpreter.InterpretedFunction.run
-    load, store, dot = builder.create_masked_load, builder.create_masked_store, builder.create_dot
+    load, store = builder.create_masked_load, builder.create_masked_store
     new_empty = torch.Tensor.new_empty
 
     def recorded_run(kernel, *arguments, grid, warmup, **options):
@@ -45,9 +45,12 @@ def strict_interpreter():
         return pointers
 
     def widened(operand):
-        if operand.dtype != tl.bfloat16:
-            return operand
-        return interpreter.TensorHandle((operand.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        data = (operand.data.astype(np.uint32) << 16).view(np.float32) if operand.dtype == tl.bfloat16 else operand.data
+        return data.astype(np.float64)
+
+    def dot(left, right, total, *_):
+        """With one rounding, since numpy's order of summation depends on the shapes, and a card's does not."""
+        return interpreter.TensorHandle((widened(left) @ widened(right) + total.data).astype(np.float32), tl.float32)
 
     def poisoned(tensor, *shape, **options):
         fresh = new_empty(tensor, *shape, **options)
@@ -62,7 +65,7 @@ def strict_interpreter():
         patch.setattr(interpreter.InterpretedFunction, "run", recorded_run)
         patch.setattr(builder, "create_masked_load", lambda p, mask, *rest: load(inside(p, mask), mask, *rest))
         patch.setattr(builder, "create_masked_store", lambda p, x, mask, *rest: store(inside(p, mask), x, mask, *rest))
-        patch.setattr(builder, "create_dot", lambda a, b, *rest: dot(widened(a), widened(b), *rest))
+        patch.setattr(builder, "create_dot", dot)
         patch.setattr(torch.Tensor, "new_empty", poisoned)
         # Most of the time would go to overflow checks that nothing reads, and to setting up again for each call.
         patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))

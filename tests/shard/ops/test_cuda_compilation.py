@@ -1,9 +1,14 @@
-"""Every variant of every kernel compiles for real GPUs, and fits them."""
+"""The kernels compile for real GPUs, and fit them.
+
+Compiling is slow, so each target gets a few cases. With SHARDLINE_COMPILE_ALL=1, each gets them all.
+"""
 
 import json
 import os
+import pkgutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -11,48 +16,56 @@ import pytest
 from tests.shard.ops.cuda_interpreter import interpreter
 
 # isort: split
-from shardline_shard.ops.cuda import (
-    attention,
-    cache,
-    experts,
-    lora,
-    matrix,
-    pointwise,
-    products,
-    recurrent,
-    routing,
-    sampling,
-)
+from shardline_shard.ops import cuda
+from tests.shard.ops.cuda_cases import CASES
 
-# sm_86 and sm_89 get the same tiles as sm_80, and have less shared memory than it.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
+
+# sm_86 is compiled as sm_80 is, and has less shared memory.
+SHARED_KIB = {75: 64, 80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_MEMORY_COLUMNS = 512
+# Between them, every kernel. A target gets what is special to it, and the tiles that come closest to its limits.
+SAMPLE = {
+    75: ["attention, e4m3 and ALiBi", "fp8 weights", "penalties", "gates", "layer norm"],
+    80: ["reproducible attention", "adapters", "delta rule", "softmax routing", "sampling under a mask"],
+    89: ["torch's fp8", "latent attention, e4m3"],
+    90: ["attention, groups of 7", "int4 in groups"],
+    100: ["reproducible matrix"],
+    120: ["experts"],
+}
+TILED = ("attention, groups of 7", "attention, e4m3 and ALiBi", "reproducible attention", "int8", "int4 in groups")
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_variant_compiles_once_and_fits_shared_memory(capability):
+def compiled(capability, names):
     result = subprocess.run(
-        [sys.executable, "-m", "tests.shard.ops.cuda_compiler", str(capability)],
+        [sys.executable, "-m", "tests.shard.ops.cuda_compiler", str(capability), *names],
         cwd=Path(__file__).parents[3],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    variants = [json.loads(line) for line in result.stdout.splitlines()]
+    return [json.loads(line) for line in result.stdout.splitlines()]
 
-    assert {variant["kernel"] for variant in variants} == {
+
+def test_every_kernel_compiles_once_and_fits_its_card():
+    everything = os.environ.get("SHARDLINE_COMPILE_ALL") == "1"
+    variants = {
+        capability: compiled(capability, CASES if everything else names) for capability, names in SAMPLE.items()
+    }
+
+    modules = [import_module(module.name) for module in pkgutil.iter_modules(cuda.__path__, f"{cuda.__name__}.")]
+    assert {variant["kernel"] for own in variants.values() for variant in own} == {
         name
-        for module in (attention, cache, experts, lora, matrix, pointwise, products, recurrent, routing, sampling)
+        for module in modules
         for name, value in vars(module).items()
         if name.endswith("_kernel") and isinstance(value, interpreter.InterpretedFunction)
     }
-    assert [variant for variant in variants if variant["shared"] > SHARED_BYTES[capability]] == []
-    assert [variant for variant in variants if variant["case"] == "another batch"] == [], "would compile while serving"
-    tiled = [
-        variant
-        for variant in variants
-        if variant["kernel"] in ("attention_kernel", "product_kernel")
-        and variant["case"] in ("attention, groups of 7", "attention, e4m3 and ALiBi", "int8", "int4 in groups")
-    ]
-    assert len(tiled) == 9
-    assert all(variant["tensor_cores"] and variant["async_loads"] for variant in tiled)
+    for capability, own in variants.items():
+        for variant in own:
+            where = f"sm_{capability}: {variant}"
+            assert variant["shared"] <= SHARED_KIB[capability] * 1024, where
+            assert variant["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, where
+            assert variant["case"] != "another batch", f"would compile while serving, on {where}"
+            if capability >= 80 and variant["kernel"] in ("attention_kernel", "product_kernel"):
+                assert variant["case"] not in TILED or (variant["tensor_cores"] and variant["async_loads"]), where

@@ -11,12 +11,12 @@ from tests.shard.ops.cuda_interpreter import interpreted_ops, strict_interpreter
 
 # isort: split
 from shardline_common.process.errors import LaunchError
-from shardline_shard.ops.cuda import checks, verify
+from shardline_shard.ops.cuda import Hardware, checks, verify
 from shardline_shard.ops.interface import Heads, Layout, Rotation, Scores
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.ops.reference_sampling import gumbel
 from tests.shard.ops import cases
-from tests.shard.ops.cuda_cases import BF16, CASES, E4M3, E5M2, F16, F32, attention, matrix
+from tests.shard.ops.cuda_cases import BF16, CASES, E4M3, E5M2, F16, F32, attention, matrix, ops_for
 
 REFERENCE = ReferenceOps(torch.device("cpu"), F32)
 
@@ -33,8 +33,31 @@ def ints(*values):
 
 @pytest.mark.parametrize("name", CASES)
 def test_kernel_matches_the_reference(name):
-    dtype, check = CASES[name]
-    checks.compare(interpreted_ops(dtype, processors=4), check)
+    cards = (Hardware(capability, processors=4) for capability in (80, 89))
+    checks.compare(next(filter(None, (ops_for(name, REFERENCE.device, card) for card in cards))), CASES[name][1])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("split prefill", ["attention_kernel", "merge_kernel"] * 2),
+        ("torch's int4", []),
+        ("torch's int4 on blocks", []),
+        ("torch's fp8", ["quantize_kernel"]),
+    ],
+)
+def test_kernels_that_are_asked_for_are_used(launches, name, expected):
+    CASES[name][1](checks.Inputs(ops_for(name, REFERENCE.device, Hardware(89, processors=4)), seed=0))
+    assert [kernel for kernel, *_ in launches if kernel not in ("embed_kernel", "rotate_and_store_kernel")] == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "use", "cause"),
+    [(BF16, {"capability": 86}, "sm_89"), (F16, {}, "bfloat16"), (BF16, {"reproducible": True}, "--reproducible")],
+)
+def test_a_kernel_that_cannot_be_had_stops_the_launch(dtype, use, cause):
+    with pytest.raises(LaunchError, match=f"--cuda-kernels torch-fp8 .*{cause}"):
+        interpreted_ops(dtype, **{"capability": 90} | use, kernels=frozenset({"torch-fp8"}))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -9,6 +9,10 @@ its size. The kernel is launched with two shapes of tile, and each launch passes
 - Sequences with many rows are bound by arithmetic, and get large tiles.
 
 So decodes beside a long prefill pay neither for its tile nor for its grid.
+
+Reproducible attention has one shape of tile, and deals the keys to `LANES` lanes by position, `SPAN` at a time. Each
+lane has a softmax of its own, and these are folded in order: by a second kernel if each was a split, or else by the
+one program that took them in turn. So a row gets the same bits as a decode and within a prompt.
 """
 
 import torch
@@ -20,12 +24,14 @@ from shardline_shard.ops.cuda.cache import BLOCK_SIZE, PagedCache, cache_offsets
 from shardline_shard.ops.cuda.fp8 import readable, widen
 from shardline_shard.ops.cuda.launch import early, take_turn
 from shardline_shard.ops.cuda.pointwise import tanh
+from shardline_shard.ops.cuda.recurrent import owner
 from shardline_shard.ops.cuda.tiles import AttentionTile, Hardware, attention_tiles, ceil_div, padded, row_stride
 from shardline_shard.ops.interface import Heads, Layout, Scores
 
 FEW_ROWS = 16
 MOST_SPLITS = 64
 SPLITS_AT_ONCE = 8
+LANES, SPAN = tl.constexpr(16), tl.constexpr(256)
 UNLIMITED = 1 << 30
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -80,6 +86,28 @@ def accumulate(mixed, best, mass, scores, value):
 
 
 @triton.jit
+def no_keys(PAIRS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The `mixed`, `best` and `mass` with which a softmax starts."""
+    mass = tl.full((PAIRS,), 0.0, tl.float32)
+    return tl.full((PAIRS, COLUMNS), 0.0, tl.float32), tl.full((PAIRS,), float("-inf"), tl.float32), mass
+
+
+@triton.jit
+def fold(mixed, best, mass, part, log_mass):
+    """Add a lane's result to a softmax in progress. A lane without keys changes no bit."""
+    new_best = tl.maximum(best, log_mass)
+    shift = tl.where(new_best == float("-inf"), 0.0, new_best)
+    weight, decay = tl.exp2(log_mass - shift), tl.exp2(best - shift)
+    return mixed * decay[:, None] + part * weight[:, None], new_best, mass * decay + weight
+
+
+@triton.jit
+def keys_before(position, lane):
+    """How many of a lane's keys come before `position`."""
+    return position // (LANES * SPAN) * SPAN + tl.minimum(tl.maximum(position % (LANES * SPAN) - lane * SPAN, 0), SPAN)
+
+
+@triton.jit
 def sink_mass(sinks, heads, best):
     """Relative to the `best` score. A sink enters once, when all keys are in."""
     return tl.exp2(tl.load(sinks + heads) * LOG2_E - best)
@@ -92,19 +120,21 @@ def attention_kernel(
     out, log_masses, queries, keys, values, query_stride, row_starts, lengths, block_starts, blocks, sequences,
     few_rows, behind, ahead, scale, soft_cap, alibi, distance_bias, reach, sinks,
     GROUP: tl.constexpr, WIDTH: tl.constexpr, EXTRA: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    PAIRS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, EXTRA_COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    PAIRS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, EXTRA_COLUMNS: tl.constexpr,
+    FEW: tl.constexpr, IN_LANES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """The grid is KV heads by tiles by splits. A query sees `behind` keys before its own, and `ahead` after it.
 
-    With `log_masses`, serve the sequences of at most `few_rows` rows, and write each split's result for
-    `merge_kernel`. Without, serve the others.
+    `FEW` serves the sequences of at most `few_rows` rows, and otherwise the others are served. With `log_masses`, each
+    split's result is written for `merge_kernel`.
 
     In a latent cache, a key is `EXTRA` columns and then its value, which is `WIDTH` wide and is read once.
     """
     take_turn(EARLY)
     SPLIT: tl.constexpr = log_masses is not None
+    FOLDS: tl.constexpr = IN_LANES and not SPLIT
     kv_head, kv_heads = tl.program_id(0), tl.num_programs(0)
-    if SPLIT:
+    if FEW:
         tiles = tl.num_programs(1) // sequences
         sequence, tile = tl.program_id(1) // tiles, tl.program_id(1) % tiles
     else:
@@ -114,7 +144,7 @@ def attention_kernel(
     count = tl.load(row_starts + sequence + 1) - first_row
     length = tl.load(lengths + sequence)
     table = blocks + tl.load(block_starts + sequence)
-    if (tile * PAIRS >= count * GROUP) | ((count <= few_rows) != SPLIT):
+    if (tile * PAIRS >= count * GROUP) | ((count <= few_rows) != FEW):
         return
 
     pairs = tile * PAIRS + tl.arange(0, PAIRS)[:, None]
@@ -133,36 +163,50 @@ def attention_kernel(
     oldest = tl.maximum(length - count + tile * PAIRS // GROUP - behind, 0)
     begin = oldest // KEYS * KEYS
     end = tl.minimum(length - count + (tile * PAIRS + PAIRS - 1) // GROUP + ahead + 1, length)
-    if SPLIT:
+    if SPLIT and not IN_LANES:
         share = ((end - begin - 1) // (tl.num_programs(2) * KEYS) + 1) * KEYS
         begin += tl.program_id(2) * share
         end = tl.minimum(end, begin + share)
 
-    mixed = tl.full((PAIRS, COLUMNS), 0.0, tl.float32)
-    best = tl.full((PAIRS,), float("-inf"), tl.float32)
-    mass = tl.full((PAIRS,), 0.0, tl.float32)
-    for start in range(begin, end, KEYS):
-        places = start + tl.arange(0, KEYS)
-        block = tl.load(table + places // BLOCK_SIZE, places < end, 0)
-        offsets = cache_offsets(block, kv_head, places % BLOCK_SIZE, kv_heads, BLOCK_SIZE, EXTRA + WIDTH)[:, None]
-        # Slots that are unwritten, or behind the window, are never loaded: a weight of 0 would not cancel a NaN.
-        written = ((places >= oldest) & (places < end))[:, None]
-        value = widen(tl.load(values + offsets + columns, written & (columns < WIDTH), 0.0), query.dtype)
-        if EXTRA > 0:
-            key = widen(tl.load(keys + offsets + extras, written & (extras < EXTRA), 0.0), query.dtype)
-            products = tl.dot(extra_query, tl.trans(key), input_precision="ieee")
-            products = tl.dot(query, tl.trans(value), products, input_precision="ieee")
-        else:
-            key = widen(tl.load(keys + offsets + columns, written & (columns < WIDTH), 0.0), query.dtype)
-            products = tl.dot(query, tl.trans(key), input_precision="ieee")
-        scores = to_scores(products, places[None, :] - positions, heads, scale, soft_cap, alibi, distance_bias, reach)
-        # Every tile is masked: a branch between the products would send the scores through shared memory.
-        visible = (places[None, :] >= positions - behind) & (places[None, :] < tl.minimum(positions + ahead + 1, end))
-        mixed, best, mass = accumulate(mixed, best, mass, tl.where(visible, scores, float("-inf")), value)
+    mixed, best, mass = no_keys(PAIRS, COLUMNS)
+    folded, folded_best, folded_mass = no_keys(PAIRS, COLUMNS)
+    for turn in range(tl.minimum((end + SPAN - 1) // SPAN, LANES) if FOLDS else 1):
+        lane = tl.program_id(2) + turn
+        first = keys_before(begin, lane) if IN_LANES else begin
+        stop = keys_before(end, lane) if IN_LANES else end
+        for start in range(first, stop, KEYS):
+            of_other_lanes = (start // SPAN * (LANES - 1) + lane) * SPAN if IN_LANES else 0
+            places = start + of_other_lanes + tl.arange(0, KEYS)
+            block = tl.load(table + places // BLOCK_SIZE, places < end, 0)
+            offsets = cache_offsets(block, kv_head, places % BLOCK_SIZE, kv_heads, BLOCK_SIZE, EXTRA + WIDTH)[:, None]
+            # Slots that are unwritten, or behind the window, are never loaded: a weight of 0 would not cancel a NaN.
+            written = ((places >= oldest) & (places < end))[:, None]
+            value = widen(tl.load(values + offsets + columns, written & (columns < WIDTH), 0.0), query.dtype)
+            if EXTRA > 0:
+                key = widen(tl.load(keys + offsets + extras, written & (extras < EXTRA), 0.0), query.dtype)
+                products = tl.dot(extra_query, tl.trans(key), input_precision="ieee")
+                products = tl.dot(query, tl.trans(value), products, input_precision="ieee")
+            else:
+                key = widen(tl.load(keys + offsets + columns, written & (columns < WIDTH), 0.0), query.dtype)
+                products = tl.dot(query, tl.trans(key), input_precision="ieee")
+            distances = places[None, :] - positions
+            scores = to_scores(products, distances, heads, scale, soft_cap, alibi, distance_bias, reach)
+            # Every tile is masked: a branch between the products would send the scores through shared memory.
+            visible = places[None, :] >= positions - behind
+            visible &= places[None, :] < tl.minimum(positions + ahead + 1, end)
+            mixed, best, mass = accumulate(mixed, best, mass, tl.where(visible, scores, float("-inf")), value)
+        if FOLDS:
+            mass = tl.where(mass == 0.0, 1.0, mass)
+            part, log_mass = mixed * (1.0 / mass)[:, None], best + tl.log2(mass)
+            folded, folded_best, folded_mass = fold(folded, folded_best, folded_mass, part, log_mass)
+            mixed, best, mass = no_keys(PAIRS, COLUMNS)
+    if FOLDS:
+        mixed, best, mass = folded, folded_best, folded_mass
 
     mass = tl.where(mass == 0.0, 1.0, mass)
     if SPLIT:
-        targets = (first_part(sequence, first_row, few_rows) + rows) * (kv_heads * GROUP) + heads
+        first_target = first_part(sequence, first_row, few_rows) if FEW else first_row
+        targets = (first_target + rows) * (kv_heads * GROUP) + heads
         targets = targets * tl.num_programs(2) + tl.program_id(2)
         tl.store(log_masses + targets, (best + tl.log2(mass))[:, None], rows < count)
         inside &= (best != float("-inf"))[:, None]
@@ -173,35 +217,74 @@ def attention_kernel(
     tl.store(out + targets.to(tl.int64) * WIDTH + columns, mixed * (1.0 / mass)[:, None], inside)
 
 
-@triton.jit(do_not_specialize=["row_starts", "few_rows", "splits"])
-def merge_kernel(
-    out, parts, log_masses, row_starts, few_rows, splits, sinks,
-    WIDTH: tl.constexpr, SPLITS: tl.constexpr, AT_ONCE: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+@triton.jit
+def average_splits(
+    parts, log_masses, splits, sinks, head,
+    WIDTH: tl.constexpr, SPLITS: tl.constexpr, AT_ONCE: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Average the splits of one sequence and query head by their masses. One without keys has written no part."""
-    take_turn(EARLY)
-    sequence, head, heads = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.num_programs(1)
-    first_row = tl.load(row_starts + sequence)
-    count = tl.load(row_starts + sequence + 1) - first_row
-    if count > few_rows:
-        return
     every, columns = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
-    first_source = first_part(sequence, first_row, few_rows)
-    for row in range(count):
-        source = ((first_source + row) * heads + head) * splits
-        all_masses = tl.load(log_masses + source + every, every < splits, float("-inf"))
-        most = tl.max(all_masses, 0)
-        merged = tl.full((AT_ONCE, COLUMNS), 0.0, tl.float32)
-        for start in range(0, tl.max(tl.where(all_masses == float("-inf"), 0, every + 1), 0), AT_ONCE):
-            split = start + tl.arange(0, AT_ONCE)[:, None]
-            log_mass = tl.load(log_masses + source + split, split < splits, float("-inf"))
-            written = (log_mass != float("-inf")) & (columns < WIDTH)[None, :]
-            part = tl.load(parts + (source + split) * WIDTH + columns[None, :], written, 0.0)
-            merged += part * tl.exp2(log_mass - most)
-        mass = tl.sum(tl.exp2(all_masses - most), 0)
-        if sinks is not None:
-            mass += sink_mass(sinks, head, most)
-        tl.store(out + ((first_row + row) * heads + head) * WIDTH + columns, tl.sum(merged, 0) / mass, columns < WIDTH)
+    all_masses = tl.load(log_masses + every, every < splits, float("-inf"))
+    most = tl.max(all_masses, 0)
+    merged = tl.full((AT_ONCE, COLUMNS), 0.0, tl.float32)
+    for start in range(0, tl.max(tl.where(all_masses == float("-inf"), 0, every + 1), 0), AT_ONCE):
+        split = start + tl.arange(0, AT_ONCE)[:, None]
+        log_mass = tl.load(log_masses + split, split < splits, float("-inf"))
+        written = (log_mass != float("-inf")) & (columns < WIDTH)[None, :]
+        merged += tl.load(parts + split * WIDTH + columns[None, :], written, 0.0) * tl.exp2(log_mass - most)
+    mass = tl.sum(tl.exp2(all_masses - most), 0)
+    if sinks is not None:
+        mass += sink_mass(sinks, head, most)
+    return tl.sum(merged, 0) / mass
+
+
+@triton.jit
+def fold_lanes(parts, log_masses, sinks, head, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    """Operation for operation, what `attention_kernel` does where it `FOLDS`."""
+    columns = tl.arange(0, COLUMNS)[None, :]
+    mixed, best, mass = no_keys(1, COLUMNS)
+    for lane in tl.static_range(LANES):
+        log_mass = tl.load(log_masses + lane + tl.arange(0, 1))
+        part = tl.load(parts + lane * WIDTH + columns, (log_mass != float("-inf"))[:, None] & (columns < WIDTH), 0.0)
+        mixed, best, mass = fold(mixed, best, mass, part, log_mass)
+    if sinks is not None:
+        mass += sink_mass(sinks, head, best)
+    return tl.reshape(mixed * (1.0 / mass)[:, None], COLUMNS)
+
+
+@triton.jit(do_not_specialize=["row_starts", "sequences", "few_rows", "splits"])
+def merge_kernel(
+    out, parts, log_masses, row_starts, sequences, few_rows, splits, sinks,
+    WIDTH: tl.constexpr, SPLITS: tl.constexpr, AT_ONCE: tl.constexpr, COLUMNS: tl.constexpr,
+    FEW: tl.constexpr, IN_LANES: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """Average one query head's splits by their masses. One without keys has written no part.
+
+    A program takes a sequence of `FEW` rows, or one row of the others.
+    """
+    take_turn(EARLY)
+    index, head, heads = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.num_programs(1)
+    sequence = index if FEW else tl.minimum(owner(row_starts, sequences, index), sequences - 1)
+    first_row, stop = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
+    if (stop - first_row <= few_rows) != FEW:
+        return
+    shift = first_part(sequence, first_row, few_rows) - first_row if FEW else 0
+    columns = tl.arange(0, COLUMNS)
+    for row in range(first_row if FEW else index, stop if FEW else tl.minimum(index + 1, stop)):
+        source = ((row + shift) * heads + head) * splits
+        own, masses = parts + source * WIDTH, log_masses + source
+        if IN_LANES:
+            merged = fold_lanes(own, masses, sinks, head, WIDTH, COLUMNS)
+        else:
+            merged = average_splits(own, masses, splits, sinks, head, WIDTH, SPLITS, AT_ONCE, COLUMNS)
+        tl.store(out + (row * heads + head) * WIDTH + columns, merged, columns < WIDTH)
+
+
+def count_splits(programs: int, few: bool, hardware: Hardware) -> int:
+    """Into how many parts to cut the keys of each of `programs`."""
+    if not few and (programs >= hardware.processors or "split-prefill" not in hardware.kernels):
+        return 1
+    # Two at least: even in a full batch, one sequence may hold most of the keys.
+    return int(LANES.value) if hardware.reproducible else max(2, hardware.splits(programs, MOST_SPLITS))
 
 
 def attend(
@@ -215,10 +298,18 @@ def attend(
         return out
     keys, values = readable(cache.keys, hardware), readable(cache.values, hardware)
     alibi, bias = (None if tensor is None else tensor.contiguous() for tensor in (scores.alibi, scores.distance_bias))
+    switches = {"IN_LANES": hardware.reproducible, **early(hardware)}
+    if hardware.reproducible:  # The compiler would fuse other products with their sums in each variant.
+        switches["enable_fp_fusion"] = False
 
-    def launch(tile: AttentionTile, tiles: int, splits: int, target: Tensor, log_masses: Tensor | None) -> None:
+    def launch(few: bool, tile: AttentionTile, tiles: int, splits: int) -> None:
+        parts, log_masses = out, None
+        if splits > 1:
+            rows = min(len(queries), sequences * few_rows) if few else len(queries)
+            log_masses = queries.new_empty(rows, heads.query, splits, dtype=torch.float32)
+            parts = log_masses.new_empty(*log_masses.shape, width)
         attention_kernel[heads.kv, tiles, splits](
-            target, log_masses, queries, keys, values, row_stride(queries),
+            parts, log_masses, queries, keys, values, row_stride(queries),
             layout.row_starts, layout.lengths, layout.block_starts, layout.blocks, sequences, few_rows,
             UNLIMITED if scores.window is None else min(scores.window - 1, UNLIMITED),
             0 if scores.causal else UNLIMITED,
@@ -226,20 +317,19 @@ def attend(
             alibi, bias, 0 if bias is None else bias.shape[1] // 2, scores.sinks,
             GROUP=group, WIDTH=width, EXTRA=extra, BLOCK_SIZE=BLOCK_SIZE, PAIRS=tile.pairs, KEYS=tile.keys,
             COLUMNS=padded(width), EXTRA_COLUMNS=padded(extra), num_warps=tile.warps, num_stages=tile.stages,
-            **early(hardware),
+            FEW=few, **switches,
         )  # fmt: skip
+        if splits > 1:
+            merge_kernel[sequences if few else len(queries), heads.query](
+                out, parts, log_masses, layout.row_starts, sequences, few_rows, splits, scores.sinks,
+                WIDTH=width, SPLITS=MOST_SPLITS, AT_ONCE=SPLITS_AT_ONCE, COLUMNS=padded(width),
+                num_warps=ceil_div(SPLITS_AT_ONCE * padded(width), 1024), FEW=few, **switches,
+            )  # fmt: skip
 
-    small, large = attention_tiles(width, queries.dtype, bias is not None)
+    small, large = attention_tiles(width, queries.dtype, bias is not None, hardware)
     if layout.max_rows > few_rows:
-        launch(large, len(queries) * group // large.pairs + sequences, 1, out, None)
-    # Two at least: even in a full batch, one sequence may hold most of the keys.
-    splits = max(2, hardware.splits(sequences * heads.kv, MOST_SPLITS))
-    log_masses = queries.new_empty(min(len(queries), sequences * few_rows), heads.query, splits, dtype=torch.float32)
-    parts = log_masses.new_empty(*log_masses.shape, width)
-    launch(small, sequences * ceil_div(few_rows * group, small.pairs), splits, parts, log_masses)
-    merge_kernel[sequences, heads.query](
-        out, parts, log_masses, layout.row_starts, few_rows, splits, scores.sinks,
-        WIDTH=width, SPLITS=MOST_SPLITS, AT_ONCE=SPLITS_AT_ONCE, COLUMNS=padded(width),
-        num_warps=ceil_div(SPLITS_AT_ONCE * padded(width), 1024), **early(hardware),
-    )  # fmt: skip
+        tiles = len(queries) * group // large.pairs
+        launch(False, large, tiles + sequences, count_splits((tiles + 1) * heads.kv, False, hardware))
+    tiles = sequences * ceil_div(few_rows * group, small.pairs)
+    launch(True, small, tiles, count_splits(sequences * heads.kv, True, hardware))
     return out

@@ -44,6 +44,7 @@ class TritonOps:
         self.device = device
         self.dtype = self.activation_dtype = dtype
         self.hardware = hardware or Hardware.of(device)
+        self.hardware.refuse_unfit_kernels(dtype)
         on_gpu = device.type == "cuda"
         self.instruction_set = f"sm_{self.hardware.capability}" if on_gpu else "interpreter"
         self._recorder = GraphRecorder(device) if on_gpu else None

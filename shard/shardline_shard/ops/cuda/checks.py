@@ -131,6 +131,16 @@ def check_matrix(
     return [embedded, *(ops.linear(inputs.activations(count, width), matrix) for count in rows)]
 
 
+def check_rounded_rows(inputs: Inputs, rows: int, shape: tuple[int, int]) -> list[Tensor]:
+    """Multiply fp8 weights by rows that lose nothing if they are rounded to fp8 too, each at a scale of its own."""
+    ops, fp8 = inputs.ops, torch.float8_e4m3fn
+    largest = torch.finfo(fp8).max
+    x = inputs.floats(rows, shape[1], scale=100).clamp(-largest, largest).cpu().to(fp8).float().to(ops.device)
+    x[:, 0] = largest
+    x /= 2 ** inputs.integers(6, 10, rows, 1)
+    return [ops.linear(x.to(ops.activation_dtype), ops.pack(inputs.weight(*shape, fp8, 1, extras=False)))]
+
+
 def check_blocks(inputs: Inputs, rows: Sequence[int], shape: tuple[int, int], kinds: Sequence[str]) -> list[Tensor]:
     """The same for matrices in block formats, side by side."""
     ops, (outputs, width) = inputs.ops, shape
@@ -255,10 +265,11 @@ START_UP_CHECKS: dict[str, Check] = {
         reach=16,
         sinks=True,
     ),
-    "unquantized weights": partial(check_matrix, rows=[1], shape=(96, 256)),
+    "unquantized weights": partial(check_matrix, rows=[1, 140], shape=(96, 256)),
     "int8 weights": partial(check_matrix, rows=[1, 3, 140], shape=(96, 256), dtype=torch.int8),
     "int4 weights": partial(check_matrix, rows=[1, 40], shape=(96, 256), dtype=torch.uint8, groups=2, extras=True),
     "fp8 weights": partial(check_matrix, rows=[3], shape=(96, 256), dtype=torch.float8_e4m3fn),
+    "fp8 weights with more rows": partial(check_rounded_rows, rows=40, shape=(96, 256)),
     "weights in blocks": partial(check_blocks, rows=[1, 3], shape=(32, 256), kinds=["nvfp4", "q5_k"]),
     "adapters": partial(check_lora, slots=[1] * 14 + [0, 2, 1, 2], ranks=[0, 64, 5], shape=(160, 256)),
     "latent attention": partial(check_latent_attention, shapes=MIXED_BATCH, heads=Heads(4, 1, 144, latent=128)),

@@ -18,7 +18,7 @@ from torch import Tensor
 from shardline_shard.ops.cuda.lora import add_lora
 from shardline_shard.ops.cuda.matrix import Matrix, count_inputs, load_weights
 from shardline_shard.ops.cuda.pointwise import activate
-from shardline_shard.ops.cuda.tiles import Hardware, ProductTile, ceil_div, padded, row_stride
+from shardline_shard.ops.cuda.tiles import Hardware, ProductTile, ceil_div, padded, row_stride, stack_tile
 from shardline_shard.ops.interface import Activation, ExpertLora, LoraBank, Weight
 from shardline_shard.ops.reference import dense
 
@@ -26,8 +26,6 @@ logger = logging.getLogger(__name__)
 
 PAIRS_AT_ONCE = 1024
 COLUMNS = 1024
-SMALL_TILE = ProductTile(16, 64, 128, warps=4, stages=3)
-LARGE_TILE = ProductTile(64, 128, 64, warps=4, stages=3)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +46,7 @@ class Matrices:
             weights = [widen(weight, dtype) for weight in weights]
         first, held = weights[0], [weight.tensors() for weight in weights]
         joined: dict[str, Any] = {name: torch.cat([tensors[name] for tensors in held]) for name in held[0]}
+        hardware = replace(hardware, kernels=frozenset())  # torch's products take no stacks
         matrix = Matrix.pack(replace(first, order=None, **joined), device, dtype, hardware)
         if first.order is None:
             return cls(matrix, len(weights), first.shape[1], None)
@@ -154,12 +153,8 @@ class Pairs:
         return out
 
 
-def tile_for(rows_each: float, dtype: torch.dtype) -> ProductTile:
-    return LARGE_TILE if rows_each > SMALL_TILE.rows and dtype != torch.float32 else SMALL_TILE
-
-
-def deal(chosen: Tensor, experts: int, dtype: torch.dtype) -> Pairs:
-    count, tile = chosen.numel(), tile_for(chosen.numel() / experts, dtype)
+def deal(chosen: Tensor, experts: int, tile: ProductTile) -> Pairs:
+    count = chosen.numel()
     tiles = chosen.new_full((min(count, count // tile.rows + experts), tile.rows), -1)
     deal_kernel[(experts,)](tiles, chosen, count, max(32, padded(experts)), tile.rows, PAIRS_AT_ONCE)
     return Pairs(len(chosen), chosen.shape[1], tile, tiles, chosen)
@@ -173,7 +168,7 @@ def mix_experts(
     out = x.new_empty(rows, down.outputs)
     if not rows:
         return out
-    pairs = deal(chosen.contiguous(), up.count, x.dtype)
+    pairs = deal(chosen.contiguous(), up.count, stack_tile(count / up.count, x.dtype, hardware))
     wide = pairs.multiply(x.new_empty(count, up.outputs), x, 0, up)
     if lora is not None:
         slots, repeated = bank_slots(lora.down, down, chosen, lora.slots), x[:, None].expand(-1, active, -1)
@@ -195,7 +190,7 @@ def linear_by_head(
     kept = width - stack.inputs
     out = x.new_empty(rows * heads, kept + stack.outputs)
     if rows:
-        Pairs(rows, heads, tile_for(rows, x.dtype)).multiply(out[:, kept:], x[:, kept:], width, stack)
+        Pairs(rows, heads, stack_tile(rows, x.dtype, hardware)).multiply(out[:, kept:], x[:, kept:], width, stack)
     if kept:
         out[:, :kept] = x.reshape(len(out), width)[:, :kept]
     if lora is not None and slots is not None:

@@ -81,7 +81,7 @@ def add_lora(out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor, hardware: Ha
         return
     slots, ranks, tiles = slots.contiguous(), padded(bank.down.shape[1]), ceil_div(rows, ROWS)
     columns = min(128, max(32, TILE_BYTES // (ranks * x.dtype.itemsize)))
-    splits = hardware.splits(tiles, min(MOST_SPLITS, ceil_div(inputs, columns)))
+    splits = hardware.splits(1 if hardware.reproducible else tiles, min(MOST_SPLITS, ceil_div(inputs, columns)))
     parts = x.new_empty(splits, rows, ranks, dtype=torch.float32)
     down_kernel[rows, splits](
         parts, x, bank.down, slots, bank.ranks, rows, inputs,

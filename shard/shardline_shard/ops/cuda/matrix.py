@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardline_shard.ops.cuda.fp8 import readable, widen
 from shardline_shard.ops.cuda.tiles import Hardware, ceil_div, row_stride
+from shardline_shard.ops.cuda.vendor import Fp8Product, Int4Product
 from shardline_shard.ops.interface import FP4, Weight
 
 WIDENED_OUTPUTS = 32
@@ -53,6 +54,8 @@ class Matrix:
     shape: tuple[int, int]
     bias: Tensor | None
     order: Tensor | None
+    vendor: Int4Product | Fp8Product | None
+    """torch's product with it, if that was asked for and takes its format."""
 
     @classmethod
     def pack(cls, weight: Weight, device: torch.device, dtype: torch.dtype, hardware: Hardware) -> Self:
@@ -90,7 +93,12 @@ class Matrix:
             BLOCK=tl.constexpr(size(weight.scales) if in_blocks else 0),
         )  # type: ignore[misc]
         bias = None if weight.bias is None else weight.bias.to(device, dtype).contiguous()
-        return cls(stored, weight.shape, bias, None if weight.order is None else weight.order.to(device))
+        vendor: Int4Product | Fp8Product | None = None
+        if "torch-int4" in hardware.kernels:
+            vendor = Int4Product.of(weight, values, offset)
+        if "torch-fp8" in hardware.kernels:
+            vendor = vendor or Fp8Product.of(weight, values)
+        return cls(stored, weight.shape, bias, None if weight.order is None else weight.order.to(device), vendor)
 
     @property
     def quantized(self) -> bool:

@@ -4,6 +4,9 @@
 - One row has a kernel of its own, which starts early and needs no second pass.
 - A few rows widen quantized weights tile by tile, in registers.
 - All else is left to torch.
+
+Reproducible products all take the tiles. Their inputs are cut into segments by the matrix's shape alone, and the
+segments' sums are added in order: by a second kernel for few rows, and by the program itself for many.
 """
 
 import math
@@ -17,16 +20,17 @@ from torch.nn import functional
 from shardline_shard.ops.cuda.launch import early, take_turn
 from shardline_shard.ops.cuda.matrix import Matrix, count_inputs, load_table, load_values, load_weights, widened
 from shardline_shard.ops.cuda.tiles import (
+    FEW_PRODUCT_ROWS,
     PLAIN_VECTOR_TILE,
     QUANTIZED_VECTOR_TILE,
     Hardware,
-    ProductTile,
     ceil_div,
     product_tile,
     row_stride,
 )
 
 MOST_SPLITS = 8
+MOST_SEGMENTS = 4
 COLUMNS = 1024
 LOAD_BYTES = 16
 
@@ -65,9 +69,11 @@ def vector_kernel(
 @triton.jit(do_not_specialize=["count"])
 def product_kernel(
     out, parts, x, matrix, bias, x_stride, count,
-    ONE_GROUP: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    SEGMENTS: tl.constexpr, ONE_GROUP: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     """The grid is row tiles by output tiles by splits of the inputs. Several splits leave their sums in `parts`.
+
+    A split is `SEGMENTS` segments, each of which is summed from 0.
 
     The product is transposed, since only the left factor can reach the tensor cores of sm_90 from registers.
     """
@@ -78,13 +84,17 @@ def product_kernel(
     split, splits = tl.program_id(2), tl.num_programs(2)
     steps = (inputs + INPUTS - 1) // INPUTS
     total = tl.full((OUTPUTS, ROWS), 0.0, tl.float32)
-    for step in range(split * steps // splits, (split + 1) * steps // splits):
-        places = step * INPUTS + tl.arange(0, INPUTS)[:, None]
-        right = tl.load(x + rows * x_stride + places, (rows < count) & (places < inputs), 0.0)
-        left = load_weights(matrix, weight_rows, step * INPUTS, ONE_GROUP, INPUTS)
-        total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
-    if bias is not None:
-        total += tl.load(bias + columns, columns < tl.where(split == 0, outputs, 0), 0.0).to(tl.float32)
+    for turn in range(SEGMENTS):
+        segment, segments = split * SEGMENTS + turn, splits * SEGMENTS
+        part = tl.full((OUTPUTS, ROWS), 0.0, tl.float32)
+        for step in range(segment * steps // segments, (segment + 1) * steps // segments):
+            places = step * INPUTS + tl.arange(0, INPUTS)[:, None]
+            right = tl.load(x + rows * x_stride + places, (rows < count) & (places < inputs), 0.0)
+            left = load_weights(matrix, weight_rows, step * INPUTS, ONE_GROUP, INPUTS)
+            part = tl.dot(left.to(right.dtype), right, part, input_precision="ieee")
+        if bias is not None:
+            part += tl.load(bias + columns, columns < tl.where(segment == 0, outputs, 0), 0.0).to(tl.float32)
+        total = part if SEGMENTS == 1 else total + part
     inside = (rows < count) & (columns < outputs)
     if splits == 1:
         tl.store(out + rows * outputs + columns, total, inside)
@@ -94,12 +104,13 @@ def product_kernel(
 
 @triton.jit(do_not_specialize=["splits"])
 def sum_kernel(out, parts, outputs, splits, SPLITS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Add up the splits. Atomic adds would save this launch, but not give the same bits twice."""
+    """Add up the splits in order. Atomic adds would save this launch, but not give the same bits twice."""
     row, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    split = tl.arange(0, SPLITS)[:, None]
-    sources = parts + (split * tl.num_programs(0) + row) * outputs + columns[None, :]
-    part = tl.load(sources, (split < splits) & (columns < outputs)[None, :], 0.0)
-    tl.store(out + row * outputs + columns, tl.sum(part, 0), columns < outputs)
+    total = tl.full((COLUMNS,), 0.0, tl.float32)
+    for split in tl.static_range(SPLITS):
+        sources = parts + (split * tl.num_programs(0) + row) * outputs + columns
+        total += tl.load(sources, columns < tl.where(split < splits, outputs, 0), 0.0)
+    tl.store(out + row * outputs + columns, total, columns < outputs)
 
 
 def multiply(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
@@ -107,12 +118,17 @@ def multiply(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
         x = x.index_select(1, matrix.order)
     if not len(x):
         return x.new_empty(0, matrix.shape[0])
+    if hardware.reproducible:
+        return multiply_tiles(x, matrix, hardware)
+    if matrix.vendor is not None and matrix.vendor.suits(len(x)):
+        out = matrix.vendor(x)
+        return out if matrix.bias is None else out.add_(matrix.bias)
     stored = matrix.stored
     span = stored.BLOCK.value if 0 < stored.BLOCK.value < per_load(matrix) else per_load(matrix)
     if len(x) == 1 and (stored.group_size == matrix.shape[1] or stored.group_size % span == 0):
         return multiply_vector(x.contiguous(), matrix, span, hardware)
-    if matrix.quantized and (tile := product_tile(len(x), x.dtype)):
-        return multiply_tiles(x, matrix, tile, hardware)
+    if matrix.quantized and len(x) <= FEW_PRODUCT_ROWS:
+        return multiply_tiles(x, matrix, hardware)
     return functional.linear(x, widened(matrix, x.dtype), matrix.bias)
 
 
@@ -131,15 +147,21 @@ def multiply_vector(x: Tensor, matrix: Matrix, span: int, hardware: Hardware) ->
     return out
 
 
-def multiply_tiles(x: Tensor, matrix: Matrix, tile: ProductTile, hardware: Hardware) -> Tensor:
+def multiply_tiles(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
+    tile = product_tile(len(x), x.dtype, hardware)
     rows, (outputs, inputs), (step, one_group) = len(x), matrix.shape, matrix.step(tile.inputs)
     out = x.new_empty(rows, outputs)
     grid = ceil_div(rows, tile.rows), ceil_div(outputs, tile.outputs)
     # Each split's sums are written and read again, which only few rows can afford.
-    splits = hardware.splits(math.prod(grid), min(MOST_SPLITS, 256 // rows, inputs // step))
+    if hardware.reproducible:
+        segments = hardware.splits(ceil_div(outputs, product_tile(1, x.dtype, hardware).outputs), MOST_SEGMENTS)
+        splits = segments if rows <= FEW_PRODUCT_ROWS else 1
+    else:
+        segments = splits = hardware.splits(math.prod(grid), min(MOST_SPLITS, 256 // rows, inputs // step))
     parts = x.new_empty(splits * out.numel() if splits > 1 else 0, dtype=torch.float32)
     product_kernel[*grid, splits](
-        out, parts, x, matrix.stored, matrix.bias, row_stride(x), rows, ONE_GROUP=one_group,
+        out, parts, x, matrix.stored, matrix.bias, row_stride(x), rows,
+        SEGMENTS=segments // splits, ONE_GROUP=one_group,
         ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=step, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if splits > 1:

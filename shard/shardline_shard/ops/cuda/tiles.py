@@ -1,7 +1,8 @@
 """How work is cut into programs: a fixed table, since autotuning would stall a server and vary between ranks.
 
-The products, and attention on heads of 128 and 256 bytes, were timed on an H200.
-Compiled for sm_80, every entry fits in 99 KiB of shared memory, which is all that an A10 or an L4 gives a program.
+The products, and attention on heads of 128 and 256 bytes, were timed on an H200. The reproducible tiles were not.
+Every entry fits in 99 KiB of shared memory, which is all that an A10 or an L4 gives a program, and those that a T4
+gets fit in its 64 KiB.
 """
 
 from dataclasses import dataclass, replace
@@ -11,15 +12,25 @@ import torch
 from torch import Tensor
 
 from shardline_common.process.errors import LaunchError
+from shardline_common.settings import ShardSettings
+
+TORCH_PRODUCTS = {"torch-int4": 80, "torch-fp8": 89}
+"""With the least capability that each needs."""
 
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
+    """A card, and how the kernels are to use it."""
+
     capability: int
     """80 for sm_80."""
     processors: int
     launches_early: bool = False
     """See `launch.py`."""
+    reproducible: bool = False
+    """Whether each result must be summed in an order that the other rows of its step do not change."""
+    kernels: frozenset[str] = frozenset()
+    """The names in `--cuda-kernels`."""
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -28,6 +39,23 @@ class Hardware:
             return cls(capability=80, processors=1)
         properties = torch.cuda.get_device_properties(device)
         return cls(10 * properties.major + properties.minor, properties.multi_processor_count, properties.major >= 9)
+
+    def using(self, settings: ShardSettings) -> Self:
+        return replace(self, reproducible=settings.reproducible, kernels=frozenset(settings.cuda_kernels))
+
+    def refuse_unfit_kernels(self, dtype: torch.dtype) -> None:
+        for name in sorted(self.kernels & TORCH_PRODUCTS.keys()):
+            if self.reproducible:
+                raise LaunchError(f"--cuda-kernels {name} and --reproducible exclude each other; leave out one")
+            if self.capability < TORCH_PRODUCTS[name] or dtype != torch.bfloat16:
+                raise LaunchError(
+                    f"--cuda-kernels {name} needs --dtype bfloat16 and sm_{TORCH_PRODUCTS[name]} or later, "
+                    f"but this is {dtype} on sm_{self.capability}"
+                )
+
+    def has_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """Triton does not use those of a T4."""
+        return self.capability >= 80 and dtype != torch.float32
 
     def splits(self, programs: int, most: int) -> int:
         """Into how many parts to cut the work of each of `programs`, so that every processor has several."""
@@ -77,24 +105,42 @@ PRODUCT_TILES = {
     64: ProductTile(64, 64, 128, warps=4, stages=3),
     128: ProductTile(128, 64, 128, warps=4, stages=3),
 }
+FEW_PRODUCT_ROWS = max(PRODUCT_TILES)
+# For reproducible products, which leave nothing to torch. All their tiles take this one's step along the inputs.
+MANY_ROWS_TILE = ProductTile(128, 128, 64, warps=8, stages=3)
+SMALL_STACK_TILE = ProductTile(16, 64, 128, warps=4, stages=3)
+LARGE_STACK_TILE = ProductTile(64, 128, 64, warps=4, stages=3)
 PLAIN_VECTOR_TILE = VectorTile(8, 4096, warps=8)
 QUANTIZED_VECTOR_TILE = VectorTile(4, 1024, warps=2)
 
 
-def attention_tiles(width: int, dtype: torch.dtype, distance_bias: bool) -> tuple[AttentionTile, AttentionTile]:
+def attention_tiles(
+    width: int, dtype: torch.dtype, distance_bias: bool, hardware: Hardware
+) -> tuple[AttentionTile, AttentionTile]:
     for size, (small, large) in ATTENTION_TILES.items():
         if padded(width) * dtype.itemsize <= size:
-            # Gathered biases, and float32 without the tensor cores, leave no room for a large tile.
-            if distance_bias or dtype == torch.float32:
+            # Gathered biases, and products without the tensor cores, leave no room for a large tile.
+            if distance_bias or not hardware.has_tensor_cores(dtype):
                 large = replace(small, pairs=max(16, large.pairs // 4))
+            if hardware.reproducible:  # A tile's shape orders its sums. Half the pairs leave room for folding.
+                small = large = replace(small, pairs=max(16, large.pairs // 2))
             return small, large
     raise LaunchError(f"attention heads of width {width} in {dtype} are too wide; use --disable-custom-kernels")
 
 
-def product_tile(rows: int, dtype: torch.dtype) -> ProductTile | None:
-    tile = next((tile for most, tile in PRODUCT_TILES.items() if rows <= most), None)
+def product_tile(rows: int, dtype: torch.dtype, hardware: Hardware) -> ProductTile:
     # Without tensor cores a larger tile gains nothing.
-    return PRODUCT_TILES[16] if tile and dtype == torch.float32 else tile
+    rows = rows if hardware.has_tensor_cores(dtype) else 1
+    return in_step(next((tile for most, tile in PRODUCT_TILES.items() if rows <= most), MANY_ROWS_TILE), hardware)
+
+
+def stack_tile(rows_each: float, dtype: torch.dtype, hardware: Hardware) -> ProductTile:
+    large = rows_each > SMALL_STACK_TILE.rows and hardware.has_tensor_cores(dtype)
+    return in_step(LARGE_STACK_TILE if large else SMALL_STACK_TILE, hardware)
+
+
+def in_step(tile: ProductTile, hardware: Hardware) -> ProductTile:
+    return replace(tile, inputs=MANY_ROWS_TILE.inputs) if hardware.reproducible else tile
 
 
 def ceil_div(count: int, size: int) -> int:

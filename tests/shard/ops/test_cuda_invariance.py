@@ -1,0 +1,45 @@
+"""`--reproducible`, in the interpreter. This shows the order of the sums, and not what a card's instructions do."""
+
+import pytest
+import torch
+
+from tests.shard.ops.cuda_interpreter import interpreted_ops, strict_interpreter
+
+# isort: split
+from shardline_shard.ops.cuda import Hardware, checks
+from shardline_shard.ops.interface import Heads
+from tests.shard.ops.cuda_invariance import SMALL, rows_that_differ
+
+
+@pytest.fixture(autouse=True)
+def interpreter(monkeypatch):
+    """float32 hides no difference by rounding it away, and here it gets all the tiles of the 16-bit types."""
+    monkeypatch.setattr(Hardware, "has_tensor_cores", lambda *_: True)
+    with strict_interpreter():
+        yield
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_rows_bits_do_not_change_with_its_batch(name):
+    assert rows_that_differ(interpreted_ops(torch.float32, reproducible=True), SMALL[name]) == 0
+
+
+@pytest.mark.parametrize("name", ["products", "experts", "adapters", "attention"])
+def test_without_the_flag_they_do(name):
+    assert rows_that_differ(interpreted_ops(torch.float32), SMALL[name]) > 0
+
+
+def test_splitting_the_keys_of_a_prompt_changes_no_bit():
+    problem = SMALL["attention"]
+    whole, split = (
+        problem(checks.Inputs(interpreted_ops(reproducible=True, kernels=kernels), seed=0), counts=[20])[0]
+        for kernels in (frozenset(), frozenset({"split-prefill"}))
+    )
+    assert torch.equal(whole, split)
+
+
+def test_keys_that_go_round_all_the_lanes_match_the_reference():
+    def check(inputs):
+        return checks.check_attention(inputs, [(17, 4400)], Heads(1, 1, 16))
+
+    checks.compare(interpreted_ops(reproducible=True), check)
