@@ -62,9 +62,8 @@ class Constraint:
             if found.error:
                 return Masked(0, error=f"the grammar is too complex to go on, or cannot be used: {found.error}")
             may_end = found.may_end[: len(masks)]
-            for mask, row in zip(masks, found.rows, strict=False):
-                # llguidance has a spare bit, which takes a word of its own if the vocabulary fills the last.
-                mask &= np.frombuffer(row, np.int32, count=len(mask))
+            for mask, allowed in zip(masks, found.rows, strict=False):
+                mask &= np.frombuffer(allowed, np.int32)
         if self._ngrams is not None:
             self._ban_repeats(self._ngrams, masks, drafts)
         for row, (mask, accepting) in enumerate(zip(masks, may_end, strict=False)):

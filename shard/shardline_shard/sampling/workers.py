@@ -152,7 +152,7 @@ class Workers:
         command = [sys.executable, "-P", "-m", "shardline_shard.sampling.matcher", *self._arguments, str(self.budget)]
         with theirs:
             # In a session of its own, so that a Ctrl-C, which the server answers by draining, does not reach it.
-            parent = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL, start_new_session=True)
+            parent = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True)
         weakref.finalize(self, _stop, parent, ours)
         self._control = ours
         return ours

@@ -129,3 +129,9 @@ def test_a_grammar_that_does_not_compile_fails_alone(shards):
 def test_a_grammar_goes_on_from_its_prefix_if_it_allows_all_of_it(shards, tokenizer, prefix, rest):
     (answer,) = shards.generate([request(PROMPT, eos=[EOS], grammar=regex("abcd"), grammar_prefix=prefix)])
     assert tokenizer.decode(answer.ids) == rest
+
+
+def test_a_vocabulary_may_fill_the_last_word_of_a_mask(tmp_path, tokenizer):
+    with Shards(tiny_checkpoint("llama", tmp_path, vocab_size=288)) as shards:
+        (answer,) = shards.generate([request(PROMPT, eos=[EOS], grammar=regex("ab[cd]"))])
+    assert tokenizer.decode(answer.ids) in ("abc", "abd")

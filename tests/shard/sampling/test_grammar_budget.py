@@ -184,5 +184,7 @@ def test_grammars_work_again_after_their_processes_are_killed(checkpoint, plain)
     with Shards(checkpoint) as shards:
         shards.generate([asked])
         (worker,) = shards.workers._idle
-        os.killpg(os.getpgid(worker._hello.pid), signal.SIGKILL)
+        parent = os.getpgid(worker._hello.pid)
+        os.killpg(parent, signal.SIGKILL)
+        os.waitid(os.P_PID, parent, os.WEXITED | os.WNOWAIT)
         assert shards.generate([asked])[0].content == plain.generate([asked])[0].content

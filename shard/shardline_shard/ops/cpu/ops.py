@@ -374,8 +374,15 @@ class CpuOps:
     def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
         rows, vocabulary = logits.shape
         tensors = {each.name: getattr(adjustments, each.name) for each in fields(adjustments)}
-        sizes = {"rows": rows, "vocabulary": vocabulary, "most_drafts": adjustments.drafts.shape[1]}
-        self._call("Adjust", largest=LARGEST_LOGIT, logits=logits, **sizes, **tensors)
+        self._call(
+            "Adjust",
+            rows=rows,
+            vocabulary=vocabulary,
+            most_drafts=adjustments.drafts.shape[1],
+            largest=LARGEST_LOGIT,
+            logits=logits,
+            **tensors,
+        )
 
     def sample(self, logits: Tensor, choice: SamplingRows) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=int32)

@@ -235,7 +235,7 @@ def check_sampling(inputs: Inputs, vocabulary: int, masked: bool) -> list[Tensor
     """Sample with each filter alone and all together, then score what is left."""
     alone = {"top_k": 40, "top_p": 0.8, "min_p": 0.03, "typical_p": 0.4}
     together = {"top_k": 90, "top_p": 0.9, "min_p": 0.001, "typical_p": 0.7}
-    settings = [alone, {"top_p": 1, "typical_p": 1}, *({name: value} for name, value in alone.items()), together]
+    settings = [alone, {"top_p": 1.0, "typical_p": 1.0}, *({name: value} for name, value in alone.items()), together]
     temperature = torch.tensor([0, 1, *[0.8] * len(alone), 1.3], device=inputs.ops.device)
     filters = {name: temperature.new_tensor([row.get(name, 0) for row in settings]) for name in FILTERS}
     rows = len(settings)
