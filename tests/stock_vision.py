@@ -12,6 +12,12 @@ TOKENS = {"vocab_size": 263, "pad_token_id": PAD, "eos_token_id": EOS, "bos_toke
 TEXT = EVEN | TOKENS
 EYE = TOWER | {"image_size": 32, "patch_size": 8}
 SQUARE = {"height": 32, "width": 32}
+IMAGES_FIRST = (
+    "{% for message in messages %}<s>{{ message.role }}: "
+    "{% for part in message.content if part.type == 'image' %}{{ '<image>\n' }}{% endfor %}"
+    "{% for part in message.content if part.type == 'text' %}{{ part.text }} {% endfor %}"
+    "{% endfor %}{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
 GRIDS = [[32, 64], [64, 32], [64, 64]]
 
 
@@ -31,7 +37,7 @@ def llava_next(tokenizer):
     config = tf.LlavaNextConfig(
         vision_config=EYE, text_config=TEXT, image_token_index=IMAGE, image_grid_pinpoints=GRIDS
     )
-    return config, tf.LlavaNextProcessor(images, tokenizer, 8, "default", CHAT_TEMPLATE, num_additional_image_tokens=1)
+    return config, tf.LlavaNextProcessor(images, tokenizer, 8, "default", IMAGES_FIRST, num_additional_image_tokens=1)
 
 
 def idefics(tokenizer):

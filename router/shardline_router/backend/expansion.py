@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.images import Checked, Expansion
 from shardline_router.core.errors import InvalidRequest
-from shardline_router.core.prompt import ImageLink, Parts, TokenIds
+from shardline_router.core.prompt import ImageLink, Parts, PlainText, TokenIds
 from shardline_router.text.tokenizer import Tokenizer
 
 
@@ -23,6 +23,11 @@ class ShardExpander:
         for part in prompt.parts:
             if isinstance(part, TokenIds):
                 raise InvalidRequest("this model takes images only beside text, and not beside token ids")
+            if isinstance(part, PlainText):
+                raise InvalidRequest(
+                    "a message spells out one of this model's control tokens, which its processor cannot keep as text "
+                    "in a prompt with images"
+                )
             if isinstance(part, ImageLink):
                 texts.append("")
             else:

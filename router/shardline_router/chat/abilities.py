@@ -97,7 +97,11 @@ class Abilities:
         render, shows = samples.render, samples.shows
         user, system = _said("user"), _said("system")
         parts = [{"type": "text", "text": "BEFORE"}, {"type": "image"}, {"type": "text", "text": "AFTER"}]
-        image_token = render(user | {"content": parts}).partition("BEFORE")[2].partition("AFTER")[0].strip()
+        before, _, rest = render(user | {"content": parts}).partition("BEFORE")
+        image_token = rest.partition("AFTER")[0].strip()
+        opening = render(user | {"content": parts[::2]}).partition("BEFORE")[0]
+        if not image_token and before.startswith(opening):  # LLaVA's template moves images before the text.
+            image_token = before.removeprefix(opening).strip()
         answer = _said("assistant")
         thought = answer | {"content": [{"type": "thinking", "thinking": "Probethought"}, *parts_of("Yes")]}
         return cls(

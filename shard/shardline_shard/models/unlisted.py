@@ -56,6 +56,8 @@ def load_paged(loader: Loader, blueprint: Blueprint) -> Model | None:
 def settle_for_stock(obstacle: str, settings: ShardSettings) -> None:
     if settings.world_size > 1:
         raise UnsupportedError(f"{obstacle}, so it needs the stock lane, which has one shard. Use --num-shard 1")
+    if settings.max_loaded_adapters:
+        raise UnsupportedError(f"{obstacle}, so it needs the stock lane, which takes no adapters. Merge them into it")
     logger.info("The paged lane cannot take this model: %s", obstacle)
 
 

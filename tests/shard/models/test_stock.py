@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.models.pretrained import pauses
@@ -63,6 +64,11 @@ def test_the_blocks_that_a_sequence_is_charged_cover_what_transformers_keeps(che
     assert all(used <= charged for used, charged in kept)
     used, charged = kept[-1]
     assert charged < 1.5 * used
+
+
+def test_adapters_are_refused_at_launch(checkpoint):
+    with pytest.raises(LaunchError, match="stock lane, which takes no adapters"):
+        Shards(checkpoint("mpt"), max_loaded_adapters=1)
 
 
 def test_a_sequence_that_transformers_fails_on_fails_alone(checkpoint):

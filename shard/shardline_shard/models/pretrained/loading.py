@@ -84,7 +84,8 @@ def load_pretrained(loader: Loader, blueprint: Blueprint, task: str, attention: 
         network, report = type(skeleton).from_pretrained(
             None, config=blueprint.config, state_dict=state, output_loading_info=True, **options
         )
-    if missing := sorted(report["missing_keys"]):
+    # An encoder is built with a classifier's pooler, whose result no decoder reads.
+    if missing := sorted(name for name in report["missing_keys"] if "encoder.pooler." not in name):
         raise UnsupportedError(f"its checkpoint lacks {len(missing)} tensors, such as `{missing[0]}`")
     if blueprint.max_positions:
         fix_rotary_tables(network, blueprint.max_positions)

@@ -77,6 +77,8 @@ class Stock(Model):
         return token_ids_of(self._processor.submit(images).result())
 
     def encode(self, source: Source, cache: LayerCaches) -> Encoding:
+        if self._findings.needs_image and not source.images:
+            raise ValueError("this model needs an image in its prompt")
         while self._openings == MOST_OPENINGS:
             yield 1
         self._openings += 1

@@ -11,6 +11,8 @@ from transformers import BatchFeature, GenerationConfig
 
 from shardline_common.model_files import read_optional_json
 
+START_KEYS = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
+
 
 class Feeding(Enum):
     """How the tokens after the prompt's first chunk reach the model."""
@@ -117,8 +119,8 @@ def forget_generation_settings(network: Any, model_path: str) -> int | None:
     if network.config.is_encoder_decoder:
         stored = read_optional_json(Path(model_path, "generation_config.json"))
         settings = (stored, vars(network.config), vars(network.config.get_text_config(decoder=True)))
-        named = (each.get(key) for key in ("decoder_start_token_id", "bos_token_id") for each in settings)
-        start = next((token for token in named if token is not None), network.config.pad_token_id)
+        named = (each.get(key) for key in START_KEYS for each in settings)
+        start = next((token for token in named if token is not None), 0)
     for module in network.modules():
         if getattr(module, "generation_config", None) is not None:
             module.generation_config = GenerationConfig(decoder_start_token_id=start)

@@ -50,6 +50,8 @@ def read_processor(settings: ShardSettings) -> Any:
     """Without the part for videos, which would need torchvision."""
     path, trusted = settings.model_path, settings.trust_remote_code
     config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trusted)
+    if config.model_type == "vision-encoder-decoder":  # Most of these checkpoints name no processor.
+        return transformers.TrOCRProcessor.from_pretrained(path)
     usual = transformers.PROCESSOR_MAPPING.get(type(config), None)
     if usual is None or usual.get_attributes()[-1] != "video_processor":
         return transformers.AutoProcessor.from_pretrained(path, trust_remote_code=trusted)

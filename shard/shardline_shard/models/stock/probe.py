@@ -35,6 +35,7 @@ class Findings:
     """A window or a compressed cache takes less."""
     sequence_bytes: int
     most_images: int = 0
+    needs_image: bool = False
 
 
 def choose_feeding(network: Any, prompt: Prompter, ids: Tensor, loader: Loader) -> Feeding:
@@ -46,6 +47,8 @@ def choose_feeding(network: Any, prompt: Prompter, ids: Tensor, loader: Loader) 
     if not expected.isfinite().all():
         raise UnsupportedError(f"its logits are not finite in {loader.ops.dtype}. Try another --dtype")
     if disagreement(first, expected[: len(first)], loader):
+        if network.config.is_encoder_decoder:
+            return Feeding.TOKENS  # as in `generate`, where no row has a later one to look at
         raise UnsupportedError("its attention is not causal")
     for feeding in (Feeding.CHUNKS, Feeding.TOKENS):
         try:
@@ -83,12 +86,13 @@ def measure(network: Any, prompt: Prompter, ids: Tensor, feeding: Feeding) -> tu
 def examine(network: Any, processor: Processor | None, loader: Loader, max_positions: int | None) -> Findings:
     pictured = None if processor is None else processor.submit([blank_image()]).result()
     prompt: Prompter = partial(text_inputs, network)
+    needs_image = False
     try:
         width = Decoding(network, prompt(torch.tensor([0, 1])), Feeding.AFRESH).open(keep=1).shape[1]
     except Exception:  # Some models have nothing to say without a picture.
         if pictured is None:
             raise
-        prompt = lambda _: pictured  # noqa: E731
+        prompt, needs_image = (lambda _: pictured), True
         width = Decoding(network, pictured, Feeding.AFRESH).open(keep=1).shape[1]
     config = network.config
     readable = getattr(config.get_text_config(decoder=not config.is_encoder_decoder), "vocab_size", None) or width
@@ -103,4 +107,6 @@ def examine(network: Any, processor: Processor | None, loader: Loader, max_posit
     image_bytes = max(with_image - sequence_bytes, 0)
     most_images = max(min(IMAGES_SHARE // max(image_bytes, 1), MAX_IMAGES), 1)
     vocab_size = max(width, readable, max(token_ids_of(pictured)) + 1)
-    return Findings(feeding, vocab_size, token_bytes, sequence_bytes + most_images * image_bytes, most_images)
+    return Findings(
+        feeding, vocab_size, token_bytes, sequence_bytes + most_images * image_bytes, most_images, needs_image
+    )
