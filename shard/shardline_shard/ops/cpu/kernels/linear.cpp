@@ -6,7 +6,7 @@
 namespace {
 
 constexpr Index BAND_BYTES = 384 << 10, LEAST_BAND_ROWS = 128;  // a band's activations stay in the level 2 cache
-constexpr Index STREAM_LEAD = 8 << 10;
+constexpr Index STREAM_LEAD = std::max<Index>(8 << 10, PAGE_GROUP);
 
 template <class Kernel>
 void run_in_role(const Tile& tile, Index rows, Role role) {
@@ -80,7 +80,7 @@ void Multiplication::run(const char* prepared, Index task) const {
     // One tile streams its panel from memory, and several share the work of fetching the next. With next to no
     // arithmetic between its loads, the hardware prefetches best when it is left alone.
     const bool streaming = tiles_.parts == 1;
-    const bool unaided = streaming && LANES == 16 && call_.rows <= 2 && matrix.type < Type::BF12;
+    const bool unaided = streaming && LANES == 16 && PAGES_AT_ONCE == 1 && call_.rows <= 2 && matrix.type < Type::BF12;
     const Index sharers = tiles_.parts / bands_.parts, share = panel_bytes(matrix) / sharers;
     const Index pace = unaided ? 0 : ceil_div(256, sharers);
 
@@ -96,7 +96,7 @@ void Multiplication::run(const char* prepared, Index task) const {
             const Index rows = tiles_.start(t + 1) - first;
             for (Index r = first; r < first + rows; r++)
                 for (int half : {0, LANES}) __builtin_prefetch(call_.out[r] + column * PANEL + half, 1);
-            const Tile tile{matrix, panel, prepared + first * row_bytes_, {ahead, pace}, decoded, sums};
+            const Tile tile{matrix, panel, prepared + first * row_bytes_, {ahead, pace, streaming}, decoded, sums};
             multiplier_.run(tile, rows, streaming ? Role::ALONE : t == first_tile ? Role::FIRST : Role::LATER);
             finish(tile, first, rows, column * PANEL, panel != column);
             first += rows;

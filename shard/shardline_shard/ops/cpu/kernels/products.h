@@ -3,15 +3,32 @@
 
 #include "matrix.h"
 
+// A Xeon's core reads a quarter faster from several pages at once than from one after the other.
+#if defined(USE_VNNI) && !defined(USE_BF16_PRODUCTS)
+constexpr uintptr_t PAGES_AT_ONCE = 8;
+#else
+constexpr uintptr_t PAGES_AT_ONCE = 1;
+#endif
+constexpr uintptr_t PAGE = 4096, PAGE_GROUP = PAGES_AT_ONCE * PAGE;
+
 // Addresses to prefetch while a tile runs, at a steady pace so that memory is never idle and never swamped.
 struct Lookahead {
     const char* next;
-    Index pace;  // bytes to advance for every 256 stored bytes that the tile goes through
+    Index pace;                 // bytes to advance for every 256 stored bytes that the tile goes through
+    bool across_pages = false;  // take the lines of a PAGE_GROUP from each of its pages in turn
 
     // One prefetch for every APART lines of the BYTES.
     template <int BYTES, int APART>
     INLINE void advance() {
-        UNROLLED for (int line = 0; line * 64 < BYTES; line += APART) prefetch(next + (pace * line >> 2));
+        if (PAGES_AT_ONCE > 1 && across_pages) {
+            UNROLLED for (int line = 0; line * 64 < BYTES; line++) {
+                const uintptr_t address = uintptr_t(next) + line * 64, turn = address % PAGE_GROUP / 64;
+                const uintptr_t offset = turn % PAGES_AT_ONCE * PAGE + turn / PAGES_AT_ONCE * 64;
+                __builtin_prefetch(reinterpret_cast<const void*>(address / PAGE_GROUP * PAGE_GROUP + offset));
+            }
+        } else {
+            UNROLLED for (int line = 0; line * 64 < BYTES; line += APART) prefetch(next + (pace * line >> 2));
+        }
         next += (pace * BYTES + 255) >> 8;
     }
 };
