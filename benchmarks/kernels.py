@@ -34,7 +34,6 @@ def linears(ops: CpuOps, quantized: bool) -> Iterator[Case]:
     weights = [weight(*shape) for shape in MATRICES]
     packed = [ops.pack(weight) for _ in range(LAYERS) for weight in weights]
     kind = "int8" if quantized else "bfloat16"
-    peak = "int8" if ops.instruction_set == "avx2" else kind
 
     def run(x: Tensor) -> Tensor:
         for matrix in packed:
@@ -46,7 +45,7 @@ def linears(ops: CpuOps, quantized: bool) -> Iterator[Case]:
     for rows in (1, 2, 4, 8, 12, 16, 32, 256):
         replay = ops.capture(partial(run, torch.randn(rows, INNER)))
         products = rows * sum(matrix.outputs * matrix.inputs for matrix in packed)
-        yield Case(f"linear, {kind}, {rows} rows", replay, sum(matrix.nbytes for matrix in packed), products, peak)
+        yield Case(f"linear, {kind}, {rows} rows", replay, sum(matrix.nbytes for matrix in packed), products, kind)
 
 
 def attention(ops: CpuOps) -> Iterator[Case]:
@@ -70,6 +69,7 @@ def attention(ops: CpuOps) -> Iterator[Case]:
             ops.capture(partial(run, torch.randn(sequences * rows, WIDTH), layout)),
             (1 if shared else sequences) * length * per_key * HEADS.kv * 2,
             sequences * rows * (length - rows // 2) * per_key * HEADS.query,
+            "attention",
         )
 
 

@@ -10,13 +10,16 @@ from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.cpu.memory import reserve
 from shardline_shard.ops.cpu.native import Type
 
+BF16_AS_INTEGERS = {"avx2": 1, "avx512_vnni": 0.5}
+"""Where bfloat16 weights are multiplied as 16-bit integers: that rate, as a share of the rate for int8 weights."""
+
 
 @dataclass(frozen=True)
 class Limits:
     bandwidth: float
     """Bytes read from memory in a second."""
     multiply_adds: dict[str, float]
-    """In a second, for each type of weight."""
+    """In a second, for each type of weight, and in `attention`."""
 
 
 def fastest(run: Callable[[], object], repeats: int = 5) -> float:
@@ -36,7 +39,8 @@ def measure_limits(ops: CpuOps) -> Limits:
     memory = torch.from_numpy(reserve(1 << 30)).fill_(1)
     count = ops.threads * (3 << 30)
     types = {"float32": Type.F32, "bfloat16": Type.BF16, "int8": Type.INT8}
-    return Limits(
-        len(memory) / seconds("ReadMemory", data=memory, bytes=len(memory)),
-        {name: count / seconds("MultiplyAdd", type=kind, count=count) for name, kind in types.items()},
-    )
+    rates = {name: count / seconds("MultiplyAdd", type=kind, count=count) for name, kind in types.items()}
+    rates["attention"] = rates["bfloat16"]
+    if ops.instruction_set in BF16_AS_INTEGERS:
+        rates["bfloat16"] = rates["int8"] * BF16_AS_INTEGERS[ops.instruction_set]
+    return Limits(len(memory) / seconds("ReadMemory", data=memory, bytes=len(memory)), rates)

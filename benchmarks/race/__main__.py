@@ -138,15 +138,15 @@ def main() -> None:
     machine = f"{ops.threads} cores of {device_name(ops.device)} ({ops.instruction_set})"
     intro = (
         f"On {machine}, which read {limits.bandwidth / 1e9:.0f} GB/s and peak at "
-        f"{2 * limits.multiply_adds['bfloat16'] / 1e9:.0f} GFLOP/s on floats and "
-        f"{2 * limits.multiply_adds['int8'] / 1e9:.0f} on integers. "
+        f"{2 * limits.multiply_adds['bfloat16'] / 1e9:.0f} GFLOP/s on 16-bit weights and "
+        f"{2 * limits.multiply_adds['int8'] / 1e9:.0f} on 8-bit ones. "
         + (f"Medians of {args.rounds} rounds." if args.rounds > 1 else "One round.")
     )
     print(intro, end="\n\n", flush=True)
     heats = [Heat(precision, against_peers=not args.against) for precision in precisions]
     for heat in heats:
         if size is not None and heat.against_peers:
-            heat.bounds = bounds(size, limits, heat.title, ops.instruction_set)
+            heat.bounds = bounds(size, limits, heat.title)
         run_heat(heat, rivals[heat.title], args)
     if args.write:
         section = f"{'flags' if args.against else 'race'} {args.model}"

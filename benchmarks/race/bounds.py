@@ -7,15 +7,14 @@ from benchmarks.race.work import CROWD
 WEIGHT_BITS = {"16-bit": 12, "int8": 8, "Q4_K_M": 4.9}
 
 
-def bounds(size: Size, limits: Limits, precision: str, instruction_set: str) -> dict[str, float]:
+def bounds(size: Size, limits: Limits, precision: str) -> dict[str, float]:
     """A step takes as long as its reading or its arithmetic, whichever is slower, and nothing else takes any time."""
     weight_bytes = WEIGHT_BITS[precision] / 8
-    # On AVX2 both kinds of weight are multiplied as 16-bit integers.
-    kind = "int8" if precision != "16-bit" or instruction_set == "avx2" else "bfloat16"
+    kind = "bfloat16" if precision == "16-bit" else "int8"
 
     def step(rows: int, sampled: int, keys_per_row: float, keys_read: float) -> float:
         linear = (rows * size.layer_weights + sampled * size.head_weights) / limits.multiply_adds[kind]
-        attention = rows * keys_per_row * size.products_per_key / limits.multiply_adds["bfloat16"]
+        attention = rows * keys_per_row * size.products_per_key / limits.multiply_adds["attention"]
         return max(linear + attention, (size.weights * weight_bytes + keys_read * size.cache_bytes) / limits.bandwidth)
 
     crowd_prefill = step(sum(CROWD), 16, sum(n * n / 2 for n in CROWD) / sum(CROWD), 0)

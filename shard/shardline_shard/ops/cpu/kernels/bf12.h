@@ -36,8 +36,8 @@ struct Bf12 {
 
 #else
 
-// AVX2 multiplies 16-bit integers half as fast again as floats, and VNNI twice as fast. This layout gives them quickest:
-// two vectors of bytes for the significands, and one of nibbles for the exponents.
+// AVX2 multiplies 16-bit integers half as fast again as floats, and VNNI twice as fast. This layout gives them
+// quickest: two vectors of bytes for the significands, and one of nibbles for the exponents.
 //
 // A weight is the product of two 16-bit factors and 2^-29. One is its significand, in [2^14, 2^15) or [-2^15, -2^14),
 // where bit 14 is the opposite of the sign and is not stored. The other is -2^exponent, since 2^15 would not fit.

@@ -25,7 +25,8 @@ void pack_as(const Pack& call, Index panel) {
         const Index spans = std::min<Index>(BLOCK, matrix.inputs - index * BLOCK) / Format::SPAN;
         Format::encode_table(block, {call.scales[first], call.scales.stride}, outputs, index, spans);
         if (Format::MINS)
-            Format::encode_table(block + Format::TABLE_BYTES, {call.mins[first], call.mins.stride}, outputs, index, spans);
+            Format::encode_table(block + Format::TABLE_BYTES, {call.mins[first], call.mins.stride}, outputs, index,
+                                 spans);
 
         uint32_t words[GIVEN / 4][PANEL] = {};
         for (Index output = 0; output < outputs; output++)
@@ -86,8 +87,8 @@ void prepare(char* tile, Index rows, Index row, const float* x, Index inputs) {
         }
         UNROLLED for (int span = 0; span < Format::SPANS; span++) {
             Words dot = {};
-            UNROLLED for (int i = span * Format::SPAN; i < (span + 1) * Format::SPAN; i += 4)
-                dot = add_byte_products(splat(Format::OFFSET * 0x01010101u), splat(read<uint32_t>(to->levels + i)), dot);
+            UNROLLED for (int i = span * Format::SPAN; i < (span + 1) * Format::SPAN; i += 4) dot =
+                add_byte_products(splat(Format::OFFSET * 0x01010101u), splat(read<uint32_t>(to->levels + i)), dot);
             to->starts[span] = negated_dot(dot)[0];
         }
         to->scale = step * Format::STEP;
@@ -192,8 +193,9 @@ void run(const Tile& tile, Index rows, Role role) {
     if (role == Role::ALONE) return with_constant<ROWS>(rows, [&](auto r) { multiply_stored<r, Format>(tile); });
     if (role == Role::FIRST) {
         Shared* to = reinterpret_cast<Shared*>(tile.decoded);
-        for_blocks<Format>(tile.matrix, tile.panel,
-                           [&](const char* block, const Supers& supers) INLINED { to++->fill(Stored<Format>{block, supers}); });
+        for_blocks<Format>(tile.matrix, tile.panel, [&](const char* block, const Supers& supers) INLINED {
+            to++->fill(Stored<Format>{block, supers});
+        });
     }
     with_constant<ROWS>(rows, [&](auto r) { multiply_expanded<r, Shared>(tile); });
 }

@@ -48,7 +48,8 @@ struct BlockFormat {
     static INLINE void encode(char* block, int step, int half, Words codes) {
         char *low = block + low_at(step, half), *high = block + high_at(step, half);
         write(low, read<Words>(low) | (codes & NIBBLES) << step % 2 * 4);
-        if constexpr (HIGH_BITS > 0) write(high, read<Words>(high) | (codes & HIGH_FIELDS) >> 4 << step * HIGH_BITS % 8);
+        if constexpr (HIGH_BITS > 0)
+            write(high, read<Words>(high) | (codes & HIGH_FIELDS) >> 4 << step * HIGH_BITS % 8);
     }
 
     static INLINE Words levels(const char* block, int step, int half) {
@@ -109,7 +110,8 @@ INLINE void for_blocks(const Matrix& matrix, Index panel, Visit visit) {
         Supers supers = {};
         UNROLLED for (int half = 0; half < 2; half++) {
             supers.scales[half] = load(static_cast<const Super*>(matrix.super_scales) + at + half * LANES);
-            if (Format::MINS) supers.mins[half] = load(static_cast<const Super*>(matrix.super_mins) + at + half * LANES);
+            if (Format::MINS)
+                supers.mins[half] = load(static_cast<const Super*>(matrix.super_mins) + at + half * LANES);
         }
         prefetch(static_cast<const Super*>(matrix.super_scales) + at + 8 * PANEL);
         if (Format::MINS) prefetch(static_cast<const Super*>(matrix.super_mins) + at + 8 * PANEL);

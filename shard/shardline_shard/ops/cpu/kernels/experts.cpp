@@ -93,7 +93,8 @@ public:
         std::partial_sum(starts.begin(), starts.end(), starts.begin());
         std::vector<int32_t> next = starts, filled(call.rows);
         for (size_t pair = 0; pair < pairs.size(); pair++) pairs[next[expert_of(pair)]++] = pair;
-        for (size_t place = 0; place < pairs.size(); place++) places[row_at(place) * call.active + filled[row_at(place)]++] = place;
+        for (size_t place = 0; place < pairs.size(); place++)
+            places[row_at(place) * call.active + filled[row_at(place)]++] = place;
     }
 
     void run() {
@@ -127,7 +128,8 @@ private:
             multiply(wide, call.up, {}, x);
             if (!slots.empty()) {
                 const Rows<float> gathered = take(x_memory, call.up.inputs);
-                pool.for_rows(wave_size(), call.up.inputs, [&](Index i) { std::copy_n(x(i), call.up.inputs, gathered[i]); });
+                pool.for_rows(wave_size(), call.up.inputs,
+                              [&](Index i) { std::copy_n(x(i), call.up.inputs, gathered[i]); });
                 add_lora(wide, gathered, call.up_lora, slots);
                 add_lora({wide.data + call.up_lora.outputs, wide.stride}, gathered, call.second_up_lora, slots);
             }
@@ -174,7 +176,8 @@ private:
             for (Index j = 0; j < call.active; j++) {
                 const Index place = places[row * call.active + j];
                 if (place < starts[first] || place >= starts[end]) continue;
-                const float *update = updates[place - starts[first]], weight = call.weights[row][pairs[place] % call.active];
+                const float *update = updates[place - starts[first]],
+                            weight = call.weights[row][pairs[place] % call.active];
                 for_vectors(width, [&](Index i, int count) INLINED {
                     store(out + i, (j ? load(out + i, count) : Floats{}) + load(update + i, count) * weight, count);
                 });

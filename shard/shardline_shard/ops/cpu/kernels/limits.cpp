@@ -1,5 +1,5 @@
 // The machine's limits, for benchmarks.
-#include "calls.h"
+#include "products.h"
 
 // clang-format off
 // Loops that do nothing but read memory, or multiply and add: the limits that the other kernels are measured against.
@@ -41,8 +41,12 @@ void execute(Pool& pool, const ReadMemory& call) {
     constexpr Index PIECE = 4 << 20;
     pool.run(call.bytes / PIECE, [&](Index piece) {
         Words seen = {};
-        UNROLLED for (Index at = 0; at < PIECE; at += sizeof(Words)) seen |=
-            read<Words>(call.data + piece * PIECE + at);
+        const char* start = call.data + piece * PIECE;
+        Lookahead lookahead{start + PAGE_GROUP, 256, true};
+        UNROLLED for (Index at = 0; at < PIECE; at += VECTOR) {
+            if constexpr (PAGES_AT_ONCE > 1) lookahead.advance<VECTOR, 1>();
+            seen |= read<Words>(start + at);
+        }
         if (sum_of(Floats(seen)) == 1) sink = 0;
     });
 }

@@ -3,7 +3,7 @@
 
 #include "matrix.h"
 
-// A Xeon's core reads a quarter faster from several pages at once than from one after the other.
+// A Xeon's core reads over a third faster from several pages at once than from one after the other.
 #if defined(USE_VNNI) && !defined(USE_BF16_PRODUCTS)
 constexpr uintptr_t PAGES_AT_ONCE = 8;
 #else

@@ -105,7 +105,9 @@ public:
     static Index input_columns(const Scan& call) {
         return 2 * call.key_heads * call.key_width + call.heads * call.value_width;
     }
-    static Inputs inputs_of(const Scan& call, Index s) { return {call.layout, s, call.x, ring_of(call, s, 0), call.ring_rows}; }
+    static Inputs inputs_of(const Scan& call, Index s) {
+        return {call.layout, s, call.x, ring_of(call, s, 0), call.ring_rows};
+    }
     static Inputs gates_of(const Scan& call, Index s) {
         return {call.layout, s, call.gates, ring_of(call, s, input_columns(call)), call.ring_rows};
     }
@@ -134,7 +136,8 @@ private:
         const Index width = call.key_width, keys = call.key_heads * width;
         const float* query = x[position] + head / (call.heads / call.key_heads) * width;
         const float* value = x[position] + 2 * keys + head * call.value_width;
-        const float step = std::clamp<float>(softplus(gates[position][head] + call.step_bias[head]), call.least_step, call.most_step);
+        const float step =
+            std::clamp<float>(softplus(gates[position][head] + call.step_bias[head]), call.least_step, call.most_step);
         const float decay = std::exp(-call.rates[head] * step);
         float* out = position < x.start ? nullptr : call.out[x.row_of(position)] + head * call.value_width;
         if (call.skip) return {query, query + keys, value, decay, step, out};
@@ -171,7 +174,8 @@ private:
                     if (DELTA) recalled[v] = multiply_add(entry, splat(next_key[k]), recalled[v]);
                 }
             }
-            for (int v = 0; token.out && v < BREADTH; v++) store(token.out + column + v * LANES, answer[v], left - v * LANES);
+            for (int v = 0; token.out && v < BREADTH; v++)
+                store(token.out + column + v * LANES, answer[v], left - v * LANES);
         }
     }
 
@@ -190,7 +194,8 @@ void execute(Pool& pool, const Convolve& call) {
     };
     clear_padding(layout, call.rows, call.out, call.width);
     pool.for_rows(layout.row_starts[layout.sequences], call.width, [&](Index row) {
-        const Index s = std::upper_bound(layout.row_starts, layout.row_starts + layout.sequences, row) - layout.row_starts - 1;
+        const Index s =
+            std::upper_bound(layout.row_starts, layout.row_starts + layout.sequences, row) - layout.row_starts - 1;
         const Inputs inputs = inputs_of(s);
         const Index oldest = inputs.start + row - inputs.first_row - call.reach + 1;
         float* out = call.out[row];

@@ -25,7 +25,8 @@ INLINE Floats exp_as_torch(Floats x) {
     const Floats rounded = x * 1.44269504f + ROUNDER, n = rounded - ROUNDER;
     const Floats r = multiply_add(n, splat(-1.428606765330187e-6f), multiply_add(n, splat(-0.693145751953125f), x));
     Floats series = splat(1.98527617612853646e-4f);
-    for (float term : {1.39304355252534151e-3f, 8.33336077630519867e-3f, 4.16664853692054749e-2f, 0.166666671633720f, 0.5f})
+    for (float term :
+         {1.39304355252534151e-3f, 8.33336077630519867e-3f, 4.16664853692054749e-2f, 0.166666671633720f, 0.5f})
         series = multiply_add(series, r, splat(term));
     series = 1.0f + multiply_add(r * r, series, r);
     return x < -87.0f ? Floats{} : Floats(Words(series) + (Words(rounded) << 23));
