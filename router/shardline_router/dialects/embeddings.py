@@ -145,7 +145,8 @@ async def embeddings(call: Call, body: EmbeddingsRequest) -> web.Response:
 
 
 async def embed(call: Call, body: EmbedRequest) -> web.Response:
-    fields = await body.fields(call) | {"normalize": body.normalize, "prompt_name": body.prompt_name}
+    fields = await body.fields(call)
+    fields.update(normalize=body.normalize, prompt_name=body.prompt_name)
     vectors = await call.service.embedder.embed(call.generate, body.inputs, dimensions=body.dimensions, **fields)
     return call.json(await _encode(call, map(_as_floats, vectors.values), vectors))
 

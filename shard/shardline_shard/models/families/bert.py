@@ -97,6 +97,7 @@ class Bert(Model):
             places = ops.embed(types, self.types, add=places)
         x = ops.norm(self.tokens.embed(batch.token_ids, add=places), self.norm)
         for block in self.blocks:
+            assert block.mlp is not None and block.mlp_norm is not None
             x, _ = ops.add_norm(block.mixer(x, batch, cache[self.keys], None), x, block.mixer_norm)
             x, _ = ops.add_norm(block.mlp(x, batch.adapters), x, block.mlp_norm)
         return x if batch.outputs is None else batch.outputs.select(x)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from shardline_shard.layers.linear import Part
@@ -37,7 +37,8 @@ def quantized_linear(loader: Loader, stored: str, bias: Tensor | None, x: Tensor
 
 def stock_logits(model: Pretrained, loader: Loader, ids: Tensor) -> Tensor:
     """Quantized matrices are widened one at a time, as they are used."""
-    network, shadows = model.network, []
+    network = model.network
+    shadows: list[tuple[nn.Module, str, object]] = []
     for name, stored in model.linears.items():
         module = network.get_submodule(name)
         shadows.append((module, "forward", partial(quantized_linear, loader, stored, module.bias)))

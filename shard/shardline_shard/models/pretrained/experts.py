@@ -24,6 +24,7 @@ def adopt_experts(model: Pretrained, loader: Loader, name: str) -> None:
     _, width, inner = module.down_proj.shape
     share = loader.split_inner(inner)
     ups, downs = (sliced(model, loader, name, stack, share) for stack in ("gate_up_proj", "down_proj"))
+    stacks: dict[str, list[Matrix]]
     if (activation := recognize_gate(module)) is None:
         # The module's own loop then runs, one expert after the other.
         stacks = {

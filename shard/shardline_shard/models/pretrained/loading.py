@@ -78,8 +78,12 @@ def load_pretrained(loader: Loader, blueprint: Blueprint, task: str, attention: 
     for module in others:
         state |= widened(loader, module)
 
-    options = {"attn_implementation": attention, "experts_implementation": "eager", "dtype": loader.ops.dtype}
-    options["use_kernels"] = False  # transformers would fetch compiled code from the Hub
+    options = {
+        "attn_implementation": attention,
+        "experts_implementation": "eager",
+        "dtype": loader.ops.dtype,
+        "use_kernels": False,  # transformers would fetch compiled code from the Hub
+    }
     with BUILDING:
         network, report = type(skeleton).from_pretrained(
             None, config=blueprint.config, state_dict=state, output_loading_info=True, **options

@@ -37,7 +37,7 @@ def pack_matrices(model: Pretrained, loader: Loader) -> None:
         is_vocabulary = module is tokens or module is network.get_output_embeddings()
         own = replace(loader, format=loader.format.for_vocabulary()) if is_vocabulary else loader
         packed = model.pack(own, Part(name, (outputs, inputs), [range(outputs)], range(inputs), exact=exact))
-        matrix = Matrix(loader.ops, packed, (outputs, inputs), getattr(module, "bias", None))
+        matrix: Matrix = Matrix(loader.ops, packed, (outputs, inputs), getattr(module, "bias", None))
         for _, user in sharing:
             user._parameters["weight"] = matrix
     move_parameters(network, loader)
