@@ -90,7 +90,7 @@ class LLM:
             return body.to_conversation()
 
         async def job(service: Service, messages: Messages) -> Completion:
-            request = await service.chat_request(await service.offload(read, messages), base)
+            request = await service.chat_request(await service.offload(read, messages), base, service.offload)
             return await _complete(service, request, is_chat=True)
 
         inputs = list(conversations)

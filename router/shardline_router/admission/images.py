@@ -2,9 +2,9 @@
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from shardline_common.settings import RouterSettings
 from shardline_common.vision.families import load_processor
@@ -13,15 +13,13 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.links import Fetcher, is_remote, read_data_link
 from shardline_router.core.errors import InvalidRequest, Overloaded, Phrase, PromptTooLong
 from shardline_router.core.prompt import MAX_IMAGES, TOO_MANY_IMAGES, ImageLink, Parts
+from shardline_router.core.workers import Offload
 from shardline_router.text.tokenizer import Tokenizer
 
 MAX_HELD_BYTES = 512_000_000
 """The image files of all queued and running requests together."""
 FETCH_SECONDS = 10.0
 """For all the links of one prompt, which are fetched at the same time."""
-
-Offload = Callable[..., Awaitable[Any]]
-"""`offload(function, *arguments)` runs a function off the event loop."""
 
 
 @dataclass(slots=True)

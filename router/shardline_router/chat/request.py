@@ -8,10 +8,10 @@ from shardline_common.settings import RouterSettings
 from shardline_router.chat.conversation import Conversation
 from shardline_router.chat.formats.grammar import reply_grammar
 from shardline_router.chat.formats.schemas import outline
-from shardline_router.chat.model import ChatModel
+from shardline_router.chat.model import ChatModel, Turn
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.request import Grammar, JsonSchema, Lark, Request
-from shardline_router.core.workers import Workers
+from shardline_router.core.workers import Offload
 from shardline_router.grammar.checker import GrammarChecker
 from shardline_router.grammar.lark import to_llguidance
 
@@ -21,7 +21,7 @@ async def chat_request(
     conversation: Conversation,
     base: Request,
     checker: GrammarChecker,
-    workers: Workers,
+    offload: Offload,
     settings: RouterSettings,
 ) -> Request:
     """Complete `base`, whose grammar is the format of an answer that is no call."""
@@ -38,7 +38,7 @@ async def chat_request(
         loosened = await checker.loosen(answer.schema, forgiving=False)
         answer = replace(answer, schema=loosened.schema)
         unenforced.update(loosened.unenforced)
-    turn = await workers.run(model.turn, conversation, functions, base.grammar)
+    turn: Turn = await offload(model.turn, conversation, functions, base.grammar)
 
     def assemble(simplify: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None) -> tuple[Request, str]:
         shape, given_up = turn.shape, unenforced
@@ -51,13 +51,14 @@ async def chat_request(
         grammar = replace(grammar, unenforced=sorted({*given_up, *grammar.unenforced}))
         return replace(turn, shape=shape).request(base, grammar), to_llguidance(grammar, most_bytes)
 
+    request: Request
     # Each schema compiles by itself, but all together, or in the model's syntax, they may not.
     for simplify in (None, outline) if functions else ():
         try:
-            request, text = await workers.run(assemble, simplify)
+            request, text = await offload(assemble, simplify)
             await checker.check(text)
             return request
         except InvalidRequest:
             continue
-    request, _ = await workers.run(assemble, (lambda _: {"type": "object"}) if functions else None)
+    request, _ = await offload(assemble, (lambda _: {"type": "object"}) if functions else None)
     return request

@@ -1,12 +1,15 @@
 """Threads for work that would stall the event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
+
+Offload = Callable[..., Awaitable[Any]]
+"""`offload(function, *arguments)` runs a function off the event loop."""
 
 
 class Workers:

@@ -15,6 +15,7 @@ from urllib.parse import quote
 import orjson
 from aiohttp import web
 
+from shardline_router.chat.conversation import Conversation
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.prompt import Parts
 from shardline_router.core.request import Answer, Caller, Prompt, Request, Result, Update
@@ -97,6 +98,10 @@ class Call:
         widest = max(1 + max(request.top_n_tokens, request.prompt_top_n_tokens) for request in self._requests)
         entries = widest * sum(len(part.tokens) + len(part.prefill) for part in parts)
         return build() if entries <= MOST_INLINE_ENTRIES else await self.service.offload(build)
+
+    async def chat_request(self, read: Callable[[], Conversation], base: Request) -> Request:
+        """Complete `base` with the conversation that `read` makes of the body."""
+        return await self.service.chat_request(await self.offload(read), base, self.offload)
 
     async def adapter_of(self, model: str | None) -> str | None:
         """The adapter that a body's `model` names, or None for the base model."""

@@ -21,7 +21,7 @@ from shardline_router.chat.template import ChatTemplate
 from shardline_router.core.errors import InvalidRequest, Overloaded, Phrase, RequestError, Unavailable
 from shardline_router.core.limits import derive_capacity, derive_limits
 from shardline_router.core.request import Caller, PromptToken, Request, Result
-from shardline_router.core.workers import Workers
+from shardline_router.core.workers import Offload, Workers
 from shardline_router.grammar.checker import GrammarChecker
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.service.embedder import Embedder
@@ -95,10 +95,10 @@ class Service:
             allow_control_tokens=self.settings.allow_control_tokens,
         )
 
-    async def chat_request(self, conversation: Conversation, base: Request) -> Request:
+    async def chat_request(self, conversation: Conversation, base: Request, offload: Offload) -> Request:
         """Complete `base`, whose grammar is the format of an answer that is no call."""
-        model = await self.offload(lambda: self.chat)
-        return await chat_request(model, conversation, base, self.grammars, self._workers, self.settings)
+        model = await offload(lambda: self.chat)
+        return await chat_request(model, conversation, base, self.grammars, offload, self.settings)
 
     @property
     def failure(self) -> str | None:

@@ -188,7 +188,7 @@ async def test_cors_lets_an_allowed_page_send_its_key_and_read_errors(tmp_path, 
 
 
 async def test_a_wrong_path_or_method_is_answered_in_json(wire):
-    missing, wrong, openai = await wire.get("/generat"), await wire.get("/generate"), await wire.post("/v1/embeddings")
+    missing, wrong, openai = await wire.get("/generat"), await wire.get("/generate"), await wire.post("/v1/files")
 
     assert (missing.status, missing.json["error_type"]) == (404, "not_found")
     assert (wrong.status, wrong.headers["Allow"]) == (405, "POST")
@@ -211,10 +211,12 @@ async def test_small_bodies_do_not_wait_for_the_work_on_huge_ones(wire):
         "/generate": {"inputs": "Hello"},
         "/tokenize": {"inputs": "Hello"},
         "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
+        "/v1/messages": {"messages": [{"role": "user", "content": "Hello"}]},
+        "/v1/responses": {"input": "Hello", "tools": [{"name": "lamp"}]},
     }
     try:
         async with asyncio.timeout(20):
-            assert [(await wire.post(path, body)).status for path, body in bodies.items()] == [200] * 3
+            assert [(await wire.post(path, body)).status for path, body in bodies.items()] == [200] * 5
     finally:
         release.set()
         await asyncio.gather(*huge)

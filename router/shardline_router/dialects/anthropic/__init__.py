@@ -54,7 +54,7 @@ async def count(call: Call, body: CountTokensRequest) -> web.Response:
 async def _request(call: Call, body: CountTokensRequest) -> Request:
     call.headers["request-id"] = call.caller.request_id
     base = replace(await body.to_request(call), grammar=body.to_grammar())
-    return await call.service.chat_request(await call.offload(body.to_conversation), base)
+    return await call.chat_request(body.to_conversation, base)
 
 
 async def _chunks(model: str, stream: Stream) -> AsyncIterator[bytes]:

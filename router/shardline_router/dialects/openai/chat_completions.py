@@ -62,4 +62,4 @@ def template_source(service: Service) -> str | None:
 async def chat_request(call: Call, body: ChatRequest) -> Request:
     top_n_tokens = alternatives(call, "top_logprobs", body.top_logprobs)
     base = replace(await shared_request(call, body), top_n_tokens=top_n_tokens)
-    return await call.service.chat_request(await call.offload(body.to_conversation), base)
+    return await call.chat_request(body.to_conversation, base)

@@ -16,6 +16,7 @@ ERRORS = replace(openai.ERRORS, names={**openai.ERRORS.names, **_NAMES})
 
 def routes(settings: RouterSettings) -> list[Route]:
     responses = Responses(Store(settings.max_stored_response_bytes))
+    one = "/v1/responses/{id:[^/]+}"
     return [
         Route(
             "POST",
@@ -37,6 +38,6 @@ def routes(settings: RouterSettings) -> list[Route]:
             errors=ERRORS,
             generates=False,
         ),
-        Route("GET", "/v1/responses/{id}", responses.retrieve, "Read a stored response", reply=Response, errors=ERRORS),
-        Route("DELETE", "/v1/responses/{id}", responses.delete, "Delete one", reply=DeletedResponse, errors=ERRORS),
+        Route("GET", one, responses.retrieve, "Read a stored response", reply=Response, errors=ERRORS),
+        Route("DELETE", one, responses.delete, "Delete a stored response", reply=DeletedResponse, errors=ERRORS),
     ]

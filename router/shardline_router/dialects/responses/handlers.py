@@ -18,6 +18,7 @@ from shardline_router.dialects.responses.writer import ResponseWriter
 from shardline_router.dialects.turns import count_tokens
 from shardline_router.http.body import refuse_unsupported
 from shardline_router.http.call import Call
+from shardline_router.http.endpoint import LARGEST_INLINE_BODY
 from shardline_router.http.errors import ApiError
 from shardline_router.http.sse import named_events
 from shardline_router.service.stream import Stream
@@ -94,7 +95,7 @@ class Responses:
         if size > (limit := call.settings.payload_limit):
             message = f"the stored part of the conversation is larger than {limit} bytes (--payload-limit)"
             raise ApiError(413, "validation", message)
-        if size:
+        if size > LARGEST_INLINE_BODY:
             call.offload = call.service.offload
         return await call.offload(_messages, body, previous, referred)
 
@@ -118,4 +119,4 @@ async def _request(call: Call, body: ResponseRequest, history: Sequence[Message]
         top_n_tokens=alternatives(call, "top_logprobs", body.top_logprobs),
         raw_logprobs=body.wants_logprobs,
     )
-    return await call.service.chat_request(await call.offload(body.to_conversation, history), base)
+    return await call.chat_request(partial(body.to_conversation, history), base)
