@@ -45,9 +45,9 @@ async def test_a_conversation_is_the_same_prompt_on_every_route(tmp_path):
     ("family", "reply"),
     [
         ("plain", f"<tool_call>[{CALL}]</tool_call>"),
-        ("qwen", CALLS),
-        ("reasoning", EVERYTHING),
-        ("mistral", f"[TOOL_CALLS][{CALL}]"),
+        pytest.param("qwen", CALLS, marks=pytest.mark.long),
+        pytest.param("reasoning", EVERYTHING, marks=pytest.mark.long),
+        pytest.param("mistral", f"[TOOL_CALLS][{CALL}]", marks=pytest.mark.long),
     ],
     ids=["generic", "qwen", "reasoning", "mistral"],
 )
