@@ -2,23 +2,27 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from llguidance import LLMatcher
 
 if not torch.cuda.is_available():
     pytest.skip("there is no GPU", allow_module_level=True)
 
-from shardline_shard.ops.cuda import TritonOps, checks, verify
-from shardline_shard.ops.interface import Norm
+from shardline_common.settings import DEFAULT_MODEL
+from shardline_shard.ops.cuda import Hardware, TritonOps, checks, verify
+from shardline_shard.ops.interface import Heads, Norm
 from shardline_shard.ops.reference import ReferenceOps
 from tests.adapters import tiny_adapter
 from tests.checkpoints import EOS, NATIVE, tiny_checkpoint
 from tests.harness import Shards, reference_ops, request
 from tests.server import free_port, launch
-from tests.shard.ops.cuda_cases import BF16, CASES, E4M3, F16, F32, attention, matrix
+from tests.shard.ops import cuda_invariance
+from tests.shard.ops.cuda_cases import BF16, CASES, E4M3, F16, F32, USES, attention, matrix, ops_for
 from tests.speculators import constant_medusa, nearby_model
 from tests.vision import encoded, image_prompt, markup, picture, tiny_vision_checkpoint
 
@@ -37,10 +41,31 @@ LARGE_CASES = {
     "int4": matrix(torch.uint8, (1024, 4096), [1, 7, 20, 33, 100, 300], groups=32, extras=True),
     "sampling": partial(checks.check_sampling, vocabulary=151936, masked=True),
 }
+ROW_COUNTS = [1, 7, 20, 33, 100, 300]
+INVARIANT = {
+    "products": partial(cuda_invariance.products, counts=ROW_COUNTS, shape=(4096, 4096)),
+    "int4": partial(cuda_invariance.products, counts=ROW_COUNTS, shape=(1024, 4096), dtype=torch.uint8, groups=32),
+    "experts": partial(cuda_invariance.experts, counts=ROW_COUNTS, width=2048),
+    "adapters": partial(cuda_invariance.adapters, counts=[1, 20, 4000], width=4096),
+    "attention": partial(cuda_invariance.attention, counts=[1, 16, 17, 700], length=5000, heads=Heads(32, 8, 128)),
+}
 
 
-def gpu_ops(dtype=F32):
-    return TritonOps(DEVICE, dtype)
+def gpu_ops(dtype=F32, **use):
+    hardware = replace(Hardware.of(DEVICE), **use)
+    return TritonOps(DEVICE, F16 if dtype == BF16 and hardware.capability < 80 else dtype, hardware)
+
+
+def test_a_published_checkpoint_answers():
+    try:
+        path = snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "model.safetensors"], etag_timeout=5)
+    except OSError as error:
+        pytest.skip(f"{DEFAULT_MODEL} is neither cached nor within reach: {error}")
+    question = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+    with launch(path, "--num-shard", 1, "--max-batch-total-tokens", 8192) as server:
+        reply = server.post("/v1/chat/completions", question | {"max_tokens": 20})
+        assert "triton back end" in server.logs
+    assert "Paris" in reply["choices"][0]["message"]["content"]
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
@@ -48,10 +73,36 @@ def test_the_start_up_check_passes(dtype):
     assert verify(gpu_ops(dtype)) == []
 
 
-@pytest.mark.parametrize("name", CASES)
+def compare_case(name):
+    if (ops := ops_for(name, DEVICE, Hardware.of(DEVICE))) is None:
+        pytest.skip("this card lacks the kernel")
+    checks.compare(ops, CASES[name][1])
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(tuple(USES))])
 def test_kernel_matches_the_reference(name):
-    dtype, check = CASES[name]
-    checks.compare(gpu_ops(dtype), check)
+    compare_case(name)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith(tuple(USES))])
+def test_a_kernel_that_is_asked_for_matches_the_reference(name):
+    compare_case(name)
+
+
+@pytest.mark.parametrize("name", INVARIANT)
+def test_a_rows_bits_do_not_change_with_its_batch(name):
+    assert cuda_invariance.rows_that_differ(gpu_ops(BF16, reproducible=True), INVARIANT[name]) == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+def test_an_answers_bits_do_not_change_with_its_batch_its_chunks_or_its_drafts(tmp_path, family):
+    path, make_ops = tiny_checkpoint(family, tmp_path), partial(gpu_ops, BF16, reproducible=True)
+    requests = [*requests_for(family), request(list(range(3, 203)) * 3, 24, prefill=True)]
+    with Shards(path, make_ops=make_ops) as plain, Shards(path, make_ops=make_ops, speculate=3) as drafting:
+        alone = [plain.generate([each])[0] for each in requests]
+        together = drafting.generate(requests, chunk=37)
+    assert [answer.content for answer in together] == [answer.content for answer in alone]
+    assert together[0].drafts_accepted, "no draft was accepted, so verification was not tested"
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
@@ -155,10 +206,11 @@ def test_the_server_gives_the_tokens_of_the_cpu(llama, ranks):
     assert ids == expected
 
 
-def test_two_nodes_give_the_tokens_of_the_cpu_over_nccl(llama):
+@pytest.mark.parametrize("order", [(), ("--reproducible",)], ids=["ring", "rank order"])
+def test_two_nodes_give_the_tokens_of_the_cpu_over_nccl(llama, order):
     """One card will do: NCCL lets ranks share it if it takes them to be on different hosts."""
     path, expected = llama
-    flags = ("--nnodes", 2, "--num-shard", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
+    flags = ("--nnodes", 2, "--num-shard", 2, "--master-addr", "127.0.0.1", "--master-port", free_port(), *order)
     shared = {"SHARDLINE_GROUP_SECRET": "two nodes", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
     first, second = (shared | {"NCCL_HOSTID": name} for name in ("first", "second"))
     with launch(path, *SERVER_FLAGS, *flags, "--node-rank", 1, env=second, wait=False):

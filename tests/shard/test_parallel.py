@@ -1,11 +1,15 @@
 import itertools
 import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from shardline_common.process.errors import LaunchError
-from shardline_shard.parallel import shared_memory_advice, split_heads, split_range
+from shardline_common.settings import ShardSettings
+from shardline_shard import parallel
+from shardline_shard.parallel import join_group, shared_memory_advice, split_heads, split_range
 
 
 @pytest.mark.parametrize(
@@ -48,3 +52,15 @@ def test_a_containers_default_shared_memory_gets_advice(monkeypatch, tmp_path):
     assert "64 MiB" in shared_memory_advice(str(tmp_path))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**30))
     assert shared_memory_advice(str(tmp_path)) == ""
+
+
+@pytest.mark.parametrize(
+    ("nccl", "reproducible", "collective"),
+    [(False, False, "allgather"), (True, False, "allreduce"), (True, True, "allgather")],
+)
+def test_only_nccl_without_the_flag_may_choose_the_order_of_a_sum(monkeypatch, nccl, reproducible, collective):
+    processes = Mock(**{"rank.return_value": 0, "size.return_value": 2})
+    monkeypatch.setattr(parallel, "distributed", Mock(**{"group.WORLD": processes}))
+    settings = ShardSettings(model_path="", tokenizer_path="", world_size=2, reproducible=reproducible)
+    join_group(settings, torch.device("cpu"), nccl)
+    assert [name for name, *_ in processes.method_calls] == ["rank", "size", collective]
