@@ -24,7 +24,9 @@ ROOT = Path(__file__).parents[1]
 REQUIREMENTS = ROOT / "integration-tests" / "clients.txt"
 HOME = ROOT / ".tools" / "clients"
 NO_CALLS_HOME = {
+    "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",

@@ -14,12 +14,13 @@ _CONDA_PACKAGES = {
     "helm": "kubernetes-helm",
     "actionlint": "actionlint",
     "llama-quantize": "llama.cpp",
+    "node": "nodejs",
 }
 _DEBIAN_PACKAGES = {"prometheus": "prometheus", "promtool": "prometheus", "chromium": "chromium"}
 
 
 def find(name: str) -> Path:
-    """Return the path of `chromium`, `prometheus`, `promtool`, `helm`, `actionlint` or `llama-quantize`."""
+    """Return the path of `chromium`, `prometheus`, `promtool`, `helm`, `actionlint`, `llama-quantize` or `node`."""
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / f"{_DEBIAN_PACKAGES.get(name, name)}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
