@@ -8,7 +8,7 @@ from shardline_common.settings import RouterSettings
 from shardline_router.chat.conversation import Conversation
 from shardline_router.chat.formats.grammar import reply_grammar
 from shardline_router.chat.formats.schemas import outline
-from shardline_router.chat.model import ChatModel, Turn
+from shardline_router.chat.model import ChatModel
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.request import Grammar, JsonSchema, Lark, Request
 from shardline_router.core.workers import Offload
@@ -38,7 +38,7 @@ async def chat_request(
         loosened = await checker.loosen(answer.schema, forgiving=False)
         answer = replace(answer, schema=loosened.schema)
         unenforced.update(loosened.unenforced)
-    turn: Turn = await offload(model.turn, conversation, functions, base.grammar)
+    turn = await offload(model.turn, conversation, functions, base.grammar)
 
     def assemble(simplify: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None) -> tuple[Request, str]:
         shape, given_up = turn.shape, unenforced
@@ -51,7 +51,6 @@ async def chat_request(
         grammar = replace(grammar, unenforced=sorted({*given_up, *grammar.unenforced}))
         return replace(turn, shape=shape).request(base, grammar), to_llguidance(grammar, most_bytes)
 
-    request: Request
     # Each schema compiles by itself, but all together, or in the model's syntax, they may not.
     for simplify in (None, outline) if functions else ():
         try:

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Protocol, TypeVar, TypeVarTuple
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
 
-Offload = Callable[..., Awaitable[Any]]
-"""`offload(function, *arguments)` runs a function off the event loop."""
+
+class Offload(Protocol):
+    def __call__(self, function: Callable[[*_Arguments], _Result], /, *arguments: *_Arguments) -> Awaitable[_Result]:
+        """Run a function off the event loop."""
 
 
 class Workers:

@@ -59,7 +59,7 @@ class GrammarBody(Body):
 class StructuredOutputs(Body):
     """vLLM's form. One field is given."""
 
-    json_: str | dict[str, Any] | None = Field(None, alias="json")
+    json_: str | dict[str, Any] | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Strings | None = None

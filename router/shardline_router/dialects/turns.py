@@ -65,5 +65,9 @@ def past_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> Messa
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def served_name(call: Call, request: Request) -> str:
+    return request.adapter_id if isinstance(request.adapter_id, str) else call.settings.model_names[0]
+
+
 async def count_tokens(call: Call, request: Request) -> int:
     return len(await token_ids(call, Parts.of(request.prompt), request.add_special_tokens))

@@ -11,7 +11,7 @@ from shardline_router.dialects import openai
 from shardline_router.dialects.anthropic.bodies import CountTokensRequest, MessagesRequest
 from shardline_router.dialects.anthropic.replies import AnthropicErrorReply, MessageEvent, MessageReply, TokenCount
 from shardline_router.dialects.anthropic.writer import MessageWriter
-from shardline_router.dialects.turns import count_tokens
+from shardline_router.dialects.turns import count_tokens, served_name
 from shardline_router.http.call import Call
 from shardline_router.http.errors import ApiError, ErrorFormat
 from shardline_router.http.routes import Route
@@ -39,7 +39,7 @@ ERRORS = ErrorFormat(AnthropicErrorReply, _error_body, openai.ERRORS.kinds, {**o
 
 async def create(call: Call, body: MessagesRequest) -> web.StreamResponse:
     request = replace(await _request(call, body), max_new_tokens=body.max_tokens, stop=body.stop_sequences)
-    model = request.adapter_id or call.settings.model_names[0]
+    model = served_name(call, request)
     if not body.stream:
         (result,) = await call.generate([request])
         return call.json(await call.write(lambda: MessageWriter(model, result.prompt).whole(result.answers[0])))

@@ -15,7 +15,7 @@ from shardline_router.dialects.responses.bodies import ResponseRequest
 from shardline_router.dialects.responses.items import ItemReference, WholeItem, messages_of
 from shardline_router.dialects.responses.store import Store, Stored
 from shardline_router.dialects.responses.writer import ResponseWriter
-from shardline_router.dialects.turns import count_tokens
+from shardline_router.dialects.turns import count_tokens, served_name
 from shardline_router.http.body import refuse_unsupported
 from shardline_router.http.call import Call
 from shardline_router.http.endpoint import LARGEST_INLINE_BODY
@@ -34,7 +34,7 @@ class Responses:
         history = await self._history(call, body)
         request = await _request(call, body, history)
         stored = body.store and self._store.capacity > 0
-        model = request.adapter_id or call.settings.model_names[0]
+        model = served_name(call, request)
         writer = await call.offload(ResponseWriter, body, model, stored, call.service.tokenizer)
 
         def keep() -> None:
