@@ -31,7 +31,8 @@ def main() -> None:
     model = load_model(ShardSettings(model_path=path, tokenizer_path="", threads=options.threads), ops, Group())
     processor, image, file = load_processor(path), Image.effect_noise(options.size, 64).convert("RGB"), io.BytesIO()
     image.save(file, "PNG")
-    source = Source(images=[SourceImage(file.getvalue(), 0, processor.placeholders(image.size))])
+    placeholders = [token for token in processor.placeholders(image.size) if isinstance(token, int)]
+    source = Source(images=[SourceImage(file.getvalue(), 0, placeholders)])
 
     started, used = time.perf_counter(), time.process_time()
     for _ in model.encode(source, {}):

@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 import tarfile
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,14 +20,14 @@ HOME = programs.CACHE / f"llama-cpp-python-{LLAMA_CPP_PYTHON}"
 
 
 @contextmanager
-def _alone():
+def _alone() -> Iterator[None]:
     HOME.mkdir(parents=True, exist_ok=True)
     with (HOME / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
-def _run(*command):
+def _run(*command: str | Path) -> None:
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-1000:]
 
@@ -69,7 +70,7 @@ def convert_tiny(checkpoints: list[Path], *kinds: str) -> None:
 def _convert_tiny(home: str, kinds: str, *checkpoints: str) -> None:
     """In a process of its own, since the converter brings its own gguf package. It would refuse the tokenizer."""
     sys.path[:0] = [home, f"{home}/gguf-py"]
-    import conversion
+    import conversion  # type: ignore[import-not-found]
     import gguf
 
     from tests.gguf_files import METADATA, add_metadata

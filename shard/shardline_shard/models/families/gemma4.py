@@ -19,7 +19,7 @@ from shardline_shard.models.decoder import Block, Decoder, Input
 from shardline_shard.models.experts import ExpertShape, load_mixture, whole
 from shardline_shard.models.families.gemma import Gemma3
 from shardline_shard.models.loader import Loader, activation, shifted
-from shardline_shard.ops.interface import Activation, Norm, Ops, Rotation, Routing, Scores
+from shardline_shard.ops.interface import GateFunction, Norm, Ops, Rotation, Routing, Scores
 
 FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000.0}
 
@@ -39,7 +39,8 @@ class LayerInputs(Input):
         if batch.embeddings is not None:
             token_ids = token_ids.index_fill(0, batch.embeddings.places, self.pad_token_id)
         projected = ops.norm(self.projection(hidden, batch.adapters).view(-1, width), self.projection_norm)
-        return self.table.embed(token_ids, self.table_scale, projected.view(len(hidden), -1)).split(width, dim=1)
+        inputs = self.table.embed(token_ids, self.table_scale, projected.view(len(hidden), -1))
+        return tuple(inputs.split(width, dim=1))
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,12 +63,12 @@ class InputGate:
     """Lets the residual choose what it takes of the block's own input."""
 
     gate: Linear
-    activation: Activation
+    function: GateFunction
     projection: Linear
     norm: Norm
 
     def __call__(self, ops: Ops, residual: Tensor, extra: Tensor, adapters: Tensor | None) -> Tensor:
-        gated = ops.gate(extra, self.gate(residual, adapters), self.activation.function)
+        gated = ops.gate(extra, self.gate(residual, adapters), self.function)
         return ops.norm(self.projection(gated, adapters), self.norm)
 
 
@@ -88,6 +89,7 @@ class ScaledBlock(Block):
         extra: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         assert self.mixer_output_norm is not None and self.mlp_output_norm is not None
+        assert self.mlp_norm is not None and self.mlp is not None
         x, residual = ops.add_norm(ops.norm(update, self.mixer_output_norm), residual, self.mlp_norm)
         update = self.mlp(x, adapters)
         if self.experts is not None:
@@ -216,10 +218,12 @@ class Gemma4(Gemma3):
         )
 
     def input_gate(self, layer: str) -> InputGate:
-        width = self.config["hidden_size_per_layer_input"]
+        width, function = self.config["hidden_size_per_layer_input"], self.activation.function
+        if function == "relu" or function == "relu2":
+            raise LaunchError(f"Gemma 4's inputs for each layer cannot be gated with {function}.")
         gate = self.loader.linear([whole(f"{layer}.per_layer_input_gate", width, self.width)])
         projection = self.loader.linear([whole(f"{layer}.per_layer_projection", self.width, width)])
-        return InputGate(gate, self.activation, projection, self.norm(f"{layer}.post_per_layer_input_norm"))
+        return InputGate(gate, function, projection, self.norm(f"{layer}.post_per_layer_input_norm"))
 
     def norm(self, module: str) -> Norm:
         return self.loader.norm(module, self.config["rms_norm_eps"])
