@@ -1,0 +1,164 @@
+"""Two rounds of mixed clients: a crowd that fights over a small cache, and a few beside heavy neighbours."""
+
+import argparse
+import asyncio
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+import psutil
+from tqdm import tqdm
+
+from benchmarks.soak.clients import Clients, make_requests
+from benchmarks.soak.neighbours import heavy_neighbours
+from shardline_common.settings import DEFAULT_MODEL
+from shardline_launcher.prepare.download import MODEL_WEIGHTS, Repository
+from tests.adapters import tiny_adapter
+from tests.server import Server, launch
+
+ADAPTERS = ("amber", "birch", "cedar")
+# Fewer slots than adapters, and room for a fraction of the clients, so that both are fought over.
+CROWD_FLAGS = ("--max-loaded-adapters", 2, "--max-batch-total-tokens", 1024)
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# Room for all, since a preempted stream has a gap by design.
+NEIGHBOUR_TOKENS = 24_576
+NEIGHBOUR_FLAGS = ("--max-concurrent-requests", 256, "--max-batch-total-tokens", NEIGHBOUR_TOKENS)
+TOKEN_BYTES = 23_040
+"""In the cache of VISION_MODEL."""
+IDLE_GAUGES = ("shardline_kv_blocks_used", "shardline_concurrent_requests", "tgi_queue_size", "tgi_batch_current_size")
+WARM_UP_SHARE = 0.2
+
+Verdicts = dict[str, bool]
+"""Each promise, with its figure, and whether it was kept."""
+
+
+@dataclass
+class Round:
+    server: Server
+    seconds: float
+    health_seconds: list[float] = field(default_factory=list)
+    memory: list[int] = field(default_factory=list)
+    """Bytes before the clients come, about once a second while they are there, and after they have left."""
+
+    async def run(self, count: int, distinct: int, adapters: Sequence[str] = (), heavy: bool = False) -> Clients:
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
+        async with aiohttp.ClientSession(self.server.url, connector=connector, timeout=timeout) as http:
+            clients = Clients(http)
+            for body in tqdm(make_requests(distinct, adapters, random.Random(0)), desc="answers alone", disable=None):
+                clients.cases.append((body, await clients.ask(body, stream=False)))
+            self.memory.append(self._memory())
+            deadline = time.monotonic() + self.seconds
+            work = [clients.client(random.Random(seed), deadline) for seed in range(count)]
+            if heavy:
+                work.append(heavy_neighbours(clients, deadline))
+            working = asyncio.gather(*work)
+            await asyncio.gather(working, self._watch(clients, working.done))
+        await asyncio.sleep(3)  # for the last disconnects to be noticed
+        self.memory.append(self._memory())
+        return clients
+
+    async def _watch(self, clients: Clients, is_over: Callable[[], bool]) -> None:
+        started = time.monotonic()
+        with tqdm(total=round(self.seconds), unit="s", desc="soak", disable=None) as progress:
+            while not is_over():
+                sent = time.perf_counter()
+                async with clients.http.get("/health") as response:
+                    if response.status != 200:
+                        clients.faults[f"/health answered {response.status}"] += 1
+                self.health_seconds.append(time.perf_counter() - sent)
+                if len(self.health_seconds) % 10 == 0:
+                    self.memory.append(await asyncio.to_thread(self._memory))
+                progress.update(int(min(time.monotonic() - started, self.seconds)) - progress.n)
+                await asyncio.sleep(0.1)
+
+    def _memory(self) -> int:
+        """Of all the server's processes. Pages that grammar workers share count once."""
+        launcher, total = psutil.Process(self.server.process.pid), 0
+        for process in (launcher, *launcher.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_full_info().pss
+        return total
+
+
+def common_verdicts(clients: Clients, server: Server, children: list[psutil.Process]) -> Verdicts:
+    for what, count in (clients.counts + clients.faults).most_common():
+        print(f"{count:>7}  {what}")
+    held = {name: value for name, value in server.metrics().items() if name in IDLE_GAUGES and value}
+    answers = clients.counts["answered as when alone"]
+    return {
+        f"{answers} whole answers, {clients.faults.total()} faults": answers > 0 and not clients.faults,
+        f"held at the end: {held or 'nothing'}": not held,
+        "the router and the shards are those that started": server.children() == children,
+    }
+
+
+def crowd(arguments: argparse.Namespace) -> Verdicts:
+    model = fetch(arguments.model)
+    with tempfile.TemporaryDirectory() as adapters:
+        for seed, name in enumerate(ADAPTERS):
+            tiny_adapter(model, Path(adapters, name), seed=seed, strength=0.05)
+        with launch(model, "--lora-adapter-dir", adapters, *CROWD_FLAGS) as server:
+            children, soak = server.children(), Round(server, arguments.seconds)
+            clients = asyncio.run(soak.run(arguments.clients, arguments.distinct, ADAPTERS))
+            verdicts = common_verdicts(clients, server, children)
+            preemptions = server.metrics()["shardline_preemptions_total"]
+    health = 1e3 * float(np.percentile(soak.health_seconds, 99))
+    warm = soak.memory[int(WARM_UP_SHARE * len(soak.memory)) :]
+    first, peak = warm[0] / 1e6, max(warm) / 1e6
+    return verdicts | {
+        f"/health p99 {health:.0f} ms (limit 100)": health < 100,
+        f"memory {first:.0f} MB after warm-up, {peak:.0f} MB at most (limit +5%)": peak <= 1.05 * first,
+        f"{preemptions:.0f} preemptions (the cache must have been full)": preemptions > 0,
+    }
+
+
+def neighbours(arguments: argparse.Namespace) -> Verdicts:
+    with launch(fetch(VISION_MODEL), *NEIGHBOUR_FLAGS) as server:
+        children, soak = server.children(), Round(server, arguments.seconds)
+        clients = asyncio.run(soak.run(count=4, distinct=8, heavy=True))
+        verdicts = common_verdicts(clients, server, children)
+        metrics = server.metrics()
+    before, peak, after = (size / 1e6 for size in (soak.memory[0], max(soak.memory), soak.memory[-1]))
+    cached_share = metrics["shardline_kv_blocks_cached"] / metrics["shardline_kv_blocks"]
+    prefixes = cached_share * NEIGHBOUR_TOKENS * TOKEN_BYTES / 1e6
+    memory = f"memory {before:.0f} MB before, {peak:.0f} at most, {after:.0f} after, with {prefixes:.0f} of prefixes"
+    return verdicts | {
+        f"longest gap between tokens {clients.longest_gap:.2f} s (limit 2)": 0 < clients.longest_gap < 2,
+        f"{memory} (limit +10%)": after - prefixes <= 1.1 * before,
+    }
+
+
+def fetch(model_id: str) -> Path:
+    model = Repository.open(model_id)
+    model.fetch_weights(MODEL_WEIGHTS)
+    return model.path
+
+
+def main() -> int:
+    rounds = {"crowd": crowd, "neighbours": neighbours}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
+    parser.add_argument("--only", choices=rounds)
+    parser.add_argument("--seconds", type=float, default=600, help="of each round")
+    parser.add_argument("--clients", type=int, default=128, help="in the crowd")
+    parser.add_argument("--distinct", type=int, default=64, help="different requests that the crowd draws from")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="for the crowd")
+    arguments = parser.parse_args()
+
+    failed = False
+    for name in [arguments.only] if arguments.only else rounds:
+        print(name)
+        for promise, kept in rounds[name](arguments).items():
+            print(f"{'ok' if kept else 'FAILED':>7}  {promise}", flush=True)
+            failed |= not kept
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,96 @@
+"""Clients that ask for as much as the default limits allow."""
+
+import asyncio
+import base64
+import io
+import json
+import random
+import time
+from collections.abc import Awaitable, Callable
+
+import aiohttp
+from PIL import Image
+
+from benchmarks.soak.clients import Body, Clients, check_status
+
+RUNAWAY_GRAMMARS = [
+    f'start: /[xy]{{60}}/ e{{100000}}\ne: "{"z" * 2000}"',  # forces 200 MB of text
+    "start: e\ne: e e | /./",  # each mask takes longer than the last
+]
+VOCABULARY = 49_000
+IMAGE_PATIENCE = 15
+"""Seconds. On a CPU the images take minutes, and their work must stop when the client leaves."""
+
+
+async def runaway_grammars(http: aiohttp.ClientSession, rng: random.Random) -> str:
+    async def ask(grammar: str) -> None:
+        parameters = {"grammar": {"type": "lark", "value": grammar}, "do_sample": True, "seed": rng.getrandbits(32)}
+        body = {"inputs": "Once", "parameters": parameters | {"max_new_tokens": 64, "ignore_eos": True}}
+        async with http.post("/generate", json=body) as response:
+            if "too complex" not in await response.text():
+                await check_status(response)
+
+    await asyncio.gather(*map(ask, RUNAWAY_GRAMMARS))
+    return "pairs of runaway grammars ended"
+
+
+async def many_images(http: aiohttp.ClientSession, rng: random.Random) -> str:
+    images = "".join(_image_markup(rng) for _ in range(24))
+    body = {"inputs": f"{images}What are these?", "parameters": {"max_new_tokens": 8}}
+    try:
+        async with asyncio.timeout(IMAGE_PATIENCE), http.post("/generate", json=body) as response:
+            await check_status(response)
+    except TimeoutError:
+        return "prompts of 24 images abandoned"
+    return "prompts of 24 images answered"
+
+
+async def huge_biases(http: aiohttp.ClientSession, rng: random.Random) -> str:
+    """42 answers with 49,000 biases each, of the 2,097,152 that a request may have."""
+    biases = {token: rng.randint(-9, 9) for token in range(VOCABULARY)}
+    await _complete(http, {"prompt": ["Once", "Twice", "Thrice"], "n": 14, "max_tokens": 16, "logit_bias": biases})
+    return "requests with huge biases answered"
+
+
+async def largest_echo(http: aiohttp.ClientSession, rng: random.Random) -> str:
+    """192 answers of 1,040 tokens with 20 alternatives each, of the 4,194,304 that a reply may have."""
+    prompts = [rng.choices(range(100, VOCABULARY), k=1039) for _ in range(12)]
+    await _complete(http, {"prompt": prompts, "n": 16, "max_tokens": 1, "echo": True, "logprobs": 20})
+    return "largest echoes answered"
+
+
+def _image_markup(rng: random.Random) -> str:
+    """A strip of noise. The processor enlarges it to five tiles, so that 24 fill the context."""
+    file = io.BytesIO()
+    Image.frombytes("L", (64, 8), rng.randbytes(64 * 8)).save(file, "PNG")
+    return f"![](data:image/png;base64,{base64.b64encode(file.getvalue()).decode()})"
+
+
+async def _complete(http: aiohttp.ClientSession, body: Body) -> None:
+    async with http.post("/v1/completions", data=json.dumps(body)) as response:
+        await check_status(response)
+        async for _ in response.content.iter_any():  # Parsing it would delay the clients that are timed.
+            pass
+
+
+async def _long_stream(clients: Clients) -> str:
+    await clients.ask({"inputs": "Once", "parameters": {"max_new_tokens": 2000, "ignore_eos": True}}, stream=True)
+    return "long streams ended"
+
+
+async def heavy_neighbours(clients: Clients, deadline: float) -> None:
+    """Each goes on until the deadline, and then finishes the request that it has made."""
+
+    async def neighbour(act: Callable[[aiohttp.ClientSession, random.Random], Awaitable[str]]) -> None:
+        rng = random.Random(0)
+        while time.monotonic() < deadline:
+            await clients.record(act(clients.http, rng))
+
+    async def witness() -> None:
+        """Is there to be delayed, also while the ordinary clients wait in the queue."""
+        while True:
+            await clients.record(_long_stream(clients))
+
+    streaming = asyncio.create_task(witness())
+    await asyncio.gather(*map(neighbour, [runaway_grammars, many_images, huge_biases, largest_echo]))
+    streaming.cancel()
