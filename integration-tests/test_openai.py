@@ -181,3 +181,18 @@ def test_a_prefill_and_its_reply_fit_the_schema_together(smollm, prefill):
     body = {"messages": messages, "temperature": 0} | formatted(city={"enum": ["New York", "Oslo"]})
 
     assert json.loads(prefill + answer(smollm, body)) in [{"city": "New York"}, {"city": "Oslo"}]
+
+
+def test_after_a_result_the_model_answers_in_the_response_format(smollm):
+    tools = [{"function": {"name": "get_weather", "parameters": {"properties": {"city": {"type": "string"}}}}}]
+    call = {"id": "1", "function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
+    messages = [
+        {"role": "user", "content": "What is the weather in Oslo?"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "4 degrees, rain"},
+    ]
+    body = {"messages": messages, "tools": tools, "temperature": 0, "max_tokens": 60}
+
+    text = answer(smollm, body | formatted(city={"type": "string"}, degrees={"type": "integer"}))
+
+    assert json.loads(text).keys() == {"city", "degrees"}

@@ -1,6 +1,7 @@
 """Tools, calls and results as text, for a template that cannot write them itself."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from shardline_router.chat.template import Message
 from shardline_router.core.request import Grammar, JsonSchema
 
 _SIMPLE_TYPES = ("string", "integer", "number", "boolean")
+_MARKER = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 
 
 def with_listing(messages: Sequence[Message], tools: Sequence[Tool], example: str) -> list[Message]:
@@ -27,17 +29,22 @@ def with_listing(messages: Sequence[Message], tools: Sequence[Tool], example: st
 
 
 def how_to_call(example: str) -> str:
-    return f"To call functions, reply with nothing but:\n{example}\nIf no function is needed, answer in plain text."
+    """Unless it is told the very first marker, a small model seldom begins a call."""
+    marker = _MARKER.match(example)
+    how = f": begin your reply with {marker[0]}," if marker else ""
+    return (
+        "If no function fits the request, answer in plain text. "
+        f"If one fits, call it{how} in exactly this format:\n{example}"
+    )
 
 
 def how_to_conclude(answer: Grammar | None) -> str:
-    """What follows the latest results. Without it, a small model repeats its last call for ever."""
-    if answer is None:
-        return "Answer in a sentence or more."
+    """What follows the latest results. Without it a small model goes on calling, and so it does if calls are
+    mentioned, even to forbid them."""
     if not isinstance(answer, JsonSchema):
-        return "Now give the answer, and call no function."
+        return "Tell me the answer in your own words."
     schema = answer.schema if isinstance(answer.schema, str) else json.dumps(answer.schema, ensure_ascii=False)
-    return f"Now give the answer, and call no function. Reply with JSON that fits this schema:\n{schema}"
+    return f"Schema: {schema}\nWrite the answer as a JSON object with these fields."
 
 
 def with_calls_as_text(messages: Sequence[Message], opening: str, form: CallFormat) -> list[Message]:

@@ -88,8 +88,8 @@ def test_after_a_result_the_generic_format_asks_for_the_answer_in_its_format(mod
     model = model_of(PLAIN)
     asked = model.turn([QUESTION, *CALLED], choice="auto", answer=JsonSchema(PLACE)).prompt.partition("Foggy.")[2]
 
-    assert "call no function" in asked and '"required": ["city"]' in asked
-    assert "call no function" not in model.turn([QUESTION, *CALLED], choice="required").prompt
+    assert "Write the answer" in asked and '"required": ["city"]' in asked
+    assert "the answer" not in model.turn([QUESTION, *CALLED], choice="required").prompt
 
 
 @pytest.mark.parametrize("name", ["plain", "qwen", "gemma", "harmony"])

@@ -23,6 +23,7 @@ from shardline_router.chat.formats.parser import ReplyParser
 from shardline_router.chat.formats.probes import NAMES, TEXT, THOUGHT, Prober, UnknownSyntax
 from shardline_router.chat.formats.shape import ReplyShape
 from shardline_router.chat.formats.stated import named_thought, stated_calls, stated_thought
+from shardline_router.chat.tools import written
 from shardline_router.core.events import Reply
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ def _style_within_text(form: ReplyFormat, opening: str, calls: CallFormat, *, te
         template_lists_tools=template_lists_tools,
         template_writes_calls=False,
         as_text=(opening, calls),
-        example=f"{opening}...{calls.after_name[0]}{{...}}{calls.tail[0]}{calls.closing}",
+        example=written(opening, calls, [("function_name", '{"parameter": "value"}')]),
     )
 
 
