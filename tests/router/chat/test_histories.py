@@ -81,7 +81,7 @@ def test_a_template_that_writes_calls_but_lists_no_tools_is_given_a_list_in_its_
     turn = model.turn(choice="auto", tools=[Tool("weather", "Never <tool_call>.", PLACE)])
 
     assert "Never <tool_call>." in turn.prompt.text and '<tool_call>\n{"name": "function_name"' in turn.prompt.text
-    assert token_ids(model, turn).count(model.tokenizer.token_id("<tool_call>")) == 1
+    assert token_ids(model, turn).count(model.tokenizer.token_id("<tool_call>")) == 2  # both in how to call
 
 
 def test_after_a_result_the_generic_format_asks_for_the_answer_in_its_format(model_of):
