@@ -21,8 +21,8 @@ class Matrix(Tensor):
     """That of its module, which is packed with it."""
 
     @staticmethod
-    def __new__(cls: type["Matrix"], ops: Ops, packed: Packed, shape: tuple[int, int], bias: Tensor | None) -> Self:
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=ops.activation_dtype, device=ops.device)
+    def __new__(cls, ops: Ops, packed: Packed, shape: tuple[int, int], bias: Tensor | None) -> Self:
+        self: Self = Tensor._make_wrapper_subclass(cls, shape, dtype=ops.activation_dtype, device=ops.device)
         self.ops, self.packed, self.bias = ops, packed, bias
         return self
 
@@ -45,6 +45,6 @@ class Matrix(Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(Matrix, lambda matrix: matrix.dense, (args, kwargs or {}))
         return func(*args, **kwargs)

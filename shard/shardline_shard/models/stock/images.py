@@ -56,7 +56,8 @@ def read_processor(settings: ShardSettings) -> Any:
     if usual is None or usual.get_attributes()[-1] != "video_processor":
         return transformers.AutoProcessor.from_pretrained(path, trust_remote_code=trusted)
     parts = usual.get_attributes()[:-1]
-    return type(usual.__name__, (usual,), {"get_attributes": staticmethod(lambda: parts)}).from_pretrained(path)
+    without_video: Any = type(usual.__name__, (usual,), {"get_attributes": staticmethod(lambda: parts)})
+    return without_video.from_pretrained(path)
 
 
 def token_ids_of(inputs: dict[str, Any]) -> list[int]:
