@@ -103,7 +103,9 @@ class Request:
     """Keep the last so many tokens of the prompt, added special tokens included."""
     continuation: Sequence[int] = ()
     """Tokens forced after the prompt (for an encoder-decoder model, in the decoder) and reported in `prefill`."""
-    adapter_id: str | Merge | None = None
+    adapter_id: str | None = None
+    merge: Merge | None = None
+    """In place of `adapter_id`."""
     cache_salt: str | None = None
     """Requests share cached prefixes only if they have the same salt."""
     priority: int = 0

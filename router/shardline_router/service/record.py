@@ -125,7 +125,7 @@ def _describe(request: Request) -> str:
         "n": request.n if request.n > 1 else None,
         "best_of": request.best_of,
         "grammar": request.grammar and type(request.grammar).__name__,
-        "adapter_id": request.adapter_id and str(request.adapter_id),
+        "adapter_id": str(request.merge) if request.merge else request.adapter_id,
         "priority": request.priority or None,
     }
     return " ".join(f"{name}={value}" for name, value in parameters.items() if value is not None)

@@ -177,7 +177,7 @@ class Service:
             self._no_calls.set()
 
     async def _lease_adapters(self, validated: Sequence[Validated], held: ExitStack, record: CallRecord) -> None:
-        names = {each.request.adapter_id for each in validated if each.request.adapter_id}
+        names = {name for each in validated if (name := each.request.merge or each.request.adapter_id)}
         if len(names) > 1:
             # Calls that each held one adapter while waiting for a slot for the next could wait for ever.
             raise InvalidRequest(f"one call can use only one adapter. Given: {sorted(map(str, names))}", "adapter_id")
@@ -186,7 +186,7 @@ class Service:
                 lease = await self.adapters.acquire(names.pop())
             held.callback(lease.release)
             for each in validated:
-                if each.request.adapter_id:
+                if each.request.merge or each.request.adapter_id:
                     each.use_adapter(lease.slot, lease.digest)
 
     def _enqueue(

@@ -24,13 +24,13 @@ class MergedAdapters(Body):
     """Accepted, as is `majority_sign_method`. Only LoRAX's other strategies use them."""
     majority_sign_method: str | None = None
 
-    def to_adapter(self) -> str | Merge:
+    def to_merge(self) -> Merge:
         """As in LoRAX, an adapter that is alone is served as it is, whatever its weight."""
         weights = self.weights or [1.0] * len(self.ids)
         if len(weights) != len(self.ids):
             counts = f"Given: {len(self.ids)} and {len(weights)}"
             raise InvalidRequest(f"`ids` and `weights` must have the same length. {counts}", "merged_adapters")
-        return self.ids[0] if len(self.ids) == 1 else Merge(tuple(zip(self.ids, weights, strict=True)))
+        return Merge(tuple(zip(self.ids, weights if len(weights) > 1 else [1.0], strict=True)))
 
 
 class CommonParameters(Constraints, Tenancy):
@@ -120,12 +120,12 @@ class Parameters(CommonParameters):
     merged_adapters: MergedAdapters | None = None
     """Several adapters as one, in place of `adapter_id`."""
 
-    def to_adapter(self) -> str | Merge | None:
+    def to_merge(self) -> Merge | None:
         if self.merged_adapters is None:
-            return self.adapter_id or None
+            return None
         if self.adapter_id:
             raise InvalidRequest("give only one of `adapter_id` and `merged_adapters`", "merged_adapters")
-        return self.merged_adapters.to_adapter()
+        return self.merged_adapters.to_merge()
 
     def to_sampling(self) -> Sampling:
         top_k = None if self.top_k == -1 else self.top_k
@@ -174,7 +174,8 @@ class GenerateRequest(Tenancy):
         return Request(
             prompt=read_markup(call, self.inputs),
             truncate=parameters.truncate,
-            adapter_id=parameters.to_adapter(),
+            adapter_id=parameters.adapter_id or None,
+            merge=parameters.to_merge(),
             sampling=parameters.to_sampling(),
             grammar=await parameters.to_grammar(call),
             best_of=parameters.best_of or None,
