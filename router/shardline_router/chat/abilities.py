@@ -172,6 +172,7 @@ def _probe_calls(samples: _Samples) -> Calls | None:
         arguments = {"probekey": _ARGUMENT}
     if not (one := render()):
         return None
+    reasoning: dict[str, Any] = dict.fromkeys(REASONING_FIELDS, "Hm")
     return Calls(
         without_tools=bool(render(tools=None)),
         parallel=bool(render(count=2)),
@@ -180,7 +181,7 @@ def _probe_calls(samples: _Samples) -> Calls | None:
         names_in_ids="probecalled" not in one and _ID in one,
         null_for_no_text=0 < len(render(content=None)) < len(one),
         beside_text=bool(render(content="Yes")),
-        beside_text_and_reasoning=bool(render(content="Yes", **dict.fromkeys(REASONING_FIELDS, "Hm"))),
+        beside_text_and_reasoning=bool(render(content="Yes", **reasoning)),
         user_after_result=bool(render(_said("user", 2))),
     )
 

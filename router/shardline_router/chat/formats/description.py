@@ -135,7 +135,7 @@ def _uniform(notation: Notation, *befores: str) -> dict[str, tuple[Wrap, ...]]:
 
 
 def _bracketed(brackets: str, wraps: Mapping[str, tuple[Wrap, ...]]) -> Layout:
-    left, right = brackets
+    left, right = brackets[0], brackets[1]
     return Layout(first=left + GAP, between=f"{GAP},{GAP}", last=GAP + right, empty=left + GAP + right, wraps=wraps)
 
 
