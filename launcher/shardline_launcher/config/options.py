@@ -45,7 +45,7 @@ def split_words(arguments: Sequence[str]) -> list[str]:
 
     TGI's image splits every argument at blanks, and manifests rely on it. Here a value with a blank stays whole.
     """
-    takes_value = {}
+    takes_value: dict[str, bool] = {}
     for name, flag in flags_of(Options).items():
         takes_value |= {each: flag.read is not None for each in (spelling(name), flag.short) if each}
     words: list[str] = []

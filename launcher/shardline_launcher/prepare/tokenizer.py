@@ -8,13 +8,13 @@ import codecs
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tokenizers import AddedToken, Tokenizer, processors
 
-from shardline_common.model_files import read_json, read_optional_json, read_text, text_config
+from shardline_common.model_files import MODEL_CONFIG, read_json, read_optional_json, read_text, text_config
 from shardline_common.process.errors import LaunchError
-from shardline_launcher.prepare.download import MODEL_CONFIG, Repository
+from shardline_launcher.prepare.download import Repository
 
 # The classes that obey `add_bos_token` and `add_eos_token`, with their default for the first. Others ignore both.
 _ADDS_BOS = {
@@ -87,7 +87,8 @@ def _convert(model: Repository, made: Path, trust_remote_code: bool) -> Tokenize
             return _convert_tekken(model.path / "tekken.json", made.with_name("tekken.json"))
         from transformers import AutoTokenizer  # It takes seconds to import, and few checkpoints need it.
 
-        return AutoTokenizer.from_pretrained(model.path, trust_remote_code=trust_remote_code).backend_tokenizer
+        loaded = AutoTokenizer.from_pretrained(model.path, trust_remote_code=trust_remote_code)
+        return cast(Tokenizer, loaded.backend_tokenizer)
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise LaunchError(f"{model.name} has no tokenizer.json, and converting its tokenizer failed: {error}") from None
 
@@ -103,7 +104,7 @@ def _convert_tekken(source: Path, scratch: Path) -> Tokenizer:
     tokenizer = MistralConverter(str(scratch)).converted()
     scratch.unlink()
     _wrap(tokenizer, before=["<s>"], after=[])
-    return tokenizer
+    return cast(Tokenizer, tokenizer)
 
 
 def _add_tokens(tokenizer: Tokenizer, config: Mapping[str, Any], model_size: int | None) -> bool:

@@ -58,7 +58,7 @@ def read_adapter(directory: Path) -> dict[str, Update]:
         halves.setdefault(match[1], {})[match[2]] = tensor
     if not halves:
         raise ValueError("it has no tensors")
-    updates = {}
+    updates: dict[str, Update] = {}
     for module, pair in halves.items():
         if module.replace(".base_layer", "").endswith(".experts"):
             updates |= _expert_updates(module, pair, config)
