@@ -1,5 +1,9 @@
 """Small GGUF files, written with the gguf package."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
 import gguf
 import numpy as np
 from tokenizers import pre_tokenizers
@@ -41,24 +45,31 @@ MATRICES = {
 NORMS = ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")
 
 
-def random_blocks(kind, shape, seed=0):
+def random_blocks(name: str, shape: tuple[int, ...], seed: int = 0) -> Any:
     """Return a matrix's bytes. They are random, so they use every bit, and kept if they stand for likely weights."""
-    kind, generator = gguf.GGMLQuantizationType[kind], np.random.default_rng(seed)
+    kind, generator = gguf.GGMLQuantizationType[name], np.random.default_rng(seed)
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = generator.integers(0, 256, (4096, size), dtype=np.uint8)
     with np.errstate(all="ignore"):
         largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
     likely = blocks[(largest > 0.03) & (largest < 0.3)]
-    return generator.choice(likely, np.prod(shape) // weights).reshape(*shape[:-1], -1)
+    return generator.choice(likely, int(np.prod(shape)) // weights).reshape(*shape[:-1], -1)
 
 
-def add_metadata(writer, metadata):
+def add_metadata(writer: gguf.GGUFWriter, metadata: Mapping[str, Any]) -> None:
     for key, value in metadata.items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
 
-def write_llama(path, kinds=("Q8_0",), metadata=None, matrices=None, architecture="llama", **options):
+def write_llama(
+    path: Path,
+    kinds: Sequence[str] = ("Q8_0",),
+    metadata: dict[str, Any] | None = None,
+    matrices: dict[str, Any] | None = None,
+    architecture: str = "llama",
+    **options: Any,
+) -> Path:
     """The matrices take `kinds` in turn. An entry of None in `metadata` or `matrices` leaves that one out."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     add_metadata(writer, METADATA | (metadata or {}))

@@ -179,7 +179,8 @@ NAMINGS: dict[str, Callable[[Mapping[str, Any]], Naming]] = {
 
 
 def index_gguf(paths: Sequence[Path], config: Mapping[str, Any]) -> dict[str, Source]:
-    naming, files, sources = NAMINGS[config["model_type"]](config), {}, {}
+    naming, files = NAMINGS[config["model_type"]](config), {}
+    sources: dict[str, Source] = {}
     for path in paths:
         with reading(path):
             files[path] = MappedFile(path)

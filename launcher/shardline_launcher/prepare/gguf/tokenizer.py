@@ -143,7 +143,7 @@ class GgufTokenizer:
             merges = _implied_merges(self._ids, self._metadata["tokenizer.ggml.scores"], self._types)
         unknown = self._named("unknown")
         tokenizer = Tokenizer(models.BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-        encoding = [normalizers.Replace(" ", SPACE)]
+        encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
         decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         if self._metadata.get("tokenizer.ggml.add_space_prefix", self._kind == "llama"):
             encoding.insert(0, normalizers.Prepend(SPACE))

@@ -75,7 +75,7 @@ class Int4OnLoad(BlocksOnLoad):
         scales = (blocks.amax(dim=2, keepdim=True) + mins) / 15
 
         def levels() -> Tensor:
-            return (blocks + mins).div_(scales.clamp(min=TINY)).round_().clamp_(0, 15)
+            return torch.add(blocks, mins).div_(scales.clamp(min=TINY)).round_().clamp_(0, 15)
 
         # The extremes are a start. For given levels, least squares find a better scale and min.
         mean = blocks.mean(dim=2, keepdim=True)
