@@ -119,4 +119,6 @@ def ops_for(name, device, hardware):
     hardware, dtype = replace(hardware, **use), CASES[name][0]
     if any(hardware.capability < TORCH_PRODUCTS.get(kernel, 0) for kernel in hardware.kernels):
         return None
+    if hardware.capability < 80 and name.endswith("latent attention"):
+        return None
     return TritonOps(device, F16 if dtype == BF16 and hardware.capability < 80 else dtype, hardware)

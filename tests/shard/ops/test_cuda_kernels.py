@@ -213,6 +213,8 @@ def test_broken_logits_give_a_real_token_and_no_finite_logprob(temperature, brok
 def test_heads_that_fit_no_tile_stop_the_launch():
     with pytest.raises(LaunchError, match=r"width 1024 .* --disable-custom-kernels"):
         attention((1, 1, 1024), [(1, 1)])(checks.Inputs(interpreted_ops(F16), seed=0))
+    with pytest.raises(LaunchError, match=r"width 576 .* --disable-custom-kernels"):
+        CASES["latent attention"][1](checks.Inputs(interpreted_ops(F16, capability=75), seed=0))
 
 
 def test_columns_that_are_not_adjacent_are_refused():

@@ -326,7 +326,7 @@ def attend(
                 num_warps=ceil_div(SPLITS_AT_ONCE * padded(width), 1024), FEW=few, **switches,
             )  # fmt: skip
 
-    small, large = attention_tiles(width, queries.dtype, bias is not None, hardware)
+    small, large = attention_tiles(heads, queries.dtype, bias is not None, hardware)
     if layout.max_rows > few_rows:
         tiles = len(queries) * group // large.pairs
         launch(False, large, tiles + sequences, count_splits((tiles + 1) * heads.kv, False, hardware))

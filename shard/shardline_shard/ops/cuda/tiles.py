@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
+from shardline_shard.ops.interface import Heads
 
 TORCH_PRODUCTS = {"torch-int4": 80, "torch-fp8": 89}
 """With the least capability that each needs."""
@@ -115,8 +116,10 @@ QUANTIZED_VECTOR_TILE = VectorTile(4, 1024, warps=2)
 
 
 def attention_tiles(
-    width: int, dtype: torch.dtype, distance_bias: bool, hardware: Hardware
+    heads: Heads, dtype: torch.dtype, distance_bias: bool, hardware: Hardware
 ) -> tuple[AttentionTile, AttentionTile]:
+    # On a T4 the widest tile is full without the further columns of a latent key.
+    width = heads.value_width if hardware.capability >= 80 else heads.width
     for size, (small, large) in ATTENTION_TILES.items():
         if padded(width) * dtype.itemsize <= size:
             # Gathered biases, and products without the tensor cores, leave no room for a large tile.
