@@ -173,7 +173,7 @@ def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
         def synchronize(self) -> None:
             time.sleep(max(self._due - time.perf_counter(), 0))
 
-    transfer.mark = SleepEvent
+    transfer.mark = SleepEvent  # type: ignore[attr-defined]
     model = SleepingModel()
     settings = ShardSettings(
         model_path=str(directory),

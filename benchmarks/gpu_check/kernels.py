@@ -84,11 +84,11 @@ def attention_seconds(run: Run, rows: int, length: int, **flags: Any) -> float:
 
 def attention(run: Run) -> Iterator[str]:
     heads, length, chunk = run.sizes.heads, run.sizes.long_prompt, run.sizes.chunk
-    unpaged = [
+    queries, keys, values = [
         torch.randn(1, count, length, heads.width, device=run.device, dtype=run.dtype)
         for count in (heads.query, heads.kv, heads.kv)
     ]
-    attend = partial(functional.scaled_dot_product_attention, *unpaged, is_causal=True, enable_gqa=True)
+    attend = partial(functional.scaled_dot_product_attention, queries, keys, values, is_causal=True, enable_gqa=True)
     theirs = replayed_seconds(run, ops_with(run), attend)
     for name, reproducible in (("", False), (" with --reproducible", True)):
         ours = attention_seconds(run, length, length, reproducible=reproducible)

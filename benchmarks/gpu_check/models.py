@@ -58,7 +58,7 @@ class Bench:
 
     def _begin(self, batch: int) -> pb.StepRequest:
         """Read the prompts of a batch, and return the step that decodes it."""
-        each = self.settings.max_batch_prefill_tokens // self.run.sizes.prompt
+        each = self.engine.runner.capacity.rows // self.run.sizes.prompt
         for first in range(0, batch, each):
             prompts = pb.StepRequest()
             for index in range(first, min(first + each, batch)):

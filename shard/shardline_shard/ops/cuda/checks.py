@@ -188,8 +188,8 @@ def check_attention(
     for stored in (cache.keys, cache.values):
         stored.view(torch.uint8).fill_(0xFF)
     angles = inputs.floats(max(length for _, length in shapes), turning // 2, scale=3)
-    norms = (None if centered is None else inputs.norm(heads.width, centered) for _ in range(2))
-    rotation = Rotation(torch.cat([angles.cos(), angles.sin()], dim=1) if turning else None, *norms)
+    query_norm, key_norm = (None if centered is None else inputs.norm(heads.width, centered) for _ in range(2))
+    rotation = Rotation(torch.cat([angles.cos(), angles.sin()], dim=1) if turning else None, query_norm, key_norm)
     qkv = inputs.activations(len(slots), (heads.query + 2 * heads.kv) * heads.width)
     alone = []
     if extras:
