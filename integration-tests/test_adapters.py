@@ -14,6 +14,8 @@ from tests.adapters import stock_adapted, tiny_adapter
 from tests.checkpoints import stock_model, tiny_checkpoint
 from tests.server import launch
 
+pytestmark = pytest.mark.long
+
 PROMPT = ("The tide tables for March, read aloud. " * 6)[:200]
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests import clients
 
+pytestmark = pytest.mark.long
+
 PROMPT = "The ferry leaves at"
 MESSAGES = [{"role": "user", "content": "Name a river."}]
 SCHEMA = {

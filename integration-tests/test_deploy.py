@@ -23,6 +23,8 @@ from tests import programs
 from tests.checkpoints import tiny_checkpoint
 from tests.server import free_port, start
 
+pytestmark = pytest.mark.long
+
 HERE = Path(__file__).parent
 DEPLOY = HERE.parent / "deploy"
 ALERTS = DEPLOY / "monitoring/alerts.yaml"

@@ -10,6 +10,8 @@ from shardline_common.settings import DEFAULT_MODEL
 from tests import clients
 from tests.server import launch
 
+pytestmark = pytest.mark.long
+
 QUESTIONS = [
     {"text": "The capital of France is", "choices": ["Paris", "Lima", "a large żółw"], "answer": 0},
     {"text": "Monday, Tuesday, Wednesday,", "choices": ["March", "Thursday, Friday", "blue"], "answer": 1},

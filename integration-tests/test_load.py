@@ -15,6 +15,8 @@ from shardline_common.settings import DEFAULT_MODEL
 from tests.checkpoints import tiny_checkpoint
 from tests.server import events, launch
 
+pytestmark = pytest.mark.long
+
 LONG = {"inputs": "Sing:", "parameters": {"max_new_tokens": 900, "grammar": {"type": "regex", "value": "( la){900}"}}}
 GAUGES = ("tgi_batch_current_size", "tgi_queue_size", "shardline_concurrent_requests", "shardline_kv_blocks_used")
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests import clients
 
+pytestmark = pytest.mark.long
+
 LAMP = {
     "type": "function",
     "function": {

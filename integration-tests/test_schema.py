@@ -12,6 +12,8 @@ from tests import clients
 from tests.checkpoints import tiny_checkpoint
 from tests.server import launch
 
+pytestmark = pytest.mark.long
+
 SCHEMATHESIS = {
     "--checks": "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance",
     "--phases": "examples,fuzzing",
