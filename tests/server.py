@@ -124,7 +124,8 @@ def start(command: Sequence[object], port: int, env: Mapping[str, str] | None = 
         with log_path.open("ab") as log:
             # The launcher keeps ignoring what its parent ignored, as a runner in the background does with SIGINT.
             words = ["env", "--default-signal=INT,HUP", *map(str, command)]
-            process = subprocess.Popen(words, env=environment, **({"stdout": log, "stderr": log} | popen))
+            options: dict[str, Any] = {"stdout": log, "stderr": log} | popen
+            process = subprocess.Popen(words, env=environment, **options)
         try:
             yield Server(process, port, log_path)
         finally:

@@ -17,7 +17,7 @@ import psutil
 from tqdm import tqdm
 
 from benchmarks.soak.clients import Clients, make_requests
-from benchmarks.soak.neighbours import heavy_neighbours
+from benchmarks.soak.neighbours import fill_cache, heavy_neighbours
 from shardline_common.settings import DEFAULT_MODEL
 from shardline_launcher.prepare.download import MODEL_WEIGHTS, Repository
 from tests.adapters import tiny_adapter
@@ -30,8 +30,6 @@ VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Room for all, since a preempted stream has a gap by design.
 NEIGHBOUR_TOKENS = 24_576
 NEIGHBOUR_FLAGS = ("--max-concurrent-requests", 256, "--max-batch-total-tokens", NEIGHBOUR_TOKENS)
-TOKEN_BYTES = 23_040
-"""In the cache of VISION_MODEL."""
 IDLE_GAUGES = ("shardline_kv_blocks_used", "shardline_concurrent_requests", "tgi_queue_size", "tgi_batch_current_size")
 WARM_UP_SHARE = 0.2
 
@@ -53,6 +51,8 @@ class Round:
             clients = Clients(http)
             for body in tqdm(make_requests(distinct, adapters, random.Random(0)), desc="answers alone", disable=None):
                 clients.cases.append((body, await clients.ask(body, stream=False)))
+            if heavy:
+                await fill_cache(http, NEIGHBOUR_TOKENS)
             self.memory.append(self._memory())
             deadline = time.monotonic() + self.seconds
             work = [clients.client(random.Random(seed), deadline) for seed in range(count)]
@@ -60,7 +60,7 @@ class Round:
                 work.append(heavy_neighbours(clients, deadline))
             working = asyncio.gather(*work)
             await asyncio.gather(working, self._watch(clients, working.done))
-        await asyncio.sleep(3)  # for the last disconnects to be noticed
+        await asyncio.sleep(5)  # for the last disconnects to be noticed, and the server to come to rest
         self.memory.append(self._memory())
         return clients
 
@@ -124,14 +124,11 @@ def neighbours(arguments: argparse.Namespace) -> Verdicts:
         children, soak = server.children(), Round(server, arguments.seconds)
         clients = asyncio.run(soak.run(count=4, distinct=8, heavy=True))
         verdicts = common_verdicts(clients, server, children)
-        metrics = server.metrics()
     before, peak, after = (size / 1e6 for size in (soak.memory[0], max(soak.memory), soak.memory[-1]))
-    cached_share = metrics["shardline_kv_blocks_cached"] / metrics["shardline_kv_blocks"]
-    prefixes = cached_share * NEIGHBOUR_TOKENS * TOKEN_BYTES / 1e6
-    memory = f"memory {before:.0f} MB before, {peak:.0f} at most, {after:.0f} after, with {prefixes:.0f} of prefixes"
+    memory = f"memory {before:.0f} MB before, {peak:.0f} at most, {after:.0f} after"
     return verdicts | {
         f"longest gap between tokens {clients.longest_gap:.2f} s (limit 2)": 0 < clients.longest_gap < 2,
-        f"{memory} (limit +10%)": after - prefixes <= 1.1 * before,
+        f"{memory} (limit +10%)": after <= 1.1 * before,
     }
 
 

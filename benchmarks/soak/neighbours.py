@@ -59,6 +59,14 @@ async def largest_echo(http: aiohttp.ClientSession, rng: random.Random) -> str:
     return "largest echoes answered"
 
 
+async def fill_cache(http: aiohttp.ClientSession, tokens: int) -> None:
+    """The cache's pages become resident as they are first used, which is no leak."""
+    rng = random.Random(1)
+    for _ in range(tokens // 256):
+        await _complete(http, {"prompt": rng.choices(range(100, VOCABULARY), k=256), "max_tokens": 1})
+    await asyncio.sleep(3)
+
+
 def _image_markup(rng: random.Random) -> str:
     """A strip of noise. The processor enlarges it to five tiles, so that 24 fill the context."""
     file = io.BytesIO()

@@ -10,6 +10,7 @@ import uvloop
 
 from shardline_common.process import inherited, lifeline, logs
 from shardline_common.process.errors import LaunchError
+from shardline_common.process.memory import return_freed_memory_when_idle
 from shardline_common.settings import RouterSettings
 from shardline_router.dialects.app import build_app
 from shardline_router.http.server import serving
@@ -34,6 +35,7 @@ async def serve(service: Service) -> None:
     async with serving(build_app(service), service.settings):
         # What exists by now lives for ever. Scanning it in every full collection would pause all the streams.
         gc.freeze()
+        return_freed_memory_when_idle()
         limits = service.limits
         logger.info(
             "Connected",

@@ -1,6 +1,8 @@
-"""How much memory this process can still take, inside a container as well."""
+"""How much memory this process can still take, inside a container as well, and giving back what it has freed."""
 
 import ctypes
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -10,6 +12,7 @@ import psutil
 # The limit, the usage, and the entries of memory.stat for cached files, which the kernel gives up on demand.
 _VERSION_2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))
 _VERSION_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+IDLE_SECONDS, IDLE_SHARE = 1.0, 0.05
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -18,9 +21,25 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps the holes that loading a model leaves in its heap, unless it is asked."""
+    """glibc keeps the holes that large work leaves in its heap, unless it is asked."""
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def return_freed_memory_when_idle() -> None:
+    """From now on, do so whenever work has come to a rest. While it goes on, the holes are soon used again."""
+
+    def watch() -> None:
+        was_busy = False
+        while True:
+            before = time.process_time()
+            time.sleep(IDLE_SECONDS)
+            is_busy = time.process_time() - before > IDLE_SHARE * IDLE_SECONDS
+            if was_busy and not is_busy:
+                return_freed_memory()
+            was_busy = is_busy
+
+    threading.Thread(target=watch, name="memory", daemon=True).start()
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:

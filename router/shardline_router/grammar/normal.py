@@ -147,7 +147,8 @@ class NormalForm:
         An object that must also fit another schema stays open, since that one may list further keys.
         """
         nodes = list(self.nodes())
-        combined = {id(node) for node in reach(filter(self._combines, nodes), self.definitions)}
+        combining = [node for node in nodes if self._combines(node)]
+        combined = {id(node) for node in reach(combining, self.definitions)}
         for node in nodes:
             listed = node.get("properties")
             is_open = "additionalProperties" in node or "patternProperties" in node

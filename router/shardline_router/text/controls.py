@@ -84,4 +84,5 @@ class Controls:
             token = added[token_id]
             added[token_id] = AddedToken(token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
         backend.add_tokens(list(added.values()))
-        return backend, {backend.token_to_id(token.content): token_id for token_id, token in added.items()}
+        new_ids = {token.content: new_id for new_id, token in backend.get_added_tokens_decoder().items()}
+        return backend, {new_ids[token.content]: token_id for token_id, token in added.items()}

@@ -78,7 +78,7 @@ class Input:
             return ()
         extras = hidden.new_zeros(len(hidden), embeddings.values.shape[1] - width)
         extras[embeddings.places] = embeddings.values[:, width:].to(hidden.dtype)
-        return extras.split(width, dim=1)
+        return list(extras.split(width, dim=1))
 
 
 class Decoder(Model):

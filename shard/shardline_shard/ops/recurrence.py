@@ -134,7 +134,7 @@ def _advance(state: Tensor, row: Tensor, rule: Recurrence) -> Tensor:
     state *= torch.exp(-rule.rates * step)[:, None, None]
     if rule.skip is not None:
         state += key[:, :, None] * (step[:, None] * value)[:, None]
-        return torch.einsum("hk,hkv->hv", query, state) + rule.skip[:, None] * value
+        return torch.einsum("hk,hkv->hv", query, state).add(rule.skip[:, None] * value)
     query, key = (each * torch.rsqrt(each.square().sum(1, keepdim=True) + NORM_EPSILON) for each in (query, key))
     error = value - torch.einsum("hk,hkv->hv", key, state)
     state += key[:, :, None] * (gates[rule.heads :, None].sigmoid() * error)[:, None]

@@ -10,7 +10,7 @@ import torch
 
 from shardline_common.process import lifeline
 from shardline_common.process.errors import LaunchError
-from shardline_common.process.memory import return_freed_memory
+from shardline_common.process.memory import return_freed_memory, return_freed_memory_when_idle
 from shardline_common.settings import ShardSettings
 from shardline_shard.models.registry import checkpoint_dtype, load_model
 from shardline_shard.ops.device import uses_nccl
@@ -69,6 +69,7 @@ def serve(settings: ShardSettings) -> None:
     info = service.info
     info.addresses.extend(assembly.group.gather_text(reachable_address(settings, port)))
     gc.freeze()  # or a full collection would walk all of torch between two tokens
+    return_freed_memory_when_idle()
     server.start()
     tokens = info.num_blocks * info.block_size // assembly.pool_sizes(1, 0)[0]
     logger.info(
