@@ -81,7 +81,11 @@ class Matrix:
         stored = Stored(
             readable(values, hardware),
             high,
-            *map(by_group, (weight.scales, weight.zeros, weight.mins, weight.super_scales, weight.super_mins)),
+            scales=by_group(weight.scales),
+            zeros=by_group(weight.zeros),
+            mins=by_group(weight.mins),
+            super_scales=by_group(weight.super_scales),
+            super_mins=by_group(weight.super_mins),
             outputs=outputs,
             width=values.shape[1],
             group_size=size(weight.scales),
@@ -91,7 +95,7 @@ class Matrix:
             HIGH_BITS=tl.constexpr(0 if high is None else weight.bits - 4),
             OFFSET=tl.constexpr(offset),
             BLOCK=tl.constexpr(size(weight.scales) if in_blocks else 0),
-        )  # type: ignore[misc]
+        )
         bias = None if weight.bias is None else weight.bias.to(device, dtype).contiguous()
         vendor: Int4Product | Fp8Product | None = None
         if "torch-int4" in hardware.kernels:
