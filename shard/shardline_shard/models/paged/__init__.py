@@ -88,7 +88,7 @@ class Paged(Model):
 def find_obstacle(blueprint: Blueprint) -> str | None:
     """Return why the config alone rules this lane out, as a clause."""
     text = blueprint.config.get_text_config()
-    if TEXT not in blueprint.tasks or blueprint.has_processor:
+    if TEXT not in blueprint.tasks:
         return "it has an encoder"
     if others := set(getattr(text, "layer_types", None) or ()) - PLAIN_LAYERS:
         return f"it has layers other than plain attention: {', '.join(sorted(others))}"
