@@ -60,6 +60,8 @@ class Drafter:
         """The seconds for which the device would wait for a step with drafts, and not for one without."""
         self.wanted = True
         """Whether drafts paid the last time that this was worked out."""
+        self._declined = False
+        """Whether there were some then, and none paid."""
 
     def _counts(self, chunks: list[Chunk], spare_rows: list[int]) -> Counter[int]:
         chances, backlog_per_token = [], BACKLOG_SHARE * self._costs.free_rows / max(len(chunks), 1)
@@ -78,7 +80,7 @@ class Drafter:
         rows = sum([len(chunk.token_ids) for chunk in chunks])
         free = {owner for owner, chunk in enumerate(chunks) if chunk.sequence in self._copying}
         counts = choose_counts(chances, rows, self._costs, self.stall, free)
-        self.wanted = bool(counts)
+        self.wanted, self._declined = bool(counts), any(chances) and not counts
         return counts
 
     def review(self, chunks: list[Chunk]) -> None:
@@ -95,7 +97,7 @@ class Drafter:
 
     def propose(self, chunks: list[Chunk], spare_rows: list[int]) -> list[tuple[Chunk, list[int]]]:
         """Return drafts for some of the chunks, within the rows that their grants have to spare."""
-        if not self.wanted and not self._review_is_due(chunks):
+        if self._declined and not self._review_is_due(chunks):
             return []
         counts = self._counts(chunks, spare_rows)
         proposed: dict[int, list[int]] = {}
