@@ -32,7 +32,7 @@ class Prompter:
             variables |= self.abilities.reasoning_variables(conversation.reasoning_effort)
         render = partial(
             self.template.render,
-            history.spelled(messages, self.abilities),
+            [self.marks.calls(message) for message in history.spelled(messages, self.abilities)],
             variables={**variables, **conversation.variables},
             continue_final_message=conversation.continues,
         )

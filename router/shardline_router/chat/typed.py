@@ -35,6 +35,12 @@ class Marks:
         controls = self._of_assistant if message["role"] in ("system", "developer", "assistant") else self._controls
         return dict(self._marked(message | {"content": content}, controls))
 
+    def calls(self, message: Message) -> Message:
+        """Again, once their arguments are parsed: JSON's escapes can spell a token. What has a mark gets no other."""
+        if "tool_calls" not in message:
+            return message
+        return message | {"tool_calls": self._marked(message["tool_calls"], self._of_assistant)}
+
     def tool(self, tool: Tool) -> Tool:
         return Tool(**self._marked(tool.for_template()["function"], self._controls))
 

@@ -113,6 +113,20 @@ def test_a_typed_control_token_stays_text_wherever_it_stands(family_files, name)
     assert token_ids(literal, turn(literal, END)).count(end) == own + 6
 
 
+@pytest.mark.parametrize("name", ["plain", "qwen", "gemma", "harmony"])
+def test_a_control_token_that_json_escapes_in_past_arguments_stays_text(family_files, name):
+    model = Model(family_files(name))
+
+    def ends(text):
+        escaped = "".join(f"\\u{ord(character):04x}" for character in text)  # Go writes `<` and `>` so.
+        call = CALL | {"function": {"name": "weather", "arguments": f'{{"city": "{escaped}"}}'}}
+        messages = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, CALLED[-1]]
+        turn = model.turn(messages, choice="auto", tools=[Tool("weather", "", PLACE)])
+        return token_ids(model, turn).count(model.tokenizer.token_id(END))
+
+    assert ends(END) == ends("harmless")
+
+
 def test_image_markup_and_the_image_token_are_text_beside_a_picture(family_files):
     model = Model(family_files("vision"))
     texts = [{"type": "text", "text": text} for text in ("![](docs/logo.png) <ima", "ge>")]
