@@ -21,6 +21,8 @@ GENERATING = [
     ("/v1/completions", {"prompt": ["Hi", "Ho"], "temperature": 0, "logprobs": 2}),
     ("/v1/chat/completions", {"messages": MESSAGES, "temperature": 0}),
     ("/v1/chat/completions", {"messages": MESSAGES, "stream": True}),
+    ("/v1/responses", {"input": "Hi", "temperature": 0}),
+    ("/v1/messages", {"messages": MESSAGES, "stream": True}),
     ("/invocations", {"messages": MESSAGES}),
     ("/vertex", {"instances": [{"inputs": "Hi"}]}),
     ("/lightllm/generate", {"inputs": "Hi"}),
@@ -98,6 +100,9 @@ def model(*positions):
         if path == "/v1/completions":
             return {"choices": [{"index": 0, "text": text, "logprobs": None}]}
         content = [entry(a) | {"top_logprobs": list(map(entry, b))} for a, b in zip(tokens, tops, strict=True)]
+        if path == "/v1/responses":
+            part = {"text": text, "logprobs": content if body.get("top_logprobs") else []}
+            return {"output": [{"type": "message", "content": [part]}]}
         logprobs = {"content": content} if body.get("logprobs") else None
         return {"choices": [{"index": 0, "message": {"content": text}, "logprobs": logprobs}]}
 
@@ -120,12 +125,31 @@ async def test_logprobs_tell_a_near_tie_from_a_real_difference(compare, old, new
         ("/generate", {"inputs": "Hi"}),
         ("/v1/completions", {"prompt": "Hi", "temperature": 0}),
         ("/v1/chat/completions", {"messages": MESSAGES, "temperature": 0}),
+        ("/v1/responses", {"input": "Hi", "temperature": 0}),
     ]
     start = {"A": -0.5, "The": -0.51}  # A tie at which they do not part says nothing.
     async with answering(model(start, *old)) as old_port, answering(model(start, *new)) as new_port:
         status, text = await compare(requests, old_port, new_port)
 
-    assert (status, f"3 {outcome}" in text) == (outcome == "different", True), text
+    assert (status, f"4 {outcome}" in text) == (outcome == "different", True), text
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [("/generate", {"inputs": "Hi"}), ("/v1/responses", {"input": "Hi", "text": {"format": {"type": "text"}}})],
+)
+async def test_a_body_that_samples_by_default_is_judged_by_a_greedy_copy(compare, request_):
+    def drawing(noise):
+        def reply(_, body):
+            is_greedy = body.get("temperature") == 0 or "parameters" in body
+            return {"generated_text": "the best" if is_greedy else noise}
+
+        return answering(reply)
+
+    async with drawing("one") as old_port, drawing("another") as new_port:
+        status, text = await compare([request_], old_port, new_port)
+
+    assert status == 0, text
 
 
 @pytest.mark.parametrize(
@@ -136,6 +160,8 @@ async def test_logprobs_tell_a_near_tie_from_a_real_difference(compare, old, new
         ("/generate", {"generated_text": "a"}, {"generated_text": "a", "seed": 1}, 0, "new server sends body.seed"),
         ("/generate", {"finish_reason": "length"}, {"finish_reason": "stop"}, 1, "ending:"),
         ("/tokenize", [{"id": 1}], [{"id": 2}], 1, "[0].id was 1, and is 2"),
+        ("/v1/responses/input_tokens", {"input_tokens": 7}, {"input_tokens": 8}, 1, "was 7, and is 8"),
+        ("/forward/", {"nll": 1.5}, {"nll": 2.5}, 1, "nll was 1.5, and is 2.5"),
         ("/embed", [[0.6, 0.8]], [[0.6001, 0.7999]], 0, "1 same"),
         ("/embed", [[0.6, 0.8]], [[0.8, 0.6]], 1, "cosine of 0.9600"),
         ("/rerank", [{"index": 0, "score": 0.9}], [{"index": 0, "score": 0.5}], 1, "score was 0.9"),

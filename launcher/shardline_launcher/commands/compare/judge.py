@@ -13,7 +13,7 @@ from shardline_launcher.commands.request_file import RequestLine
 Send = Callable[[RequestLine], Awaitable[Reply]]
 
 _SIDES = ("old", "new")
-_WITHOUT_GENERATION = ("tokenize", "embed", "rerank", "count_tokens", "/tokens")
+_WITHOUT_GENERATION = ("tokenize", "embed", "rerank", "_tokens", "/tokens", "/forward")
 _CONTEXT = 30
 
 

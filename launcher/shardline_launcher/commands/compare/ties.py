@@ -36,7 +36,9 @@ class Choice:
 
 def is_sampled(line: RequestLine) -> bool:
     body = line.body or {}
-    if "inputs" in body or "text" in body:
+    if "inputs" in body and body.get("parameters") is None:
+        return True  # As in TGI, where `"parameters": {}` is greedy.
+    if "inputs" in body or _is_blooms(body):
         given = _parameters(body) or body
         if given.get("temperature") == 0 or given.get("top_k") == 1:
             return False
@@ -53,13 +55,15 @@ def probe(line: RequestLine) -> RequestLine:
         return replace(line, url=line.url.replace("/generate_stream", "/generate"), body=body)
     body = _greedy(body) | {"stream": False}
     body.pop("stream_options", None)
-    if "text" in body and not isinstance(body["text"], dict):
+    if _is_blooms(body):
         return replace(line, body=body | {"do_sample": False})
     body["temperature"] = 0
     if "prompt" in body:
         body |= {"logprobs": _ALTERNATIVES, "echo": False}
     elif "messages" in body and not line.url.endswith("/messages"):
         body |= {"logprobs": True, "top_logprobs": _ALTERNATIVES}
+    elif "input" in body:
+        body["top_logprobs"] = _ALTERNATIVES
     return replace(line, body=body)
 
 
@@ -72,6 +76,11 @@ def native_probe(line: RequestLine) -> RequestLine | None:
     if isinstance(parameters.get("stop"), str):
         parameters["stop"] = [parameters["stop"]]
     return probe(replace(line, url="/generate", body={"inputs": body["prompt"], "parameters": parameters}))
+
+
+def _is_blooms(body: Mapping[str, Any]) -> bool:
+    """The `text` of a body of Responses is an object."""
+    return isinstance(body.get("text"), list | str)
 
 
 def _parameters(body: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,6 +99,9 @@ def choices_in(body: Any, index: int = 0) -> list[Choice]:
         if "details" in body:
             details = body["details"]
             return list(map(_choice, details["tokens"], details["top_tokens"]))
+        if "output" in body:
+            (message,) = body["output"]  # Reasoning and calls have no logprobs there.
+            return [_choice(entry, entry["top_logprobs"]) for entry in message["content"][0]["logprobs"]]
         logprobs = body["choices"][index if index < len(body["choices"]) else 0]["logprobs"]
         if "content" in logprobs:
             return [_choice(entry, entry["top_logprobs"]) for entry in logprobs["content"]]
