@@ -199,7 +199,7 @@ class LimitFlags:
     max_grammar_bytes: int = flag(262_144, positive, "Bytes in a grammar or schema.")
     disable_grammar_support: bool = switch("Refuse grammars.")
     allow_control_tokens: bool = switch(
-        "Read control tokens that are typed in chat messages, such as <|im_end|>, as tokens and not as text."
+        "Read control tokens that are typed in chat messages, such as the end of a turn, as tokens and not as text."
     )
     allowed_image_hosts: list[str] = flag(
         [], comma_list, "Hosts that image links may point to. data: links always work.", repeatable=True

@@ -150,7 +150,7 @@ class StepMetrics:
         joins.labels("backpressure")
         joins.labels("wait_exceeded")
         self._joins = joins.labels("chunking")
-        self._preemptions = counter("shardline_preemptions_total", "Sequences put back in the queue for want of blocks")
+        self._preemptions = counter("shardline_preemptions_total", "Running sequences put back in the queue")
 
     def observe_plan(self, step: Plan, seconds: float) -> None:
         if step.preemptions:
