@@ -15,6 +15,8 @@ Input = tuple[list[int], Pooled]
 
 MAX_INPUTS = 2048
 """In one call, as at OpenAI."""
+MOST_QUERY_TOKENS = 512 * MAX_INPUTS
+"""In all the pairs of one call. The size of a body bounds the texts, but not the copies of the query."""
 ADVICE = "Send `truncate: true` to have it cut"
 CHARACTERS_PER_TOKEN = 64
 """No more of a text is read than this for each token that fits, so the work is bounded by the limit."""
@@ -59,6 +61,9 @@ class Inputs:
         length, first, inputs = len(first), _cut(first, room, truncate), []
         if len(first) > room:
             raise PromptTooLong(f"`query` must have at most {room} tokens. Given: {length}. {ADVICE}", "query")
+        if len(first) * len(seconds) > MOST_QUERY_TOKENS:
+            rule = "the tokens of `query`, counted once for each of {prompt}, must be at most {}. Given: {} times {}"
+            raise InvalidRequest(Phrase(rule, MOST_QUERY_TOKENS, len(first), len(seconds)), "query")
         for index, second in enumerate(seconds):
             first_room = max(room - len(second), room // 2 if length <= len(second) else room - room // 2)
             own = _cut(Encoding.merge([first]), first_room, truncate)
