@@ -37,11 +37,11 @@ def fits_paged(blueprint: Blueprint, settings: ShardSettings) -> bool:
     if obstacle := paged.find_obstacle(blueprint):
         settle_for_stock(obstacle, settings)
         return False
-    if blueprint.has_processor:
-        if settings.world_size == 1 and not settings.max_loaded_adapters:
-            return False
-        logger.warning("Serving text only: this model's images need the stock lane, which has no shards or adapters")
+    if blueprint.has_processor and settings.world_size == 1 and not settings.max_loaded_adapters:
+        return False
     paged.check_shards(blueprint.config.get_text_config(), settings.world_size)
+    if blueprint.has_processor:
+        logger.warning("Serving text only: this model's images need the stock lane, which has no shards or adapters")
     return True
 
 

@@ -8,9 +8,11 @@ import transformers
 
 from shardline_common.process.errors import LaunchError
 from shardline_shard.ops.reference import ReferenceOps
-from tests.checkpoints import FALLBACK, edit_config, edit_tensors, stock_model, tiny_checkpoint
-from tests.comparison import ask, assert_like_stock, random_prompts
+from tests.adapters import stock_adapted, tiny_adapter
+from tests.checkpoints import EVEN, FALLBACK, VOCAB_SIZE, edit_config, edit_tensors, stock_model, tiny_checkpoint
+from tests.comparison import ask, assert_greedy, assert_like_stock, random_prompts
 from tests.harness import Shards, cpu_ops, reference_ops
+from tests.stock_vision import tiny_stock_vision
 
 WITHOUT_A_PLAN = {"opt", "gpt_bigcode", "stablelm", "persimmon"}
 
@@ -91,6 +93,35 @@ def test_unservable_models_are_refused(tmp_path, family, config, ranks, message)
 def test_configs_are_refused_with_the_reason(tmp_path, config, message):
     with pytest.raises(LaunchError, match=message):
         Shards(edit_config(tiny_checkpoint("olmo", tmp_path), **config))
+
+
+def test_a_multimodal_decoder_gives_up_its_images_for_adapters(tmp_path, caplog):
+    path, (prompt,) = tmp_path / "model", random_prompts(20)
+    path.mkdir()
+    tiny_stock_vision("mllama", path)
+    with Shards(path) as shards:
+        assert (shards.info.implementation, shards.info.accepts_images) == ("stock", True)
+    with pytest.raises(LaunchError, match="no plan for sharding"):
+        Shards(path, ranks=2)
+    assert "text only" not in caplog.text
+
+    adapter = tiny_adapter(path, tmp_path / "adapter", target_modules=r".*self_attn\.[qv]_proj")
+    with Shards(path, max_loaded_adapters=1) as shards:
+        assert (shards.info.implementation, shards.info.accepts_images) == ("paged", False)
+        shards.load_adapter(1, adapter)
+        (answer,) = ask(shards, [prompt], adapter_slot=1)
+    assert "text only" in caplog.text
+    assert_greedy(stock_adapted(path, adapter), prompt, answer.ids, answer.logprobs)
+
+
+def test_a_multimodal_decoder_gives_up_its_images_for_shards(tmp_path, caplog):
+    text = EVEN | {"model_type": "llama", "vocab_size": VOCAB_SIZE}
+    path = tiny_checkpoint("fuyu", tmp_path, text_config=text, patch_size=4)
+    transformers.FuyuImageProcessorPil().save_pretrained(path)
+    with Shards(path, ranks=2) as shards:
+        assert (shards.info.implementation, shards.info.accepts_images) == ("paged", False)
+        assert_like_stock(shards, stock_model(path))
+    assert "text only" in caplog.text
 
 
 def quantize_projections(path):
