@@ -10,7 +10,7 @@ from shardline_common.model_files import Config
 from shardline_common.process.errors import LaunchError
 from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.positions import rope_parameters, rotary_table
-from shardline_shard.models.decoder import Block, Decoder
+from shardline_shard.models.decoder import Block
 from shardline_shard.models.families.llama import Llama
 from shardline_shard.models.loader import Loader
 from shardline_shard.ops.interface import Norm, Rotation, Scores
@@ -98,10 +98,3 @@ class Gemma3(Gemma2):
     def rotation(self, module: str, index: int) -> Rotation:
         rotation = super().rotation(module, index)
         return replace(rotation, table=self.sliding_table) if self.is_sliding(index) else rotation
-
-
-def load_gemma3_without_vision(loader: Loader) -> Decoder:
-    loader.checkpoint.alias("model.", stored_as="model.language_model.")
-    loader.checkpoint.alias("model.", stored_as="language_model.model.")
-    loader.checkpoint.alias("lm_head.", stored_as="language_model.lm_head.")
-    return Gemma3(loader, loader.checkpoint.config["text_config"]).build()
