@@ -9,7 +9,7 @@ from torch import Tensor
 from shardline_shard.layers.attention import CrossAttention
 from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.cache import CacheSpec, LayerCaches
-from shardline_shard.layers.linear import FeedForward
+from shardline_shard.layers.linear import FeedForward, Mlp
 from shardline_shard.layers.mixer import Mixer
 from shardline_shard.layers.vocabulary import Vocabulary, soft_cap
 from shardline_shard.models.interface import Encoding, Model, ModelSpec, Source
@@ -30,6 +30,11 @@ class Block:
     @property
     def cache_specs(self) -> list[CacheSpec]:
         return [mixer.cache_spec for mixer in (self.mixer, self.cross_attention) if mixer is not None]
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it has an MLP, and no experts."""
+        return isinstance(self.mlp, Mlp)
 
     def feed_forward(
         self,

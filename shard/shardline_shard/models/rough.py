@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from shardline_common.process.memory import available_memory
 from shardline_shard.layers.cache import CacheKind
-from shardline_shard.layers.linear import Mlp
 from shardline_shard.models.decoder import Decoder
 from shardline_shard.models.families.llama import Llama
 from shardline_shard.ops.traits import traits_of
@@ -32,7 +31,7 @@ def load_rough_copy(family: Llama, target: Decoder) -> Decoder | None:
     if loader.group.size > 1 or loader.format.name:
         return None
     # A state cannot take a wrong guess back, and a mixture reads other experts for each draft that it verifies.
-    if any(block.mixer.cache_spec.kind == CacheKind.STATE or not isinstance(block.mlp, Mlp) for block in target.blocks):
+    if any(block.mixer.cache_spec.kind == CacheKind.STATE or not block.is_dense for block in target.blocks):
         return None
     weights = sum(part.shape[0] * part.shape[1] for linear in target.linears for part in linear.parts)
     weights += target.spec.vocab_size * target.spec.width

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from shardline_shard.models import rough
 from tests.adapters import stock_adapted, tiny_adapter
 from tests.checkpoints import DECODER, VOCAB_SIZE, edit_config, edit_tensors, stock_model, tiny_checkpoint
 from tests.comparison import ask, assert_greedy, assert_like_stock, random_prompts
@@ -41,6 +42,17 @@ def test_answers_are_those_of_transformers_and_their_bits_do_not_depend_on_the_b
         together = ask(shards, prompts, top_n=3, chunk=7, prefill=True)
         alone = [ask(shards, [prompt], top_n=3, prefill=True)[0] for prompt in prompts]
     assert [answer.content for answer in together] == [answer.content for answer in alone]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_rough_copy_drafts_for_every_shape_without_experts(shape, tmp_path, monkeypatch):
+    monkeypatch.setattr(rough, "FEWEST_WEIGHTS", 0)
+    path, prompts = checkpoint(shape, tmp_path), random_prompts(41, 3)
+    with Shards(path) as plain, Shards(path, speculate=4) as drafting:
+        assert drafting.info.speculator == ("ngram" if shape == "experts" else "self")
+        expected, answers = ask(plain, prompts, 14), ask(drafting, prompts, 14)
+    assert [answer.content for answer in answers] == [answer.content for answer in expected]
+    assert shape == "experts" or all(answer.drafts_accepted for answer in answers)
 
 
 @pytest.mark.long

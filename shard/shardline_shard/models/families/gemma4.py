@@ -79,6 +79,10 @@ class ScaledBlock(Block):
     experts: SideExperts | None
     input_gate: InputGate | None
 
+    @property
+    def is_dense(self) -> bool:
+        return self.experts is None
+
     def feed_forward(
         self,
         ops: Ops,
