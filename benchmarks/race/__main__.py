@@ -30,6 +30,7 @@ RACES = {
     "1.7b": {"Q4_K_M": ["solo", "long"]},
     "experts": {"int8": ["solo", "long"]},
     "hybrid": {"16-bit": ["solo", "long"]},
+    "smolvlm": {"16-bit": ["picture"]},
 }
 """By model: the precisions that are raced by default, and their workloads."""
 AGAINST_FLAGS = [*PLAIN_WORK, "warm", "copy", "edit"]
@@ -117,7 +118,7 @@ def run_heat(heat: Heat, rivals: list[peers.Peer], args: argparse.Namespace) -> 
             print(*([heat.header()] if len(heat.speeds) == 1 else []), heat.row(work), sep="\n", flush=True)
         if not args.against:
             heat.notes.append(f"shardline was ready in {ready:.1f} s, and its shard then held {memory / 1e6:,.0f} MB.")
-        if not args.only and heat.title == "16-bit":
+        if not args.only and heat.title == "16-bit" and args.model == "360m":
             heat.notes.append(asyncio.run(side_note(ours.url, args)))
     print("", *heat.notes, "", sep="\n", flush=True)
 
@@ -128,7 +129,8 @@ def main() -> None:
     if args.precision:
         precisions = [args.precision]
     ops = CpuOps(torch.bfloat16)
-    rivals = {name: [] if args.against else peers.chosen(name, args.peers, ops.instruction_set) for name in precisions}
+    formats = ["none"] if args.against else args.peers
+    rivals = {name: peers.chosen(args.model, name, formats, ops.instruction_set) for name in precisions}
     for peer in (peer for group in rivals.values() for peer in group):
         peers.prepare(peer, args.model)
     if args.prepare:
@@ -148,7 +150,7 @@ def main() -> None:
         if size is not None and heat.against_peers:
             heat.bounds = bounds(size, limits, heat.title)
         run_heat(heat, rivals[heat.title], args)
-    if args.write:
+    if args.write and (args.against or args.model in RACES):
         section = f"{'flags' if args.against else 'race'} {args.model}"
         report.write_section(section, "\n\n".join([intro, *(heat.markdown() for heat in heats)]))
         if section == "race 360m" and all(rivals.values()):

@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 
 CACHE = Path.home() / ".cache/shardline"
 HUB_IDS = {size.lower(): f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+HUB_IDS["smolvlm"] = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SHAPES: dict[str, dict[str, Any]] = {
     "3b": {
         "model_type": "llama",

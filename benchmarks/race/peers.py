@@ -39,14 +39,17 @@ PEERS = {
     "int8": [Peer("llama.cpp", "q8_0"), Peer("OpenVINO", "int8")],
     "Q4_K_M": [Peer("llama.cpp", "Q4_K_M"), Peer("OpenVINO", "int4")],
 }
+LLAMA_CPP_ONLY = ("hybrid", "smolvlm")
+"""OpenVINO's exporter refuses the first, and the server around it here takes no images."""
 LLAMA_SLOTS = {"crowd": 16, "agent": 4}
 """Elsewhere one is best: it is quicker on a long prompt, and slots do not share a cached document."""
 
 
-def chosen(precision: str, formats: list[str] | None, instruction_set: str) -> list[Peer]:
+def chosen(model: str, precision: str, formats: list[str] | None, instruction_set: str) -> list[Peer]:
     """By default llama.cpp runs in its faster 16-bit format: bf16 where the processor multiplies it, else f16."""
     slower = "f16" if instruction_set == "avx512_bf16" else "bf16"
-    return [peer for peer in PEERS[precision] if (peer.format in formats if formats else peer.format != slower)]
+    able = [peer for peer in PEERS[precision] if peer.program == "llama.cpp" or model not in LLAMA_CPP_ONLY]
+    return [peer for peer in able if (peer.format in formats if formats else peer.format != slower)]
 
 
 def _run(*command: object) -> None:
@@ -88,9 +91,16 @@ def prepare(peer: Peer, model: str) -> Path:
                 _run(LLAMA_PROGRAMS / "llama-quantize", prepare(Peer("llama.cpp", "bf16"), model), partial, peer.format)
             else:
                 converter = LLAMA_SOURCE / "convert_hf_to_gguf.py"
-                _run(PYTHON, converter, source, "--outtype", peer.format, "--outfile", partial)
+                headless = ["--no-mtp"] if model == "hybrid" else []
+                _run(PYTHON, converter, source, *headless, "--outtype", peer.format, "--outfile", partial)
+                if model == "smolvlm":
+                    _run(PYTHON, converter, source, "--mmproj", "--outtype", peer.format, "--outfile", _tower(target))
             partial.rename(target)
     return target
+
+
+def _tower(model: Path) -> Path:
+    return model.with_name(f"mmproj-{model.name}")
 
 
 def _command(peer: Peer, model: Path, work: str, threads: int, port: int) -> list[object]:
@@ -101,6 +111,8 @@ def _command(peer: Peer, model: Path, work: str, threads: int, port: int) -> lis
     pinned = ["env", "OMP_PROC_BIND=spread", "OMP_PLACES=cores"]  # or its threads often end up on one core
     context = slots * (1024 if work == "crowd" else 8192)
     options = ["-t", threads, "-np", slots, "-c", context, "--spec-type", "ngram-simple"]
+    if work == "picture":
+        options += ["--mmproj", _tower(model)]
     return [*pinned, LLAMA_PROGRAMS / "llama-server", "-m", model, "--port", port, *options]
 
 

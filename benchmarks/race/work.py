@@ -1,6 +1,8 @@
 """The workloads. Each returns tokens per second. Prompts are new every time, so no round profits from another."""
 
 import asyncio
+import base64
+import io
 import random
 import time
 from collections.abc import Awaitable, Callable
@@ -10,6 +12,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import aiohttp
+from PIL import Image
 
 # Each is one token in SmolLM2's vocabulary, so a prompt of n words has n tokens.
 WORDS = (  # noqa: SIM905
@@ -111,6 +114,19 @@ async def agent(client: Client) -> float:
     return len(starts) * AGENT_TURNS * 32 / (time.perf_counter() - began)
 
 
+async def picture(client: Client) -> float:
+    """One picture of 1,024 by 256 pixels, which is five tiles, up to the first token. This one counts prompt tokens."""
+    file = io.BytesIO()
+    Image.frombytes("RGB", (1024, 256), client.random.randbytes(1024 * 256 * 3)).save(file, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is this?"}]
+    body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+    start = time.perf_counter()
+    async with client.http.post(f"{client.url}/v1/chat/completions", json=body, raise_for_status=True) as reply:
+        read: int = (await reply.json())["usage"]["prompt_tokens"]
+    return read / (time.perf_counter() - start)
+
+
 async def schema_costs(client: Client, pairs: int) -> list[float]:
     """Return the share of time that a JSON schema adds to `crowd`. Runs are paired, as speed drifts by more than it."""
     await client.seconds(client.words(8), new_tokens=8, response_format=AS_PEOPLE)  # loads the grammars' vocabulary
@@ -132,5 +148,5 @@ async def stream_gap(client: Client) -> tuple[float, float]:
 
 TYPOS = Path(__file__).with_name("typos.txt").read_text()
 WORK: dict[str, Callable[[Client], Awaitable[float]]] = {
-    work.__name__: work for work in (solo, crowd, long, warm, copy, edit, agent)
+    work.__name__: work for work in (solo, crowd, long, warm, copy, edit, agent, picture)
 }
