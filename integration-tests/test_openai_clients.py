@@ -122,7 +122,7 @@ def test_openai_raises_the_right_error_before_a_stream_begins(smollm):
         for attempt in (
             lambda: client.chat.completions.create(model="tgi", messages=hello, temperature=-1, stream=True),
             lambda: client.chat.completions.create(model="tgi", messages=essay),
-            lambda: client.responses.create(model="tgi", input="Hi"),
+            lambda: client.images.generate(prompt="Hi"),
         ):
             try:
                 attempt()
@@ -130,11 +130,11 @@ def test_openai_raises_the_right_error_before_a_stream_begins(smollm):
                 failures.append((type(error).__name__, error.param, error.code, error.message))
         return failures
 
-    temperature, overflow, responses = clients.run(ask, smollm.url)
+    temperature, overflow, unserved = clients.run(ask, smollm.url)
 
     assert temperature[:2] == ["BadRequestError", "temperature"]
     assert (overflow[0], overflow[2]) == ("BadRequestError", "context_length_exceeded")
-    assert responses[0] == "NotFoundError" and "/v1/chat/completions" in responses[3]
+    assert unserved[0] == "NotFoundError" and "/docs lists the routes" in unserved[3]
 
 
 def test_huggingface_hub_chats(smollm):

@@ -98,6 +98,9 @@ async def test_bad_inputs_are_named_and_large_calls_do_not_crowd_each_other_out(
         longest = {"inputs": ["a" * 128] * 40}
         replies = await asyncio.gather(wire.post("/embed", longest), wire.post("/embed", longest))
         assert [len(reply.json) for reply in replies] == [40, 40]
+        many = {"inputs": ["a" * 128] * 300}  # which takes both permits
+        replies = await asyncio.gather(wire.post("/embed", many), wire.post("/embed", many))
+        assert sorted(reply.status for reply in replies) == [200, 429]
 
 
 async def test_a_model_that_only_generates_says_so(tmp_path):

@@ -1,6 +1,7 @@
 """What the HTTP layer sees of the router: hand in requests, read their streams."""
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -32,6 +33,8 @@ from shardline_router.telemetry.load import Load
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.tracing import Tracer
 from shardline_router.text.tokenizer import Tokenizer
+
+POOLED_PER_PERMIT = 256
 
 
 class Service:
@@ -162,7 +165,8 @@ class Service:
         # A count out of range takes one, so that validation gets to name it.
         counts = (each.candidates if 0 < each.candidates <= self.settings.max_best_of else 1 for each in requests)
         # The inputs of a call that pools are done in one pass each, and clients send them by the thousand.
-        wanted = 1 if requests[0].pooled else min(sum(counts), most)
+        needed = math.ceil(len(requests) / POOLED_PER_PERMIT) if requests[0].pooled else sum(counts)
+        wanted = min(needed, most)
         if self._taken_permits + wanted > most:
             raise Overloaded
         self._count_permits(wanted)

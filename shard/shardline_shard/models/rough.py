@@ -5,6 +5,7 @@ cache and noise it mostly chooses the model's tokens.
 """
 
 import logging
+import math
 from dataclasses import replace
 
 from shardline_common.process.memory import available_memory
@@ -33,8 +34,8 @@ def load_rough_copy(family: Llama, target: Decoder) -> Decoder | None:
     # A state cannot take a wrong guess back, and a mixture reads other experts for each draft that it verifies.
     if any(block.mixer.cache_spec.kind == CacheKind.STATE or not block.is_dense for block in target.blocks):
         return None
-    weights = sum(part.shape[0] * part.shape[1] for linear in target.linears for part in linear.parts)
-    weights += target.spec.vocab_size * target.spec.width
+    modules = f"{family.prefix}.layers.", f"{family.prefix}.embed_tokens", f"{family.head}."
+    weights = sum(math.prod(loader.checkpoint.shape(name)) for name in loader.checkpoint if name.startswith(modules))
     if weights < FEWEST_WEIGHTS or weights * BYTES_PER_WEIGHT > MEMORY_SHARE * available_memory():
         return None
     mebibytes = weights * BYTES_PER_WEIGHT / 2**20
