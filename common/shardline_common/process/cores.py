@@ -1,7 +1,8 @@
-"""How many threads this process can keep busy."""
+"""How many threads this process can keep busy, and where."""
 
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,22 @@ def usable_cores(root: Path = Path("/")) -> int:
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores = {_core_of(cpu, root) for cpu in cpus}
     return max(1, int(min([len(cores), *_quotas(root)])))
+
+
+def numa_nodes(cpus: Iterable[int], root: Path = Path("/")) -> list[set[int]]:
+    """Group processors by the memory that is near them."""
+    nodes: defaultdict[str, set[int]] = defaultdict(set)
+    for cpu in sorted(cpus):
+        links = (root / f"sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*")
+        nodes[next((link.name for link in links), "")].add(cpu)
+    return list(nodes.values())
+
+
+def node_of_rank(nodes: list[set[int]], rank: int, ranks: int) -> set[int] | None:
+    """Return the processors to keep a rank on, if several nodes of one size can have as many ranks each."""
+    if len(nodes) == 1 or ranks % len(nodes) or len(set(map(len, nodes))) > 1:
+        return None
+    return nodes[rank * len(nodes) // ranks]
 
 
 def _core_of(cpu: int, root: Path) -> str:

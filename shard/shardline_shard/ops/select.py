@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from shardline_common.model_files import MODEL_CONFIG, read_optional_json, text_config
+from shardline_common.process.cores import node_of_rank, numa_nodes, usable_cores
 from shardline_common.process.errors import LaunchError
 from shardline_common.process.gpus import count_gpus
 from shardline_common.settings import ShardSettings
@@ -92,11 +93,22 @@ def select_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype
     return _cpu_ops(settings, device, dtype)
 
 
+def _keep_to_numa_node(settings: ShardSettings) -> None:
+    """Later threads inherit the place, and memory lands on the node of the thread that touches it first."""
+    nodes = numa_nodes(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if len(nodes) < 2:
+        return
+    if cpus := node_of_rank(nodes, settings.local_rank, settings.local_world_size):
+        os.sched_setaffinity(0, cpus)
+    elif settings.local_world_size == 1:
+        logger.info("This host has %d NUMA nodes. With as many shards, each reads only its own memory", len(nodes))
+
+
 def _cpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) -> Ops:
-    from shardline_common.process.cores import usable_cores
     from shardline_shard.ops.cpu import CpuOps, KernelsMissing
 
     threads = settings.threads or max(1, usable_cores() // settings.local_world_size)
+    _keep_to_numa_node(settings)
     try:
         ops = CpuOps(dtype, threads)
     except KernelsMissing as error:

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from shardline_common.process.cores import usable_cores
+from shardline_common.process.cores import node_of_rank, numa_nodes, usable_cores
 from shardline_shard.ops.cpu import CpuOps, KernelsMissing, build, instruction_sets, native
 from shardline_shard.ops.cpu.fields import Record
 from shardline_shard.ops.interface import Heads
@@ -135,3 +135,15 @@ def test_recordings_share_a_few_buffers():
     replays = [ops.capture(layers) for _ in range(3)]
     assert len(addresses) == 2
     assert torch.equal(replays[1](), layers())
+
+
+def test_ranks_are_dealt_over_numa_nodes_only_where_that_comes_out_even(tmp_path):
+    for cpu in range(8):
+        (tmp_path / f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 2}").mkdir(parents=True)
+    even, odd = nodes = numa_nodes(range(8), tmp_path)
+
+    assert (even, odd) == ({0, 2, 4, 6}, {1, 3, 5, 7})
+    assert [node_of_rank(nodes, rank, 4) for rank in range(4)] == [even, even, odd, odd]
+    assert node_of_rank(nodes, 0, 1) is node_of_rank(nodes, 0, 3) is None
+    assert node_of_rank(numa_nodes([0, 2], tmp_path), 0, 2) is None
+    assert node_of_rank(numa_nodes([0, 1, 2], tmp_path), 0, 2) is None
