@@ -132,7 +132,8 @@ def write_sentencepiece_tokenizer(directory):
     )
     (directory / "tokenizer.json").unlink()
     (directory / "tokenizer.model").write_bytes(model.getvalue())
-    (directory / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    (directory / "tokenizer_config.json").write_text(json.dumps(config))
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).id_to_piece(list(range(900)))
 
 

@@ -8,8 +8,12 @@ import venv
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from tests.checkpoints import tiny_checkpoint
 from tests.server import free_port, start
+
+pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[1]
 

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Container
+from itertools import accumulate
 
 import numpy as np
 from torch import Tensor
@@ -47,6 +48,12 @@ def choose_counts(
     return Counter(owners[: rates.argmax()])
 
 
+def speedup(chances: list[float], price: float = 0.0) -> float:
+    """The most that a leading part of a run can gain, if making a draft takes `price` times as long as a step."""
+    tokens = accumulate(chances, initial=1.0)
+    return max(expected / (1 + drafts * price) for drafts, expected in enumerate(tokens))
+
+
 class Drafter:
     def __init__(self, speculator: Speculator, max_drafts: int, costs: Costs, copier: Speculator | None = None) -> None:
         """A `copier` drafts at no cost, and takes the speculator's place for a sequence whenever it promises more."""
@@ -65,6 +72,8 @@ class Drafter:
 
     def _counts(self, chunks: list[Chunk], spare_rows: list[int]) -> Counter[int]:
         chances, backlog_per_token = [], BACKLOG_SHARE * self._costs.free_rows / max(len(chunks), 1)
+        rows = sum([len(chunk.token_ids) for chunk in chunks])
+        price = self._costs.draft_seconds / self._costs.seconds(np.array([max(rows, 1)]))[0] if self._copier else 0.0
         self._copying.clear()
         for chunk, spare in zip(chunks, spare_rows, strict=True):
             sequence = chunk.sequence
@@ -74,10 +83,9 @@ class Drafter:
             chances.append(self.speculator.chances(sequence, limit) if worthwhile else [])
             if self._copier is not None and limit > 0:
                 copied = self._copier.chances(sequence, limit)
-                if sum(copied) > sum(chances[-1]):
+                if speedup(copied) > speedup(chances[-1], price):
                     chances[-1] = copied
                     self._copying.add(sequence)
-        rows = sum([len(chunk.token_ids) for chunk in chunks])
         free = {owner for owner, chunk in enumerate(chunks) if chunk.sequence in self._copying}
         counts = choose_counts(chances, rows, self._costs, self.stall, free)
         self.wanted, self._declined = bool(counts), any(chances) and not counts

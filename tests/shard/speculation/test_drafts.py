@@ -7,7 +7,7 @@ import pytest
 
 from shardline_shard.execution.sequence import Sequence
 from shardline_shard.speculation.costs import LIFETIME, Costs
-from shardline_shard.speculation.drafter import choose_counts
+from shardline_shard.speculation.drafter import choose_counts, speedup
 from shardline_shard.speculation.ngram import LONGEST_MATCH, NgramSpeculator, longest_match
 from tests.checkpoints import tiny_checkpoint
 from tests.harness import Shards, request
@@ -73,6 +73,11 @@ def test_a_slow_speculator_is_dropped_and_later_tried_again():
     for _ in range(LIFETIME):
         costs.record_step(1, 0.02)
     assert choose_counts(chances, 1, costs)
+
+
+def test_free_drafts_beat_likelier_ones_that_take_time():
+    quoted, modelled = ([chance**depth for depth in range(1, 16)] for chance in (0.85, 0.95))
+    assert speedup(modelled) > speedup(quoted) > speedup(modelled, price=0.5) > speedup([0.15]) > 1
 
 
 def test_a_draft_model_reads_a_prompt_for_one_user_and_not_for_a_crowd(tmp_path):
