@@ -21,6 +21,7 @@ import orjson
 import psutil
 import tokenizers
 
+from shardline_common.process.memory import calm_collector
 from shardline_common.settings import RouterSettings
 
 VOCABULARY = 512
@@ -125,8 +126,6 @@ def _wait_until_up(server: Server, processes: list[psutil.Process]) -> None:
 
 
 def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
-    import gc
-
     import torch
 
     from shardline_common.settings import ShardSettings
@@ -188,7 +187,7 @@ def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
     info.addresses.append(f"unix:{directory}/shard")
     service = GenerateService(engine, info)
     server, _ = make_server(service, info.addresses[0])
-    gc.freeze()
+    calm_collector()
     server.start()
     with suppress(RouterLost):
         service.ended.result()

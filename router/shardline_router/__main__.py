@@ -1,7 +1,6 @@
 """The router process: connect to the shards, serve until told to stop, drain."""
 
 import asyncio
-import gc
 import logging
 import os
 from collections.abc import Awaitable
@@ -10,7 +9,7 @@ import uvloop
 
 from shardline_common.process import inherited, lifeline, logs
 from shardline_common.process.errors import LaunchError
-from shardline_common.process.memory import return_freed_memory_when_idle
+from shardline_common.process.memory import calm_collector, return_freed_memory_when_idle
 from shardline_common.settings import RouterSettings
 from shardline_router.dialects.app import build_app
 from shardline_router.http.server import serving
@@ -33,8 +32,7 @@ async def serve(service: Service) -> None:
     for number in inherited.stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with serving(build_app(service), service.settings):
-        # What exists by now lives for ever. Scanning it in every full collection would pause all the streams.
-        gc.freeze()
+        calm_collector()
         return_freed_memory_when_idle()
         limits = service.limits
         logger.info(

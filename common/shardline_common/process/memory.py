@@ -1,6 +1,7 @@
 """How much memory this process can still take, inside a container as well, and giving back what it has freed."""
 
 import ctypes
+import gc
 import threading
 import time
 from collections.abc import Iterator
@@ -13,11 +14,18 @@ import psutil
 _VERSION_2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))
 _VERSION_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
 IDLE_SECONDS, IDLE_SHARE = 1.0, 0.05
+YOUNG_OBJECTS = 20_000
 
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that neither the machine nor any cgroup above this process would refuse."""
     return min([psutil.virtual_memory().available, *_room_in_cgroups(root)])
+
+
+def calm_collector() -> None:
+    """Have collections skip all that exists by now, such as torch, and rarely meet a step's short-lived objects."""
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
 
 
 def return_freed_memory() -> None:

@@ -88,15 +88,18 @@ class Dispatcher:
     async def _run_steps(self) -> None:
         scheduler = self._scheduler
         while True:
-            while step := self._plan():
-                await self._shards.send(step.message)
+            await self._send_steps()
             if scheduler.in_flight:
-                self._take(await self._shards.receive())
+                await self._take(await self._shards.receive())
             elif self._stopping:
                 return
             else:
                 self._wake.clear()
                 await self._wake.wait()
+
+    async def _send_steps(self) -> None:
+        while step := self._plan():
+            await self._shards.send(step.message)
 
     def _plan(self) -> Plan | None:
         started = monotonic()
@@ -110,7 +113,7 @@ class Dispatcher:
             self._metrics.steps.observe_plan(step, now - started)
         return step
 
-    def _take(self, reply: pb.StepResponse) -> None:
+    async def _take(self, reply: pb.StepResponse) -> None:
         scheduler, writers = self._scheduler, self._writers
         now = monotonic()
         step = scheduler.in_flight[0]
@@ -119,9 +122,12 @@ class Dispatcher:
             self._tracer.record_step(step, seconds, (writers[each].context.span for each in step.rows if each.id))
         generations = scheduler.confirm(reply)
         confirmed = monotonic()
-        tokens = 0
+        if scheduler.in_flight:  # The shards run ahead of the text anyway, so they need not wait for it.
+            await self._send_steps()
+        sent, tokens = monotonic(), 0
         for sequence, generation in generations:
-            writer = writers[sequence]
+            if (writer := writers.get(sequence)) is None:
+                continue
             before = writer.generated_tokens
             if writer.advance(generation, now):
                 del writers[sequence]
@@ -133,7 +139,7 @@ class Dispatcher:
                 step,
                 whole=seconds,
                 forward=reply.forward_ns / 1e9,
-                text=monotonic() - confirmed,
+                text=monotonic() - sent,
                 confirm=confirmed - now,
             )
         while self._after_step and self._after_step[0][0] <= reply.step:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 MOST_WAKES_PER_SECOND = 5000
 LONGEST_PAUSE = 0.05
+WAKES_AT_ONCE = 4
 
 
 class Pacer:
@@ -24,5 +25,12 @@ class Pacer:
         due, self._due = self._due, []
         pause = min(len(due) / MOST_WAKES_PER_SECOND, LONGEST_PAUSE)
         self._next_round = asyncio.get_running_loop().time() + pause
-        for wake in due:
+        self._wake_in_turns(due, 0)
+
+    def _wake_in_turns(self, due: list[Callable[[], None]], start: int) -> None:
+        """The step loop gets its turns in between, or the shards would wait for a whole round of writes."""
+        stop = start + WAKES_AT_ONCE
+        for wake in due[start:stop]:
             wake()
+        if stop < len(due):
+            asyncio.get_running_loop().call_soon(self._wake_in_turns, due, stop)

@@ -1,6 +1,5 @@
 """The life of one rank: join the group, load, warm up, and serve one router."""
 
-import gc
 import logging
 import os
 import socket
@@ -10,7 +9,7 @@ import torch
 
 from shardline_common.process import lifeline
 from shardline_common.process.errors import LaunchError
-from shardline_common.process.memory import return_freed_memory, return_freed_memory_when_idle
+from shardline_common.process.memory import calm_collector, return_freed_memory, return_freed_memory_when_idle
 from shardline_common.settings import ShardSettings
 from shardline_shard.models.registry import checkpoint_dtype, load_model
 from shardline_shard.ops.device import uses_nccl
@@ -68,7 +67,7 @@ def serve(settings: ShardSettings) -> None:
     server, port = make_server(service, settings.address)
     info = service.info
     info.addresses.extend(assembly.group.gather_text(reachable_address(settings, port)))
-    gc.freeze()  # or a full collection would walk all of torch between two tokens
+    calm_collector()
     return_freed_memory_when_idle()
     server.start()
     tokens = info.num_blocks * info.block_size // assembly.pool_sizes(1, 0)[0]

@@ -145,6 +145,25 @@ async def test_requests_at_the_limit_all_finish_in_a_cache_that_holds_one(tmp_pa
     assert all(result.answers[0].finish.text.startswith(SENTENCE * 3) for result in results[:3])
 
 
+async def test_a_client_may_leave_between_a_reply_and_its_text(tmp_path):
+    async with fake_service(tmp_path, SENTENCE, step_seconds=0.001, steps_in_flight=2) as service:
+        shards = shards_of(service)
+        send = shards.send
+        with await service.submit([ENDLESS]) as leaving:
+            await anext(leaving)
+
+            async def leave_and_send(request):
+                leaving.close()
+                await send(request)
+
+            shards.send = leave_and_send
+            got = await answer(service, stop=["keeper"])
+        await service.drain()
+        assert not service.failure
+        assert not shards.engine.sequences
+    assert got.finish.text == " the lighthouse keeper"
+
+
 async def test_adapters_take_turns_in_one_slot_and_share_no_prefix(tmp_path):
     adapters = {name: str(write_adapter(tmp_path / name)) for name in "ab"}
     async with fake_service(tmp_path, info={"adapter_slots": 1}, lora_adapters=adapters, steps_in_flight=2) as service:
