@@ -1,7 +1,9 @@
 """Work that is cut into pieces."""
 
+import gc
 import math
 import threading
+import weakref
 import weakref
 
 import pytest
@@ -79,6 +81,22 @@ def test_work_rests_between_pieces_and_ends_with_its_generator():
     assert len(products) == done
     assert products[-1]() is None
     assert threading.active_count() <= threads
+
+
+@pytest.mark.parametrize("end", [finish, lambda pieces: (next(pieces), pieces.close())], ids=["finished", "closed"])
+def test_a_tiles_memory_does_not_wait_for_the_collector(end):
+    x = torch.ones(1, 2, 64, 32)
+    arithmetic = KernelArithmetic(cpu_ops(), {})
+    left = weakref.ref(arithmetic)
+    pieces = in_pieces(lambda: functional.scaled_dot_product_attention(x, x, x), 1e5, arithmetic)
+    del arithmetic
+
+    gc.disable()
+    try:
+        end(pieces)
+        assert left() is None
+    finally:
+        gc.enable()
 
 
 def test_background_work_leaves_the_step_alone_and_hands_over_its_error():

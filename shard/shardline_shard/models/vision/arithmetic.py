@@ -41,15 +41,16 @@ class KernelArithmetic(Arithmetic):
         """`matrices` has each linear layer, with its bias, by the tensor that stands in for its weight."""
         self._ops, self._matrices = ops, matrices
         self._caches: dict[Heads, tuple[int, Cache]] = {}
-        self._substitutes: dict[Any, Callable[..., Tensor]] = {
+
+    def substitute(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # Kept on `self`, these would make a cycle, and every tile's cache would wait for the collector.
+        substitutes: dict[Any, Callable[..., Tensor]] = {
             functional.linear: self._linear,
             functional.layer_norm: self._layer_norm,
             functional.gelu: lambda x, approximate="none": self._activate(x, GELUS[approximate]),
             functional.silu: lambda x, inplace=False: self._activate(x, Activation("silu")),
         }
-
-    def substitute(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return self._substitutes.get(function, function)
+        return substitutes.get(function, function)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **options: Any) -> Attend:
         batch, kv_heads, length, width = key.shape
