@@ -4,7 +4,6 @@ import gc
 import math
 import threading
 import weakref
-import weakref
 
 import pytest
 import torch
