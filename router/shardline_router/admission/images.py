@@ -13,6 +13,7 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.links import Fetcher, is_remote, read_data_link
 from shardline_router.core.errors import InvalidRequest, Overloaded, Phrase, PromptTooLong
 from shardline_router.core.prompt import MAX_IMAGES, TOO_MANY_IMAGES, ImageLink, Parts
+from shardline_router.core.tasks import together
 from shardline_router.core.workers import Offload
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -166,13 +167,10 @@ class Images:
             reservation.grow(len(files[link]) * (links.count(link) - 1))
 
         try:
-            async with asyncio.timeout(FETCH_SECONDS), asyncio.TaskGroup() as fetches:
-                for link in dict.fromkeys(filter(is_remote, links)):
-                    fetches.create_task(fetch(link))
+            async with asyncio.timeout(FETCH_SECONDS):
+                await together(fetch(link) for link in dict.fromkeys(links) if is_remote(link))
         except TimeoutError:
             raise InvalidRequest(f"Could not fetch image: it took longer than {FETCH_SECONDS:g} seconds") from None
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
         return [files[link] for link in links]
 
     def _check(self, data: bytes) -> Checked:

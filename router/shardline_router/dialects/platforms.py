@@ -1,12 +1,12 @@
 """The routes that SageMaker and Vertex AI call, which wrap the bodies of other routes."""
 
-import asyncio
 from dataclasses import replace
 from typing import Annotated
 
 from aiohttp import web
 from pydantic import BaseModel, Field, Tag
 
+from shardline_router.core.tasks import together
 from shardline_router.dialects import openai
 from shardline_router.dialects.tgi import handlers as native
 from shardline_router.dialects.tgi.bodies import GenerateRequest, RootRequest
@@ -61,12 +61,7 @@ async def vertex(call: Call, body: VertexRequest) -> web.Response:
             return str((await native.answer(call, instance))["generated_text"])
         return await openai.chat_text(call, instance)
 
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(predict(instance)) for instance in body.instances]
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return call.json({"predictions": [task.result() for task in tasks]})
+    return call.json({"predictions": await together(map(predict, body.instances))})
 
 
 VERTEX = Route(
