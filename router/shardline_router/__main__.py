@@ -11,6 +11,7 @@ from shardline_common.process import inherited, lifeline, logs
 from shardline_common.process.errors import LaunchError
 from shardline_common.process.memory import calm_collector, return_freed_memory_when_idle
 from shardline_common.settings import RouterSettings
+from shardline_router.core.workers import favor_event_loop
 from shardline_router.dialects.app import build_app
 from shardline_router.http.server import serving
 from shardline_router.service.connect import connected
@@ -33,6 +34,7 @@ async def serve(service: Service) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with serving(build_app(service), service.settings):
         calm_collector()
+        favor_event_loop()
         return_freed_memory_when_idle()
         limits = service.limits
         logger.info(

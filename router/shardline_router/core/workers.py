@@ -1,12 +1,20 @@
 """Threads for work that would stall the event loop."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar, TypeVarTuple
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
+
+SWITCH_SECONDS = 0.0005
+
+
+def favor_event_loop() -> None:
+    """The loop gives up the GIL at each system call, and by default a busy worker then keeps it for 5 ms."""
+    sys.setswitchinterval(SWITCH_SECONDS)
 
 
 class Offload(Protocol):
