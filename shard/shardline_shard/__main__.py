@@ -6,12 +6,14 @@ import signal
 
 from shardline_common.process import lifeline, logs
 from shardline_common.process.errors import LaunchError
+from shardline_common.process.memory import share_one_heap
 from shardline_common.settings import ShardSettings
 
 logger = logging.getLogger("shardline_shard")
 
 
 def main() -> None:
+    share_one_heap()
     settings = ShardSettings.from_environment()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides when a rank stops
     lifeline.exit_with_launcher()

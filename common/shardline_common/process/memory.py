@@ -15,6 +15,7 @@ _VERSION_2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))
 _VERSION_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
 IDLE_SECONDS, IDLE_SHARE = 1.0, 0.05
 YOUNG_OBJECTS = 20_000
+M_ARENA_MAX = -8
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -26,6 +27,12 @@ def calm_collector() -> None:
     """Have collections skip all that exists by now, such as torch, and rarely meet a step's short-lived objects."""
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
+
+
+def share_one_heap() -> None:
+    """Call before any thread starts. Each would get its own heap from glibc, which keeps up to 64 MB that is free."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 def return_freed_memory() -> None:
