@@ -46,7 +46,7 @@ class Round:
     """Bytes before the clients come, about once a second while they are there, and after they have left."""
 
     async def run(self, count: int, distinct: int, adapters: Sequence[str] = (), heavy: bool = False) -> Clients:
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=600)
         async with aiohttp.ClientSession(self.server.url, connector=connector, timeout=timeout) as http:
             clients = Clients(http)
             for body in tqdm(make_requests(distinct, adapters, random.Random(0)), desc="answers alone", disable=None):
