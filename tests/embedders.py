@@ -8,13 +8,14 @@ from tokenizers import Tokenizer, processors
 from tests.checkpoints import BOS, EOS, EVEN, PAD, VOCAB_SIZE, randomize, write_tokenizer
 
 
-def tiny_embedder(family, directory, *, reranks=False):
-    """Write a model without an output head, and return it as transformers runs it."""
+def tiny_embedder(family, directory, *, reranks=False, **config):
+    """Write a model without an output head, and return it as transformers runs it. `reranks` adds a classifier."""
     settings = EVEN | {"vocab_size": VOCAB_SIZE, "pad_token_id": PAD, "num_labels": 1, "max_position_embeddings": 130}
     if family == "distilbert":
         settings["hidden_dim"] = 96
     if family == "mpnet":
         settings["pad_token_id"] = 1
+    settings |= config
     auto = transformers.AutoModelForSequenceClassification if reranks else transformers.AutoModel
     model = auto.from_config(transformers.AutoConfig.for_model(family, **settings)).eval()
     randomize(model, seed=0)

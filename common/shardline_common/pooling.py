@@ -1,4 +1,4 @@
-"""How a checkpoint makes one vector of a text, or one score of a pair, as sentence-transformers would run it."""
+"""How a checkpoint makes a vector or scores of a text or a pair, as sentence-transformers would run it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +17,7 @@ BIDIRECTIONAL_DECODERS = ("gemma2", "gemma3_text", "llama", "mistral", "mixtral"
 DENSE_ACTIVATIONS = ("GELU", "Identity", "ReLU", "SiLU", "Sigmoid", "Tanh")
 """Classes of `torch.nn`."""
 VECTOR_LAYERS = ("Dense", "LayerNorm", "Normalize")
+PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 MESSAGE_FORMATS = ("flat", "structured")
 TASKS = ("query", "document")
 """What `encode_query` and `encode_document` tell the model. A request names one as its `prompt_name`."""
@@ -39,6 +40,10 @@ class Pooling:
     """Pooling modes, whose results are concatenated."""
     classifier: bool = False
     """The checkpoint's classification head is applied to the pooled vector."""
+    labels: tuple[str, ...] = ()
+    """The name of each of that head's logits."""
+    problem_type: str | None = None
+    """As in transformers' config. It says which activation turns the logits into scores."""
     score_tokens: tuple[int, ...] = ()
     """Score with the LM head: the first token's logit, minus the second's if there is one."""
     layers: tuple[Module, ...] = ()
@@ -99,7 +104,9 @@ def read_pooling(model_path: str) -> Pooling | None:
         # The defaults of sentence-transformers for a checkpoint that it did not save.
         transformer = read_transformer(directory)
         pooling = _from_classifier(config) if is_classifier else Pooling(modes=("mean",))
-        template = None if is_encoder else Template(required=False)
+        template = None
+        if not is_encoder and len(pooling.labels) <= 1:
+            template = Template(required=False)
     _refuse_remote_code(whole, architecture, pooling)
     bidirectional = is_encoder or _is_bidirectional_decoder(whole, pooling)
     pooling = replace(pooling, template=template, bidirectional=bidirectional, generates=has_head and not bidirectional)
@@ -140,15 +147,31 @@ def _check_outputs(transformer: Module, task: str) -> None:
 
 
 def _from_classifier(config: Mapping[str, Any]) -> Pooling:
-    labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
-    if labels != 1:
-        raise LaunchError(f"This model is a classifier with {labels} labels. Only rerankers, with one, are served.")
+    labels = _labels(config)
+    problem_type = config.get("problem_type")
+    if problem_type not in (None, *PROBLEM_TYPES):
+        served = ", ".join(PROBLEM_TYPES)
+        raise LaunchError(f"`problem_type` in {MODEL_CONFIG} is {problem_type!r}, and must be one of: {served}.")
     # Before version 6, sentence-transformers kept the activation in the model's own config.
     older = (config.get("sentence_transformers") or {}).get("activation_fn")
     MODEL.check({"activation_fn": older or config.get("sbert_ce_default_activation_function")}, MODEL_CONFIG)
+    pooling = Pooling(
+        modes=("cls",), classifier=True, labels=labels, problem_type=problem_type, reranks=len(labels) == 1
+    )
     if config.get("model_type") in ENCODERS:
-        return Pooling(modes=("cls",), classifier=True, reranks=True)
-    return Pooling(modes=("lasttoken",), classifier=True, reranks=True, padding_id=config.get("pad_token_id"))
+        return pooling
+    return replace(pooling, modes=("lasttoken",), padding_id=config.get("pad_token_id"))
+
+
+def _labels(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """transformers leaves `id2label` out of a config that has its two default labels."""
+    names = config.get("id2label")
+    if not names:
+        return tuple(f"LABEL_{index}" for index in range(config.get("num_labels", 2)))
+    indices = [str(index) for index in range(len(names))]
+    if set(names) != set(indices):
+        raise LaunchError(f"`id2label` in {MODEL_CONFIG} must number its labels from 0 to {len(names) - 1}.")
+    return tuple(str(names[index]) for index in indices)
 
 
 def _from_logit_score(module: Module, config: Mapping[str, Any]) -> Pooling:

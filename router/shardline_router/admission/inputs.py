@@ -1,4 +1,4 @@
-"""Tokenizes the texts to embed or rerank: framed as the model expects, and within its length limit."""
+"""Tokenizes the texts to embed, rerank or classify: framed as the model expects, and within its length limit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -50,25 +50,32 @@ class InputEncoder:
     vocab_size: int
     max_tokens: int
 
-    def single(self, texts: Sequence[str | Sequence[int]], options: InputOptions) -> list[EncodedInput]:
-        """Token ids get no prompt and no frame. A text may leave nothing to pool, as an empty one can."""
-        _check_count(len(texts))
+    def single(
+        self, texts: Sequence[str | Sequence[int]], options: InputOptions, first_index: int = 0
+    ) -> list[EncodedInput]:
+        """Token ids get no prompt and no frame. A text may leave nothing to pool, as an empty one can.
+
+        Errors number the texts from `first_index`.
+        """
+        check_count(len(texts))
         settings = self._settings(options)
         strings = [text for text in texts if isinstance(text, str)]
         framed = iter(self.framing.single(self._clipped(strings, settings), settings))
         frame = self.framing.special_frame() if settings.add_special_tokens else Frame([], [])
         inputs = []
-        for index, text in enumerate(texts):
+        for index, text in enumerate(texts, first_index):
             if isinstance(text, str):
                 each = next(framed)
             else:
                 each = self._from_ids(list(text), index, frame, settings)
             self._check(each, index, settings)
-            inputs.append(each)
+            inputs.append(self._without_padding(each))
         return inputs
 
-    def pairs(self, query: str, documents: Sequence[str], options: InputOptions) -> list[EncodedInput]:
-        _check_count(len(documents))
+    def pairs(
+        self, query: str, documents: Sequence[str], options: InputOptions, first_index: int = 0
+    ) -> list[EncodedInput]:
+        check_count(len(documents))
         if not query:
             raise InvalidRequest("`query` cannot be empty", "query")
         settings = self._settings(options)
@@ -76,7 +83,7 @@ class InputEncoder:
         documents = self._clipped(self._shortened(documents, options.max_document_tokens), settings)
         self._check_query(query, len(documents), settings)
         inputs = [self._without_padding(each) for each in self.framing.pairs(query, documents, settings)]
-        for index, each in enumerate(inputs):
+        for index, each in enumerate(inputs, first_index):
             if not each.token_ids[each.pooled.skip :]:
                 raise InvalidRequest(Phrase("{prompt} has no tokens at index {}", index), "prompt")
             self._check(each, index, settings)
@@ -177,7 +184,7 @@ class InputEncoder:
             raise InvalidRequest(Phrase(rule, self.tokenizer.token_text(largest), index), "prompt")
 
 
-def _check_count(count: int) -> None:
+def check_count(count: int) -> None:
     if not 0 < count <= MAX_INPUTS:
         raise InvalidRequest(Phrase("{prompt} must have 1 to {} entries. Given: {}", MAX_INPUTS, count), "prompt")
 

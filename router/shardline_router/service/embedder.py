@@ -1,15 +1,16 @@
-"""Embeddings and reranking: texts become requests that pool, and their results vectors or scores."""
+"""Embeddings, reranking and classification: texts become requests that pool, and their results vectors or scores."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline_common.pooling import read_pooling
+from shardline_common.pooling import Pooling, read_pooling
 from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_router.admission.classifier_inputs import Chat, ClassifierEncoder, ClassifierInput, Pair
 from shardline_router.admission.framing import EncodedInput, Framing, SpecialTokens, Templated
 from shardline_router.admission.input_template import load_input_template
 from shardline_router.admission.inputs import InputEncoder, InputOptions
@@ -21,6 +22,8 @@ from shardline_router.text.tokenizer import Tokenizer
 
 Run = Callable[[Sequence[Request]], Awaitable[list[Result]]]
 """`Service.generate`, or what stands in front of it."""
+
+Activation = Literal["softmax", "sigmoid", "none"]
 
 CHARACTERS_PER_INPUT = 64
 """An input costs about as much to prepare as so many characters of text, however short it is."""
@@ -44,6 +47,8 @@ class Embedder:
     ) -> None:
         self._workers, self._width = workers, info.pooler.width
         self.inputs: InputEncoder | None = None
+        self.labels: Sequence[str] = ()
+        """Of a classifier's scores."""
         pooling = read_pooling(settings.model_path) if info.HasField("pooler") else None
         if pooling is None:
             return
@@ -56,13 +61,19 @@ class Embedder:
         if template := load_input_template(pooling, settings.model_path, settings.tokenizer_config_path):
             framing = Templated(template, tokenizer, settings.allow_control_tokens)
         self.inputs = InputEncoder(pooling, tokenizer, framing, info.vocab_size, most)
+        self.labels = pooling.labels
+        self._classifier_inputs = ClassifierEncoder(self.inputs, settings)
 
     @property
     def purpose(self) -> str:
         """What the model is for, to tell a caller who asked it for something else."""
         if self.inputs is None:
             return "it generates text, and has no pooling in sentence-transformers' modules.json"
-        return "it is a reranker; use /v1/rerank" if self.inputs.pooling.reranks else "it embeds; use /v1/embeddings"
+        if self.inputs.pooling.reranks:
+            return "it is a reranker; use /v1/rerank"
+        if self.labels:
+            return "it is a classifier; use /classify or /predict"
+        return "it embeds; use /v1/embeddings"
 
     async def embed(
         self,
@@ -76,7 +87,7 @@ class Embedder:
     ) -> Vectors:
         """Vectors are cut to `dimensions` and then normalized. The checkpoint has the defaults of both."""
         inputs = self.inputs
-        if inputs is None or inputs.pooling.reranks:
+        if inputs is None or inputs.pooling.reranks or self.labels:
             raise InvalidRequest(f"this model makes no embeddings: {self.purpose}")
         if dimensions is not None and not 0 < dimensions <= self._width:
             raise InvalidRequest(f"`dimensions` must be from 1 to {self._width}. Given: {dimensions}", "dimensions")
@@ -97,9 +108,25 @@ class Embedder:
         repeated = len(query) + len(options.instruction or "")
         offload = self._offload_for(repeated * len(texts) + sum(map(len, texts)), len(texts))
         pooled = await self._pool(run, offload, lambda: inputs.pairs(query, texts, options), fields)
-        logits = pooled.values[:, 0]
-        scores = logits if raw else np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
-        return replace(pooled, values=scores.astype(np.float32))
+        scores = _activate(pooled.values, "none" if raw else "sigmoid")
+        return replace(pooled, values=scores[:, 0])
+
+    async def classify(
+        self,
+        run: Run,
+        given: Sequence[ClassifierInput],
+        options: InputOptions,
+        *,
+        activation: Activation | None = None,
+        **fields: Any,
+    ) -> Vectors:
+        """A score for each of `labels`. By default the activation is the one that the checkpoint calls for."""
+        if self.inputs is None or not self.labels:
+            raise InvalidRequest(f"this model is no classifier: {self.purpose}")
+        offload = self._offload_for(sum(map(_size, given)), len(given))
+        pooled = await self._pool(run, offload, lambda: self._classifier_inputs.encode(given, options), fields)
+        scores = _activate(pooled.values, activation or _default_activation(self.inputs.pooling))
+        return replace(pooled, values=scores)
 
     def _offload_for(self, characters: int, count: int) -> Offload:
         return self._workers.for_size(characters + CHARACTERS_PER_INPUT * count)
@@ -127,6 +154,35 @@ class Embedder:
         inputs, requests = await offload(prepare)
         results = await run(list(requests.values())) if requests else []
         return await offload(collect)
+
+
+def _size(given: ClassifierInput) -> int:
+    if isinstance(given, Pair):
+        return len(given.first) + len(given.second)
+    if isinstance(given, Chat):
+        return sum(len(message["content"]) + CHARACTERS_PER_INPUT for message in given.messages)
+    return len(given)
+
+
+def _default_activation(pooling: Pooling) -> Activation:
+    """The choice that transformers' text classification pipeline makes."""
+    if pooling.problem_type == "regression":
+        return "none"
+    if pooling.problem_type == "multi_label_classification" or len(pooling.labels) == 1:
+        return "sigmoid"
+    return "softmax"
+
+
+def _activate(logits: NDArray[np.float32], activation: Activation) -> NDArray[np.float32]:
+    if activation == "none":
+        return logits
+    wide = logits.astype(np.float64)
+    if activation == "sigmoid":
+        log_total = np.logaddexp(0, wide)
+    else:
+        log_total = np.logaddexp.reduce(wide, axis=1, keepdims=True)
+    scores: NDArray[np.float32] = np.exp(wide - log_total).astype(np.float32)
+    return scores
 
 
 def _unit_length(vectors: NDArray[np.float32]) -> NDArray[np.float32]:

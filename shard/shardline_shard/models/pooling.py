@@ -1,4 +1,4 @@
-"""Loads the pooling head of an embedding model or a reranker."""
+"""Loads the pooling head of an embedding model, a reranker or a classifier."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ def check_lane(config: Mapping[str, Any], pooling: Pooling | None, lane: str) ->
     elif pooling.score_tokens and (lane != "native" or not can_pool(config, lane)):
         raise LaunchError(f"Reranking by a LogitScore module needs a native decoder, not {model_type}.")
     elif not can_pool(config, lane) and not pooling.generates:
-        raise LaunchError(f"Embeddings and reranking need an encoder or a native or paged decoder, not {model_type}.")
+        raise LaunchError(f"Embeddings and scores need an encoder or a native or paged decoder, not {model_type}.")
 
 
 def can_pool(config: Mapping[str, Any], lane: str) -> bool:
@@ -56,7 +56,8 @@ def add_pooling(model: Model, loader: Loader, pooling: Pooling) -> None:
     width = model.spec.width * len(pooling.modes)
     projections: list[Projection] = []
     if pooling.classifier:
-        projections = load_classifier(loader.checkpoint)
+        width = len(pooling.labels)
+        projections = load_classifier(loader.checkpoint, width)
     elif pooling.score_tokens:
         projections = load_logit_score(model, loader, pooling.score_tokens)
     for layer in pooling.layers:
@@ -72,10 +73,15 @@ def add_pooling(model: Model, loader: Loader, pooling: Pooling) -> None:
     model.spec = replace(model.spec, pooling=spec)
 
 
-def load_classifier(checkpoint: Checkpoint) -> list[Projection]:
+def load_classifier(checkpoint: Checkpoint, labels: int) -> list[Projection]:
     for layers in CLASSIFIERS:
-        if all(f"{module}.weight" in checkpoint for module, _ in layers):
-            return [load_classifier_layer(checkpoint, module, activation) for module, activation in layers]
+        if not all(f"{module}.weight" in checkpoint for module, _ in layers):
+            continue
+        head = [load_classifier_layer(checkpoint, module, activation) for module, activation in layers]
+        logits = len(head[-1].weight)
+        if logits != labels:
+            raise LaunchError(f"The config has {labels} labels, but the checkpoint's classifier gives {logits} logits.")
+        return list(head)
     raise LaunchError("The config says that this model scores texts, but the checkpoint has no classifier.")
 
 

@@ -164,12 +164,12 @@ def test_what_would_be_computed_differently_is_refused(tmp_path):
         Shards(edit_config(tmp_path, position_embedding_type="relative_key"))
     with pytest.raises(LaunchError, match="sets `is_decoder`"):
         Shards(edit_config(tmp_path, is_decoder=True))
-    with pytest.raises(LaunchError, match="classifier with 2 labels"):
+    with pytest.raises(LaunchError, match="must number its labels from 0 to 1"):
         Shards(
             edit_config(
                 tmp_path,
                 architectures=["BertForSequenceClassification"],
                 is_decoder=False,
-                id2label={0: "no", 1: "yes"},
+                id2label={1: "no", 2: "yes"},
             )
         )

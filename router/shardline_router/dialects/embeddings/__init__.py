@@ -1,4 +1,4 @@
-"""Embeddings and reranking, for the clients of OpenAI, Cohere, Jina, vLLM and Text Embeddings Inference."""
+"""Embeddings, reranking and classification, for the clients of OpenAI, Cohere, Jina, vLLM and TEI."""
 
 from shardline_router.dialects.embeddings.routes import ROUTES, root_routes
 

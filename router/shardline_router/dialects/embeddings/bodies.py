@@ -60,6 +60,14 @@ class Reading(Body):
         return InputOptions(truncate=side, max_tokens=limit, prompt_name=self.prompt_name)
 
 
+class TextReading(Reading):
+    add_special_tokens: bool = True
+    """If false, texts get none of the tokenizer's special tokens, and token ids need none."""
+
+    def to_options(self) -> InputOptions:
+        return replace(super().to_options(), add_special_tokens=self.add_special_tokens)
+
+
 class ModelFields(Tenancy):
     model: str | None = None
     """The name of an adapter, or of the base model."""
@@ -69,22 +77,17 @@ class ModelFields(Tenancy):
         return {"adapter_id": adapter_id, "cache_salt": self.cache_salt, "priority": self.priority}
 
 
-class EmbeddingFields(ModelFields, Reading):
+class EmbeddingFields(ModelFields, TextReading):
     dimensions: Integer | None = None
     """Keep so many leading values, for a model that was trained for that."""
     normalize: bool = True
     """Scale each vector to a length of 1."""
     use_activation: bool = True
     """vLLM's name for `normalize`."""
-    add_special_tokens: bool = True
-    """If false, texts get none of the tokenizer's special tokens, and token ids need none."""
 
     @property
     def normalizes(self) -> bool:
         return self.normalize and self.use_activation
-
-    def to_options(self) -> InputOptions:
-        return replace(super().to_options(), add_special_tokens=self.add_special_tokens)
 
 
 class EmbeddingsRequest(EmbeddingFields):

@@ -36,29 +36,29 @@ _Value = TypeVar("_Value")
 async def embeddings(call: Call, body: EmbeddingsRequest) -> web.Response:
     fields = await body.request_fields(call)
     vectors = await _embed(call, body, body.input, fields)
-    serialize: Callable[[NDArray[np.float32]], Encoded[list[float]] | str] = _as_floats
+    serialize: Callable[[NDArray[np.float32]], Encoded[list[float]] | str] = as_floats
     if body.encoding_format == "base64":
         serialize = partial(_as_base64, np.dtype(body.embed_dtype).newbyteorder(body.endianness))
     entries: Iterable[EmbeddingEntry] = (
         {"object": "embedding", "index": at, "embedding": serialize(row)} for at, row in enumerate(vectors.values)
     )
-    data = await _encode(call, entries, vectors)
-    return call.json(EmbeddingList(object="list", model=_name(call, fields), data=data, usage=_usage(vectors)))
+    data = await encode_entries(call, entries, vectors)
+    return call.json(EmbeddingList(object="list", model=model_name(call, fields), data=data, usage=usage_of(vectors)))
 
 
 async def embed(call: Call, body: EmbedRequest) -> web.Response:
     vectors = await _embed(call, body, body.inputs, await body.request_fields(call))
-    return call.json(await _encode(call, map(_as_floats, vectors.values), vectors))
+    return call.json(await encode_entries(call, map(as_floats, vectors.values), vectors))
 
 
 async def similarity(call: Call, body: SimilarityRequest) -> web.Response:
     texts, options = [body.inputs.source_sentence, *body.inputs.sentences], body.parameters.to_options()
     fields = await body.request_fields(call)
     vectors = await call.service.embedder.embed(call.generate, texts, options, normalize=True, **fields)
-    _report_truncation(call, vectors)
+    report_truncation(call, vectors)
     source, others = vectors.values[0], vectors.values[1:]
     # A matrix product would round each cosine differently, depending on the number of sentences.
-    return call.json(await call.offload(lambda: _as_floats((others * source).sum(axis=1))))
+    return call.json(await call.offload(lambda: as_floats((others * source).sum(axis=1))))
 
 
 async def rerank(call: Call, body: RerankRequest) -> web.Response:
@@ -72,9 +72,9 @@ async def rerank(call: Call, body: RerankRequest) -> web.Response:
             results[-1]["document"] = {"text": texts[index]}
     reply: Ranking = {
         "id": call.caller.request_id,
-        "model": _name(call, fields),
+        "model": model_name(call, fields),
         "results": results,
-        "usage": _usage(scores),
+        "usage": usage_of(scores),
         "meta": {"tokens": {"input_tokens": scores.tokens}},
     }
     return call.json(reply)
@@ -95,18 +95,18 @@ async def _embed(
     vectors = await call.service.embedder.embed(
         call.generate, texts, body.to_options(), dimensions=body.dimensions, normalize=body.normalizes, **fields
     )
-    _report_truncation(call, vectors)
+    report_truncation(call, vectors)
     return vectors
 
 
 async def _score(call: Call, body: RerankFields, texts: Sequence[str], fields: dict[str, Any]) -> Vectors:
     embedder = call.service.embedder
     scores = await embedder.rerank(call.generate, body.query, texts, body.to_options(), raw=body.is_raw, **fields)
-    _report_truncation(call, scores)
+    report_truncation(call, scores)
     return scores
 
 
-def _report_truncation(call: Call, vectors: Vectors) -> None:
+def report_truncation(call: Call, vectors: Vectors) -> None:
     if vectors.truncated:
         call.headers["x-truncated-inputs"] = str(vectors.truncated)
 
@@ -116,7 +116,7 @@ def _ranked(scores: Vectors) -> list[tuple[int, float]]:
     return sorted(enumerate(scores.values.tolist()), key=lambda entry: -entry[1])
 
 
-def _as_floats(row: NDArray[np.float32]) -> Encoded[list[float]]:
+def as_floats(row: NDArray[np.float32]) -> Encoded[list[float]]:
     """With the fewest digits that give each float32 back."""
     return raw_json(orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY))
 
@@ -125,15 +125,15 @@ def _as_base64(dtype: np.dtype[Any], row: NDArray[np.float32]) -> str:
     return base64.b64encode(row.astype(dtype).tobytes()).decode()
 
 
-async def _encode(call: Call, entries: Iterable[_Value], vectors: Vectors) -> list[Encoded[_Value]]:
+async def encode_entries(call: Call, entries: Iterable[_Value], vectors: Vectors) -> list[Encoded[_Value]]:
     if vectors.values.size <= MOST_INLINE_VALUES:
         return encoded(entries)
     return await call.service.offload(encoded, entries)
 
 
-def _name(call: Call, fields: dict[str, Any]) -> str:
+def model_name(call: Call, fields: dict[str, Any]) -> str:
     return str(fields["adapter_id"] or call.settings.model_names[0])
 
 
-def _usage(vectors: Vectors) -> EmbeddingUsage:
+def usage_of(vectors: Vectors) -> EmbeddingUsage:
     return {"prompt_tokens": vectors.tokens, "total_tokens": vectors.tokens}

@@ -1,13 +1,14 @@
-"""The routes of embeddings and reranking, and what `POST /` means on a model that has them."""
+"""The routes of embeddings, reranking and classification, and what `POST /` means on a model that has them."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from aiohttp import web
 from pydantic import Discriminator, Tag
 
 from shardline_router.dialects import openai
-from shardline_router.dialects.embeddings import handlers
+from shardline_router.dialects.embeddings import classify, handlers
 from shardline_router.dialects.embeddings.bodies import (
     EmbeddingList,
     EmbeddingsRequest,
@@ -21,6 +22,7 @@ from shardline_router.dialects.embeddings.bodies import (
 )
 from shardline_router.dialects.tgi import handlers as tgi
 from shardline_router.dialects.tgi.bodies import RootRequest
+from shardline_router.http.body import Body
 from shardline_router.http.call import Call
 from shardline_router.http.errors import NATIVE_ERRORS, ErrorFormat
 from shardline_router.http.routes import Route
@@ -59,6 +61,24 @@ RERANK = Route(
     reply=Ranking,
     errors=_naming(openai.ERRORS, "documents"),
 )
+PREDICT = Route(
+    "POST",
+    "/predict",
+    classify.predict,
+    "Classify texts or pairs, as Text Embeddings Inference does",
+    body=classify.PredictRequest,
+    reply=list[classify.Prediction] | list[list[classify.Prediction]],
+    errors=_naming(NATIVE_ERRORS, "inputs"),
+)
+CLASSIFY = Route(
+    "POST",
+    "/classify",
+    classify.classify,
+    "Classify texts, or score a conversation with a reward model",
+    body=classify.ClassifyRequest,
+    reply=classify.ClassificationList,
+    errors=_naming(openai.ERRORS, "input"),
+)
 ROUTES = [
     Route(
         "POST",
@@ -82,11 +102,21 @@ ROUTES = [
     RERANK,
     replace(RERANK, path="/v2/rerank", summary="Order documents, as Cohere's second API does", body=RerankRequestV2),
     RANK,
+    PREDICT,
+    CLASSIFY,
+    replace(CLASSIFY, path="/v1/classify", summary="As /classify, for SGLang's clients"),
 ]
+_ROOT_HANDLERS: dict[type, Callable[[Call, Any], Awaitable[web.Response]]] = {
+    EmbedRequest: handlers.embed,
+    SimilarityRequest: handlers.similarity,
+    RankRequest: handlers.rank,
+    classify.PredictRequest: classify.predict,
+    classify.PipelineRequest: classify.pipeline,
+}
 
 
 def root_routes(service: Service) -> list[Route]:
-    """Return what replaces TGI's `POST /` and SageMaker's `/invocations`, if this model embeds or reranks."""
+    """Return what replaces TGI's `POST /` and SageMaker's `/invocations`, if this model pools."""
     inputs = service.embedder.inputs
     if inputs is None:
         return []
@@ -94,6 +124,9 @@ def root_routes(service: Service) -> list[Route]:
 
     def task_of(body: object) -> str:
         fields = body if isinstance(body, dict) else {}
+        if inputs.pooling.labels and ("inputs" in fields or not reranks):
+            # `huggingface_hub` always sends `parameters`, and expects a list for each text even if there is one.
+            return "pipeline" if "parameters" in fields else "predict"
         if reranks:
             if generates and "inputs" in fields:
                 return "generate"
@@ -109,6 +142,8 @@ def root_routes(service: Service) -> list[Route]:
         Annotated[EmbedRequest, Tag("embed")]
         | Annotated[SimilarityRequest, Tag("compare")]
         | Annotated[RankRequest, Tag("rank")]
+        | Annotated[classify.PredictRequest, Tag("predict")]
+        | Annotated[classify.PipelineRequest, Tag("pipeline")]
         | Annotated[RootRequest, Tag("generate")],
         Discriminator(task_of),
     ]
@@ -117,12 +152,8 @@ def root_routes(service: Service) -> list[Route]:
     return [replace(usual, path=path, handler=_root, body=body) for path in paths]
 
 
-async def _root(call: Call, body: EmbedRequest | SimilarityRequest | RankRequest | RootRequest) -> web.StreamResponse:
-    if isinstance(body, EmbedRequest):
-        return await handlers.embed(call, body)
-    if isinstance(body, SimilarityRequest):
-        return await handlers.similarity(call, body)
-    if isinstance(body, RankRequest):
-        return await handlers.rank(call, body)
-    call.errors = NATIVE_ERRORS
-    return await tgi.root(call, body)
+async def _root(call: Call, body: Body) -> web.StreamResponse:
+    if isinstance(body, RootRequest):
+        call.errors = NATIVE_ERRORS
+        return await tgi.root(call, body)
+    return await _ROOT_HANDLERS[type(body)](call, body)

@@ -82,7 +82,8 @@ class Bert(Model):
         self.norm = load_norm(loader, f"{prefix}embeddings.LayerNorm")
         self.blocks, self.keys = load_blocks(loader, config, names, prefix)
         pooling = read_pooling(loader.settings.model_path)
-        self.reads_types = self.types is not None and pooling is not None and pooling.reranks
+        takes_pairs = pooling is not None and (pooling.reranks or pooling.classifier)
+        self.reads_types = self.types is not None and takes_pairs
         self.spec = ModelSpec(
             model_type=config["model_type"],
             vocab_size=config["vocab_size"],
