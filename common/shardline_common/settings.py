@@ -163,6 +163,15 @@ class BatchingFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StateFlags:
+    """What outlives a restart"""
+
+    state_dir: str | None = flag(
+        None, str, "A directory for cached prefixes and stored responses. Replicas may share it.", agreed=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class AdapterFlags:
     """LoRA adapters"""
 
@@ -242,7 +251,7 @@ class ServerFlags:
         repeatable=True,
     )
     validation_workers: int = flag(2, positive, "Threads that tokenize and check one tenant's requests, for each size.")
-    max_stored_response_bytes: int = flag(2**27, natural, "Memory for stored responses; 0 stores none.")
+    max_stored_response_bytes: int = flag(2**27, natural, "Room for stored responses; 0 stores none.")
     watermark_gamma: float = flag(0.5, fraction, "The watermark's share of the vocabulary.")
     watermark_delta: float = flag(2.0, number, "What the watermark adds to those logits.")
     compute_type: str | None = flag(None, str, "The value of the x-compute-type header.")
@@ -297,7 +306,16 @@ INERT_VARIABLES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options(
-    ModelFlags, HardwareFlags, NodeFlags, BatchingFlags, AdapterFlags, LimitFlags, ServerFlags, LogFlags, InertFlags
+    ModelFlags,
+    HardwareFlags,
+    NodeFlags,
+    BatchingFlags,
+    StateFlags,
+    AdapterFlags,
+    LimitFlags,
+    ServerFlags,
+    LogFlags,
+    InertFlags,
 ):
     """The value of every flag."""
 

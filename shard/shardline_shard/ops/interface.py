@@ -350,6 +350,9 @@ class Ops(Protocol):
     def allocate_states(self, blocks: int, width: int) -> Tensor:
         """Make room for one recurrent layer: float32 `[blocks, width]`, untouched on the host until it is written."""
 
+    def block_views(self, cache: Cache | Tensor) -> list[Tensor]:
+        """Return the memory of a cache or of states as `[blocks, n]` tensors. Copying a row of each copies a block."""
+
     def discard(self, cache: Cache | Tensor, blocks: range) -> None:
         """Let the host have back the memory of some blocks of a cache or of states. They may then hold anything."""
 

@@ -284,6 +284,14 @@ class ReferenceOps:
     def allocate_states(self, blocks: int, width: int) -> Tensor:
         return torch.empty(blocks, width, device=self.device)
 
+    def block_views(self, cache: ReferenceCache | Tensor) -> list[Tensor]:
+        if isinstance(cache, Tensor):
+            return [cache]
+        blocks = len(cache.keys) // self.block_size
+        if cache.values.untyped_storage() is cache.keys.untyped_storage():  # latent attention
+            return [cache.keys.view(blocks, -1)]
+        return [cache.keys.view(blocks, -1), cache.values.view(blocks, -1)]
+
     def discard(self, cache: object, blocks: range) -> None:
         """torch has no way to give back part of a tensor."""
 

@@ -15,7 +15,7 @@ ERRORS = replace(openai.ERRORS, names={**openai.ERRORS.names, **_NAMES})
 
 
 def routes(settings: RouterSettings) -> list[Route]:
-    responses = Responses(Store(settings.max_stored_response_bytes))
+    responses = Responses(Store(settings.max_stored_response_bytes, settings.state_dir))
     one = "/v1/responses/{id:[^/]+}"
     return [
         Route(

@@ -13,7 +13,7 @@ from shardline_router.core.request import Request, Update
 from shardline_router.dialects.openai.mapping import alternatives
 from shardline_router.dialects.responses.bodies import ResponseRequest
 from shardline_router.dialects.responses.items import ItemReference, WholeItem, messages_of
-from shardline_router.dialects.responses.replies import DeletedResponse, InputTokens
+from shardline_router.dialects.responses.replies import DeletedResponse, InputTokens, ResponseEvent
 from shardline_router.dialects.responses.store import Store, StoredResponse
 from shardline_router.dialects.responses.writer import ResponseWriter
 from shardline_router.dialects.turns import count_tokens, served_name
@@ -37,24 +37,24 @@ class Responses:
         model = served_name(call, request)
         writer = await call.offload(ResponseWriter, body, model, stored, call.service.tokenizer, history)
 
-        def keep() -> None:
-            if stored:
-                response = writer.response(logprobs=False)
-                output = {item["id"]: orjson.dumps(item) for item in response["output"]}
-                kept = StoredResponse(orjson.dumps(response), orjson.dumps(history), output)
-                self._store.add(call.tenant.name, writer.id, kept)
+        async def keep() -> bool:
+            """Store the finished response before the client hears of it, and return what its `store` must say."""
+            if not stored:
+                return False
+            return await self._store.add(call.tenant.name, writer.id, await call.offload(_to_stored, writer, history))
 
         if not body.stream:
             (result,) = await call.generate([request])
             (answer,) = result.answers
             await call.write(partial(writer.add, answer.tokens, answer.finish, len(result.prompt.token_ids)))
-            keep()
-            return call.json(writer.response())
+            response = writer.response()
+            response["store"] = await keep()
+            return call.json(response)
 
         async def chunks(stream: Stream) -> AsyncIterator[bytes]:
-            def events(updates: Sequence[Update]) -> bytes:
+            def events_of(updates: Sequence[Update]) -> list[ResponseEvent]:
                 tokens = (token for update in updates for token in update.tokens)
-                return named_events(writer.add(tokens, updates[-1].finish, len(stream.prompts[0].token_ids)))
+                return writer.add(tokens, updates[-1].finish, len(stream.prompts[0].token_ids))
 
             yield named_events(writer.begin())
             so_far: list[Update] = []
@@ -62,10 +62,11 @@ class Responses:
                 so_far += updates
                 is_last = updates[-1].finish is not None
                 # The last events repeat the whole answer, and a client that has read them may ask for it at once.
-                chunk = await call.write(partial(events, updates), so_far if is_last else updates)
+                parts = so_far if is_last else updates
+                events = await call.write(partial(events_of, updates), parts)
                 if is_last:
-                    keep()
-                yield chunk
+                    events[-1]["response"]["store"] = await keep()
+                yield await call.write(partial(named_events, events), parts)
 
         with await call.submit([request]) as stream:
             return await call.stream(chunks(stream), on_error=lambda error: named_events(writer.fail(error)))
@@ -77,22 +78,24 @@ class Responses:
     async def retrieve(self, call: Call) -> web.Response:
         if call.http.query.get("stream") == "true":
             raise ApiError(400, "validation", "a stored response cannot be streamed; leave `stream` out", "stream")
-        stored = self._store.response(call.tenant.name, call.http.match_info["id"])
+        stored = await self._store.response(call.tenant.name, call.http.match_info["id"])
         return call.json(orjson.Fragment(stored.response))
 
     async def delete(self, call: Call) -> web.Response:
         response_id = call.http.match_info["id"]
-        self._store.remove(call.tenant.name, response_id)
+        await self._store.remove(call.tenant.name, response_id)
         return call.json(DeletedResponse(id=response_id, object="response.deleted", deleted=True))
 
     async def _history(self, call: Call, body: ResponseRequest) -> list[Message]:
         """What comes from the store is bounded as it would be in a body, or a few ids could stand for gigabytes."""
         previous = None
         if body.previous_response_id:
-            previous = self._store.response(call.tenant.name, body.previous_response_id, "previous_response_id")
+            previous = await self._store.response(call.tenant.name, body.previous_response_id, "previous_response_id")
         references = [item.id for item in body.items if isinstance(item, ItemReference)]
-        referred = {name: self._store.item(call.tenant.name, name) for name in references}
-        size = sum(len(referred[name]) for name in references)
+        referred = {}
+        if references:
+            referred = await self._store.items(call.tenant.name, references, call.body_limit.max_text_bytes)
+        size = sum(len(referred[name]) for name in references if name in referred)
         _check_stored_size(size, call.body_limit.max_text_bytes)
         if previous:  # It may hold images.
             size += len(previous.history) + sum(map(len, previous.output.values()))
@@ -100,6 +103,12 @@ class Responses:
         call.body_limit.hold(call.body_limit.size + size)
         call.offload = call.service.offload_for(call.body_limit.size + size)
         return await call.offload(_messages, body, previous, referred)
+
+
+def _to_stored(writer: ResponseWriter, history: Sequence[Message]) -> StoredResponse:
+    response = writer.response(logprobs=False)
+    output = {item["id"]: orjson.dumps(item) for item in response["output"]}
+    return StoredResponse(orjson.dumps(response), orjson.dumps(history), output)
 
 
 def _check_stored_size(size: int, limit: int) -> None:

@@ -360,8 +360,11 @@ class CpuOps:
     def allocate_states(self, blocks: int, width: int) -> Tensor:
         return torch.from_numpy(reserve(4 * blocks * width)).view(torch.float32).view(blocks, width)
 
+    def block_views(self, cache: Pages | Tensor) -> list[Tensor]:
+        return [cache.memory if isinstance(cache, Pages) else cache]
+
     def discard(self, cache: Pages | Tensor, blocks: range) -> None:
-        memory = cache.memory if isinstance(cache, Pages) else cache
+        (memory,) = self.block_views(cache)
         block_bytes = memory.stride(0) * memory.itemsize
         give_back(memory.data_ptr() + blocks.start * block_bytes, len(blocks) * block_bytes)
 

@@ -130,6 +130,13 @@ class TritonOps:
     def allocate_states(self, blocks: int, width: int) -> Tensor:
         return torch.empty(blocks, width, device=self.device)
 
+    def block_views(self, cache: PagedCache | Tensor) -> list[Tensor]:
+        if isinstance(cache, Tensor):
+            return [cache]
+        if cache.values.untyped_storage() is cache.keys.untyped_storage():  # latent attention
+            return [cache.keys.flatten(1)]
+        return [cache.keys.flatten(1), cache.values.flatten(1)]
+
     def discard(self, cache: object, blocks: range) -> None:
         """GPU memory for the cache is allocated once, and never returned."""
 
