@@ -7,8 +7,10 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, cached_property
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from shardline_common.model_files import read_config, weight_files
@@ -46,23 +48,42 @@ class CheckpointIdentity:
     def __init__(self, directory: str | Path) -> None:
         self.directory = Path(directory)
         self._versions = {file: _version(file) for file in _checkpoint_files(self.directory)}
+        self._hashing: list[Future[str]] | None = None
+
+    def start_hashing(self) -> None:
+        """Hash the files on other threads, so that a digest is ready by the time that the weights are loaded."""
+        if self._hashing is None:
+            threads = ThreadPoolExecutor(thread_name_prefix="hash")
+            self._hashing = [threads.submit(file_digest, file) for file in self._versions]
+            threads.shutdown(wait=False)
 
     @cached_property
     def file_digests(self) -> list[str]:
         """Reads the weights, unless they are in the Hub's cache. Raises `LaunchError` if a file has changed."""
-        with ThreadPoolExecutor() as threads:
-            digests = list(threads.map(file_digest, self._versions))
+        self.start_hashing()
+        assert self._hashing is not None
+        digests = [hashing.result() for hashing in self._hashing]
         self.check_unchanged()
         return digests
+
+    def stop_hashing(self) -> None:
+        """Skip the files that are not begun, for which an exiting process would otherwise wait."""
+        for hashing in self._hashing or ():
+            hashing.cancel()
 
     @property
     def digest(self) -> str:
         return combined_digest(self.file_digests)
 
     def check_unchanged(self) -> None:
-        for file, version in self._versions.items():
-            if _version(file) != version:
+        for file, opened in self._versions.items():
+            if _version(file) != opened:
                 raise LaunchError(f"{file} has changed since the checkpoint was opened. Load the checkpoint again.")
+
+
+def settings_files(directory: Path) -> list[Path]:
+    """Return a checkpoint's configs, tokenizer and templates."""
+    return matching_files(directory, _SETTINGS_FILES)
 
 
 def matching_files(directory: Path, patterns: Iterable[str]) -> list[Path]:
@@ -89,11 +110,29 @@ def combined_digest(parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def group_fingerprint(ranks: Iterable[str]) -> str:
+    """Combine the ranks' fingerprints. Nodes that agree have the fingerprint of one, however many they are."""
+    distinct = sorted(set(ranks) - {""})
+    if len(distinct) == 1:
+        return distinct[0]
+    return combined_digest(distinct)
+
+
+@cache
+def package_versions(*names: str) -> dict[str, str]:
+    """Return the versions of those that are installed."""
+    versions = {}
+    for name in names:
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions
+
+
 def _checkpoint_files(directory: Path) -> list[Path]:
     gguf_files = read_config(directory).get("gguf_files")
     if gguf_files:
         return [directory / name for name in gguf_files]  # The config and the tokenizer are derived from these.
-    return [*weight_files(directory), *matching_files(directory, _SETTINGS_FILES)]
+    return [*weight_files(directory), *settings_files(directory)]
 
 
 def _version(file: Path) -> tuple[int, int, int] | None:

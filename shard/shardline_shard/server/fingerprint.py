@@ -1,0 +1,55 @@
+"""The shards' part of the fingerprint: a hash of everything that sets the bits of logits and of the KV cache."""
+
+import torch
+
+from shardline_common.identity import combined_digest, package_versions
+from shardline_common.settings import ShardSettings
+from shardline_shard.models.interface import Model
+from shardline_shard.ops.interface import Ops
+from shardline_shard.ops.select import device_name
+
+ARITHMETIC_VERSION = 1
+"""Raise this with any change to a kernel, a layer, a family or a weight format that changes a bit of a result."""
+FLAGS = (
+    "kv_cache_dtype",
+    "rope_scaling",
+    "rope_factor",
+    "max_total_tokens",  # It sets the frequencies of dynamic and longrope scaling.
+)
+GPU_FLAGS = (
+    "reproducible",
+    "cuda_kernels",
+    "max_lora_rank",  # It sets the tiles of an adapter's products.
+)
+
+
+def rank_fingerprint(model: Model, ops: Ops, settings: ShardSettings) -> str:
+    """Return this rank's `InfoResponse.fingerprint`, for the weights that `model` holds now.
+
+    The ranks of a node share their files and hardware, so the first speaks for all, and the others return "".
+    """
+    if settings.local_rank > 0:
+        return ""
+    spec = model.spec
+    facts: dict[str, object] = {
+        "arithmetic": ARITHMETIC_VERSION,
+        "checkpoint": model.identity.digest,
+        "lane": spec.implementation,
+        "dtype": str(ops.dtype),
+        "quantization": spec.quantization,
+        "backend": ops.name,
+        "instruction_set": ops.instruction_set,
+        # torch computes rotary tables, quantizes on load, and runs part of a vision tower.
+        "torch_instruction_set": torch.backends.cpu.get_cpu_capability(),
+    }
+    flags, packages = list(FLAGS), ["torch"]
+    if ops.device.type == "cuda":
+        facts["card"] = device_name(ops.device)  # Its number of processors decides how sums are split.
+        flags += GPU_FLAGS
+        packages.append("triton")
+    if spec.implementation != "native" or spec.modalities:
+        packages += ["transformers", "pillow"]
+    facts["shards"] = settings.world_size
+    facts["flags"] = {name: getattr(settings, name) for name in flags}
+    facts["packages"] = package_versions(*packages)
+    return combined_digest(facts)
