@@ -25,6 +25,7 @@ from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.parallel import Group
 from shardline_shard.sampling.messages import GrammarBudget
 from shardline_shard.server.assembly import Assembly
+from shardline_shard.server.fingerprint import rank_fingerprint
 from shardline_shard.server.service import SECRET_METADATA, GenerateService, describe, make_server
 from shardline_shard.server.warmup import ALL_ENCODER_ROWS
 from shardline_shard.speculation.costs import Costs
@@ -145,6 +146,8 @@ class Shards:
                 from shardline_shard.execution.lora import Adapters
 
                 self.adapters[rank] = Adapters(assembly.model, ops, own)
+            if rank == 0:
+                self.settings = own
             return assembly.engine(blocks, FreeRows(), states)
 
         groups = [Group()] if ranks == 1 else list(self._threads.map(join, range(ranks)))
@@ -152,6 +155,8 @@ class Shards:
         self.workers = self.engines[0].sampler.workers
         self.workers.budget = budget
         self.info = describe(self.engines[0], settings.get("max_loaded_adapters", 0))
+        runner = self.engines[0].runner
+        self.info.fingerprint = rank_fingerprint(runner.model, runner.ops, self.settings)
 
     def __enter__(self):
         return self

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 
+from shardline_common.identity import CheckpointIdentity
 from shardline_common.process import lifeline, logs
 from shardline_common.process.errors import LaunchError
 from shardline_common.process.memory import share_one_heap
@@ -18,18 +19,22 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides when a rank stops
     lifeline.exit_with_launcher()
     logs.configure(settings, f"shard-{settings.rank}")
-    # Importing torch takes seconds, during which the launcher may already be gone.
-    from shardline_shard.server.rank import serve
-    from shardline_shard.server.service import RouterLost
-
     status = 1
     with lifeline.reporting_failure():
+        identity = CheckpointIdentity(settings.model_path)
+        if settings.local_rank == 0:
+            identity.start_hashing()
+        # Importing torch takes seconds, during which the weights are hashed and the launcher may already be gone.
+        from shardline_shard.server.rank import serve
+        from shardline_shard.server.service import RouterLost
+
         try:
-            serve(settings)
+            serve(settings, identity)
             status = 0
         except RouterLost:
             logger.error("Lost the connection to the router")
         except LaunchError:
+            identity.stop_hashing()
             raise
         except Exception:
             logger.exception("The shard failed")

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from shardline_common import identity
-from shardline_common.identity import CheckpointIdentity
+from shardline_common.identity import CheckpointIdentity, group_fingerprint
 from shardline_common.process.errors import LaunchError
 
 
@@ -49,3 +49,8 @@ def test_a_file_that_was_rewritten_after_loading_is_not_taken_for_the_loaded_one
     (folder / "model.safetensors").write_bytes(b"later weights")
     with pytest.raises(LaunchError, match=r"model\.safetensors has changed"):
         _ = opened.digest
+
+
+def test_nodes_that_agree_have_the_fingerprint_of_one():
+    assert group_fingerprint(["a", "", "a", ""]) == group_fingerprint(["a"]) == "a"
+    assert group_fingerprint(["a", "b"]) not in ("a", "b")

@@ -6,9 +6,12 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
+from shardline_common.identity import combined_digest, file_digest, matching_files
+from shardline_common.process.errors import LaunchError
 from shardline_common.settings import RouterSettings
 from shardline_router.core.errors import InvalidRequest
 
@@ -24,10 +27,24 @@ class Found:
     parts: Sequence[tuple[Path, float]]
     """Directories and their weights: one, or those to merge."""
     digest: bytes
+    contents: str
+    """A hash of the files' contents and the parts' weights. Unlike `digest`, it is the same on every machine."""
 
     @classmethod
     def of(cls, name: str, parts: Sequence[tuple[Path, float]]) -> Self:
-        return cls(name, parts, fingerprint(parts))
+        digest = fingerprint(parts)
+        return cls(name, parts, digest, _hash_contents(tuple(parts), digest))
+
+
+@lru_cache(maxsize=4096)
+def _hash_contents(parts: Sequence[tuple[Path, float]], digest: bytes) -> str:
+    """`digest` is only the cache's key, so that the files are read again when they change."""
+    hashed = []
+    for path, weight in parts:
+        with suppress(LaunchError):  # Loading the adapter reports an unreadable file.
+            files = matching_files(path, (CONFIG, *WEIGHTS, *TEMPLATE_FILES))
+            hashed.append([weight, *map(file_digest, files)])
+    return combined_digest(hashed)
 
 
 def fingerprint(parts: Sequence[tuple[Path, float]]) -> bytes:

@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 
 import grpc
 
+from shardline_common.identity import group_fingerprint
 from shardline_common.process.errors import LaunchError
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_proto.v1 import generate_pb2_grpc as rpc
@@ -73,11 +74,14 @@ class GrpcShards:
         channels = [grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)]
         try:
             info = await _describe(channels[0], address, timeout=None)
+            fingerprints = [info.fingerprint]
             for peer in info.addresses[1:]:
                 channels.append(grpc.aio.insecure_channel(peer, CHANNEL_OPTIONS))
                 peer_info = await _describe(channels[-1], peer, timeout=PEER_CONNECT_SECONDS)
                 for pool, blocks in enumerate(peer_info.pool_blocks):
                     info.pool_blocks[pool] = min(info.pool_blocks[pool], blocks)
+                fingerprints.append(peer_info.fingerprint)
+            info.fingerprint = group_fingerprint(fingerprints)
         except BaseException:
             await asyncio.gather(*(channel.close() for channel in channels))
             raise

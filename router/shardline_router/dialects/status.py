@@ -32,6 +32,7 @@ class Info(BaseModel):
     sha: str | None = None
     docker_label: str | None = None
 
+    fingerprint: str = Field(description="A hash of all that determines answers, weights included.")
     model_type: str
     implementation: str = Field(description="The lane that the model runs in: `native`, `paged` or `stock`.")
     accepts_images: bool
@@ -68,6 +69,7 @@ async def info(call: Call) -> web.Response:
         validation_workers=settings.validation_workers,
         max_client_batch_size=settings.max_client_batch_size,
         version=server_version(),
+        fingerprint=call.service.fingerprint,
         model_type=shard.model_type,
         implementation=shard.implementation,
         accepts_images=call.service.accepts_images,

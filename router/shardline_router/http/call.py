@@ -64,6 +64,8 @@ class Call:
         self.tenant = tenant
         self.permit = ExitStack()
         """The model's permit for the work on the prompt, until `submit` takes a permit for each answer."""
+        self.fingerprint = ""
+        """Of the stream that `submit` last returned."""
         self.http = http
         self.body_limit = body_limit
         offered = http.headers.get("x-request-id", "")
@@ -113,6 +115,7 @@ class Call:
             self.headers["x-priority"] = str(stream.requests[0].priority)
         if any(prompt.lost_media for prompt in stream.prompts):
             self.ignore(["image"])
+        self.fingerprint = stream.fingerprint
         self._prompts += stream.prompts
         self.headers |= prompt_headers(self.service, self._requests, self._prompts)
         return stream

@@ -16,6 +16,7 @@ class AdapterUse:
         self._adapters = adapters
         self._dispatcher = dispatcher
         self._lease = lease
+        self.contents = lease.found.contents
         self._writers: Sequence[AnswerWriter] = ()
         self._returning: asyncio.Task[None] | None = None
 

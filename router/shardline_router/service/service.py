@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
 
+from shardline_common.identity import combined_digest
 from shardline_common.modalities import IMAGE
 from shardline_common.settings import RouterSettings
 from shardline_common.tenants import Tenant
@@ -31,6 +32,7 @@ from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.service.adapter_use import AdapterUse
 from shardline_router.service.chat_models import ChatModels
 from shardline_router.service.embedder import Embedder
+from shardline_router.service.fingerprint import router_fingerprint
 from shardline_router.service.pacer import Pacer
 from shardline_router.service.permits import Permits
 from shardline_router.service.record import CallRecord
@@ -58,6 +60,7 @@ class Service:
         self.limits = derive_limits(settings, info)
         self.adapters = AdapterPool(settings, info.adapter_slots, shards.load_adapter)
         self.draining = False
+        self._router_fingerprint = router_fingerprint(settings)
 
         self._workers = Workers(settings.validation_workers)
         self.offload = self._workers.run
@@ -108,6 +111,11 @@ class Service:
         adapter = await self.adapters.find(base.adapter_id, tenant) if base.adapter_id else None
         model = await offload(self._chat_models.get, adapter)
         return await chat_request(model, conversation, base, self.grammars, offload, self.settings)
+
+    @property
+    def fingerprint(self) -> str:
+        """Servers with equal fingerprints give equal answers. It follows `info.fingerprint`, which weights change."""
+        return combined_digest([self.info.fingerprint, self._router_fingerprint])
 
     @property
     def failure(self) -> str | None:
@@ -256,6 +264,9 @@ class Service:
 
         requests, prompts = [each.request for each in validated], [each.prompt for each in validated]
         stream = Stream(requests, prompts, self._pacer, on_close)
+        stream.fingerprint = self.fingerprint
+        if adapter:
+            stream.fingerprint = combined_digest([self.fingerprint, adapter.contents])
         metrics = self.metrics.requests
         context = CallContext(
             tenant=caller.tenant.name,

@@ -27,6 +27,8 @@ class Stream:
     ) -> None:
         self.requests = requests
         self.prompts = prompts
+        self.fingerprint = ""
+        """The service's when the call was queued, combined with the contents of the call's adapter."""
         self.finishes: list[Finish] = []
         """In the order in which the answers ended."""
         self.error: GenerationFailed | None = None

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import torch
 
+from shardline_common.identity import CheckpointIdentity
 from shardline_common.process import lifeline
 from shardline_common.process.errors import LaunchError
 from shardline_common.process.memory import calm_collector, return_freed_memory, return_freed_memory_when_idle
@@ -16,17 +17,19 @@ from shardline_shard.ops.device import uses_nccl
 from shardline_shard.ops.select import select_device, select_dtype, select_ops
 from shardline_shard.parallel import join_group
 from shardline_shard.server.assembly import Assembly
+from shardline_shard.server.fingerprint import rank_fingerprint
 from shardline_shard.server.memory import start_engine
 from shardline_shard.server.service import GenerateService, describe, make_server
 
 logger = logging.getLogger(__name__)
 
 
-def load(settings: ShardSettings, secret: str | None) -> tuple[GenerateService, Assembly]:
+def load(settings: ShardSettings, identity: CheckpointIdentity, secret: str | None) -> tuple[GenerateService, Assembly]:
     device = select_device(settings)
     group = join_group(settings, device, uses_nccl(device))
     ops = select_ops(settings, device, select_dtype(settings, device, checkpoint_dtype(settings.model_path)), group)
     assembly = Assembly.load(settings, ops, group)
+    assembly.model.identity = identity  # It has been hashing since the process started.
     load_adapter = None
     if settings.max_loaded_adapters:
         from shardline_shard.execution.lora import Adapters
@@ -35,7 +38,9 @@ def load(settings: ShardSettings, secret: str | None) -> tuple[GenerateService, 
     return_freed_memory()
     logger.info("Warming up model")
     engine = start_engine(assembly)
-    return GenerateService(engine, describe(engine, settings.max_loaded_adapters), load_adapter, secret), assembly
+    info = describe(engine, settings.max_loaded_adapters)
+    info.fingerprint = rank_fingerprint(assembly.model, ops, settings)
+    return GenerateService(engine, info, load_adapter, secret), assembly
 
 
 def reachable_address(settings: ShardSettings, port: int) -> str:
@@ -52,14 +57,14 @@ def reachable_address(settings: ShardSettings, port: int) -> str:
     return f"{host}:{port}"
 
 
-def serve(settings: ShardSettings) -> None:
+def serve(settings: ShardSettings, identity: CheckpointIdentity) -> None:
     secret = None
     if settings.local_world_size < settings.world_size or not settings.address.startswith("unix:"):
         secret = os.environ.get("SHARDLINE_GROUP_SECRET")
         if not secret:
             raise LaunchError("a group of several nodes needs the same SHARDLINE_GROUP_SECRET on each")
     try:
-        service, assembly = load(settings, secret)
+        service, assembly = load(settings, identity, secret)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise LaunchError(
             "too little memory for the weights and one step. Use --quantize int8, a lower "

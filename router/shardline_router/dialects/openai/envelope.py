@@ -5,7 +5,6 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
-from importlib.metadata import version
 from typing import Generic, Literal, TypeVar
 
 from aiohttp import web
@@ -36,7 +35,6 @@ _WholeChoice = TypeVar("_WholeChoice", bound=Choice)
 _ChunkChoice = TypeVar("_ChunkChoice", bound=Choice)
 
 DONE = b"data: [DONE]\n\n"
-FINGERPRINT = f"shardline-{version('shardline')}"
 
 
 def finish_reason(finish: Finish) -> Literal["stop", "length"]:
@@ -56,17 +54,19 @@ class Envelope(ABC, Generic[_WholeChoice, _ChunkChoice]):
             "id": f"{self._ID_PREFIX}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": served_name(call, requests[0]),
-            "system_fingerprint": FINGERPRINT,
+            "system_fingerprint": "",  # known once the requests are queued
         }
 
     async def reply(self, write: Callable[[int, int, Answer], _WholeChoice]) -> web.Response:
         """`write` makes a choice of an answer, given the positions of its request and of itself."""
         results = await self._call.generate(self._requests)
+        self._header["system_fingerprint"] = self._call.fingerprint
         return self._call.json(await self._call.write(lambda: self._write_results(results, write)))
 
     async def stream(self, write: Callable[[Update], list[_ChunkChoice]]) -> web.StreamResponse:
         """Send a chunk for each choice that `write` makes of an update."""
         with await self._call.submit(self._requests) as stream:
+            self._header["system_fingerprint"] = stream.fingerprint
             return await self._call.stream(self._write_stream(stream, write), epilogue=DONE)
 
     @abstractmethod
