@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import math
 import random
 import sys
@@ -21,6 +22,7 @@ from benchmarks.soak.clients import Clients, make_requests
 from benchmarks.soak.embeddings import queries_beside_bulk
 from benchmarks.soak.neighbours import fill_cache, heavy_neighbours
 from benchmarks.soak.tenants import HEAVY, ORDINARY, PREFIX_KEPT_APART, launch_with_tenants, session
+from shardline_common.process.memory import calm_collector
 from shardline_common.settings import DEFAULT_MODEL
 from shardline_launcher.prepare.download import MODEL_WEIGHTS, Repository
 from tests.adapters import tiny_adapter
@@ -187,12 +189,14 @@ def main() -> int:
     parser.add_argument("flags", nargs="*", help="after --, more flags for each server")
     arguments = parser.parse_args()
 
+    calm_collector()  # A collection among torch's objects takes half a second, which would be charged to the server.
     failed = False
     for name in arguments.only or rounds:
         print(name)
         for promise, kept in rounds[name](arguments).items():
             print(f"{'ok' if kept else 'FAILED':>7}  {promise}", flush=True)
             failed |= not kept
+    gc.unfreeze()  # Triton lists its frozen objects as leaks at exit.
     return int(failed)
 
 

@@ -10,7 +10,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TypeVar
 
-import orjson
 from aiohttp import web
 
 from shardline_common.settings import RouterSettings
@@ -30,6 +29,7 @@ from shardline_router.http.headers import (
     prompt_headers,
     timing_headers,
 )
+from shardline_router.http.json_reply import json_reply
 from shardline_router.http.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS, STREAM_HEADERS, event
 from shardline_router.service.record import log_refusal
 from shardline_router.service.service import Service
@@ -171,8 +171,7 @@ class Call:
             )
 
     def json(self, payload: object, status: int = 200) -> web.Response:
-        body = orjson.dumps(payload)
-        return web.Response(body=body, status=status, headers=self.headers, content_type="application/json")
+        return json_reply(payload, status, self.headers)
 
     def fail(self, failure: Exception, *, counted: bool = False) -> web.Response:
         """Reply with an error and log it. If `counted`, it also goes into the metrics.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import orjson
+from shardline_router.http.encoding import json_text
 
 KEEP_ALIVE = b":\n\n"
 KEEP_ALIVE_SECONDS = 15.0
@@ -15,7 +15,7 @@ _BEYOND_ASCII = re.compile(rb"[\x80-\xff]+")
 
 def event(payload: object, prefix: bytes = b"data: ") -> bytes:
     """Encode one event, in ASCII: `huggingface_hub` would split a stream at a raw U+2028 or U+0085."""
-    data = orjson.dumps(payload)
+    data = json_text(payload)
     if not data.isascii():
         data = _BEYOND_ASCII.sub(_escape, data)
     return prefix + data + b"\n\n"

@@ -76,16 +76,16 @@ class Tokenizer:
                 token_ids += self.encode(run.text, with_special, truncate)
         return token_ids[-truncate:] if truncate else token_ids
 
-    def spans(self, prompt: str | Parts, add_special_tokens: bool = True) -> list[Span]:
+    def spans(self, prompt: str | Parts, add_special_tokens: bool = True) -> Iterable[Span]:
         """Each token's id, and the start and stop of the characters it came from, in UTF-8 bytes."""
         prompt = Parts.of(prompt)
         spans, text = self._spans(prompt, add_special_tokens), prompt.text
         if text.isascii():
-            return list(spans)
+            return spans
         # In UTF-8, every byte begins a character unless its first bits are 10.
         data = np.frombuffer(text.encode() + b"\0", np.uint8)
         offsets = np.flatnonzero(data & 0xC0 != 0x80).data
-        return [(token_id, offsets[start], offsets[stop]) for token_id, start, stop in spans]
+        return ((token_id, offsets[start], offsets[stop]) for token_id, start, stop in spans)
 
     def _spans(self, prompt: Parts, add_special_tokens: bool) -> Iterable[Span]:
         text = prompt.text

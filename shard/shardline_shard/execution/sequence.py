@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
+
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.layers.batch import Embeddings, Memo
 from shardline_shard.models.interface import ModelSpec, Source, SourceMedia
@@ -128,7 +130,8 @@ class Sequence:
             *(word.ids for word in constraint.bad_words),
         )
         bias = admit.sampling.logit_bias
-        named = bias.token_ids, constrained, admit.limits.eos_token_ids
+        highest_biased = np.array(bias.token_ids, np.int64).max(initial=0)  # It may name the whole vocabulary.
+        named = [int(highest_biased)], constrained, admit.limits.eos_token_ids
         highest = max(chain(self.tokens, self.source.token_ids, *named))
         if highest >= vocabulary:
             self.fail(f"token id {highest} is outside the vocabulary of {vocabulary}")

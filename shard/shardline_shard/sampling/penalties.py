@@ -147,5 +147,5 @@ class PenaltyTracker:
 
     def _bias_vector(self, bias: pb.LogitBias) -> NDArray[np.float32]:
         vector = np.zeros(self._vocabulary, np.float32)
-        vector[bias.token_ids[:]] = bias.values[:]
+        vector[np.array(bias.token_ids)] = np.array(bias.values)
         return vector

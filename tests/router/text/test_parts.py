@@ -30,7 +30,7 @@ def test_plain_text_is_tokenized_as_if_there_were_no_special_tokens(tmp_path):
         prompt = Parts([f"{START}user\n", PlainText(text[:cut]), PlainText(text[cut:]), END])
 
         assert tokenizer.encode_parts(prompt) == [BOS, *blind.encode(f"user\n{text}").ids, EOS]
-        data, spans = prompt.text.encode(), tokenizer.spans(prompt)
+        data, spans = prompt.text.encode(), list(tokenizer.spans(prompt))
         assert all(tokenizer.token_bytes(token_id) in data[start:stop] for token_id, start, stop in spans)
 
 
