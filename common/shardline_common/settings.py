@@ -35,6 +35,8 @@ from shardline_common.flags import (
 SETTINGS_VARIABLE = "SHARDLINE_SETTINGS"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_DEMAND_ADAPTER_SLOTS = 16
+MOST_ANSWERS, TGI_MOST_ANSWERS = 64, 16
+MOST_ALTERNATIVES, TGI_MOST_ALTERNATIVES = 100, 20
 QUANTIZED_CHECKPOINTS = ("awq", "gptq", "marlin", "compressed-tensors")
 QUANTIZED_ON_LOAD = ("int8", "int4", "fp8")
 INT8_ALIASES = ("eetq", "bitsandbytes")
@@ -199,9 +201,15 @@ class LimitFlags:
     max_total_tokens: int | None = flag(
         None, integer(2), "Prompt plus output; by default what the model and the cache allow.", agreed=True
     )
-    max_best_of: int = flag(16, positive, "The highest best_of and n.")
+    max_best_of: int | None = flag(
+        None, positive, f"The highest best_of and n; by default {MOST_ANSWERS}, and {TGI_MOST_ANSWERS} on TGI's routes."
+    )
     max_stop_sequences: int = flag(16, natural, "Stop strings.")
-    max_top_n_tokens: int = flag(20, natural, "Alternatives for each token.")
+    max_top_n_tokens: int | None = flag(
+        None,
+        natural,
+        f"Alternatives for each token; by default {MOST_ALTERNATIVES}, and {TGI_MOST_ALTERNATIVES} on TGI's routes.",
+    )
     max_client_batch_size: int = flag(1024, positive, "Prompts in one request.")
     max_reply_tokens: int = flag(
         2**22, positive, "Tokens in all the answers to one request, with their alternatives and scored prompts."
@@ -224,6 +232,12 @@ class LimitFlags:
     max_image_fetch_size: int = flag(20_000_000, positive, "Bytes in a linked image.")
     max_image_pixels: int = flag(2**26, positive, "Pixels in an image.")
     client_timeout: float = flag(60.0, positive_number, "Seconds a client may take to send, or go without reading.")
+
+    def most_answers(self, default: int = MOST_ANSWERS) -> int:
+        return self.max_best_of or default
+
+    def most_alternatives(self, default: int = MOST_ALTERNATIVES) -> int:
+        return default if self.max_top_n_tokens is None else self.max_top_n_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,6 +266,11 @@ class ServerFlags:
     )
     validation_workers: int = flag(2, positive, "Threads that tokenize and check one tenant's requests, for each size.")
     max_stored_response_bytes: int = flag(2**27, natural, "Room for stored responses; 0 stores none.")
+    logprobs_mode: str = flag(
+        "raw_logprobs",
+        OneOf(("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")),
+        "What OpenAI's and vLLM's routes report as logprobs. processed is after penalties, temperature and filters.",
+    )
     watermark_gamma: float = flag(0.5, fraction, "The watermark's share of the vocabulary.")
     watermark_delta: float = flag(2.0, number, "What the watermark adds to those logits.")
     compute_type: str | None = flag(None, str, "The value of the x-compute-type header.")

@@ -43,7 +43,8 @@ class LLM:
 
         Raises TypeError or ValueError for a flag that cannot be read, and LaunchError if the model cannot be served.
         """
-        self._runtime = Runtime(read_keywords({"model_id": model_id, "log_level": "warn", **flags}))
+        self._options = read_keywords({"model_id": model_id, "log_level": "warn", **flags})
+        self._runtime = Runtime(self._options)
         self._finalizer = weakref.finalize(self, self._runtime.close)
 
     def __enter__(self) -> Self:
@@ -60,7 +61,7 @@ class LLM:
         self, prompts: str | Iterable[Prompt], *, keep_errors: bool = False, **parameters: Unpack[Parameters]
     ) -> list[Completion]:
         """Continue each prompt: a text, or a list of token ids."""
-        base = base_request(parameters)
+        base = base_request(parameters, self._options.logprobs_mode)
 
         async def job(service: Service, prompt: Prompt) -> Completion:
             return await _complete(service, replace(base, prompt=_checked(prompt)), is_chat=False)
@@ -81,7 +82,7 @@ class LLM:
         **parameters: Unpack[Parameters],
     ) -> list[Completion]:
         """Answer a conversation, or each of several. Messages and tools are written as for OpenAI's API."""
-        base = base_request(parameters)
+        base = base_request(parameters, self._options.logprobs_mode)
         shared = {
             "tools": list(tools),
             "tool_choice": tool_choice,

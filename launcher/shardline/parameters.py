@@ -25,6 +25,8 @@ class Parameters(SamplingKeywords, total=False):
     min_new_tokens: int
     stop: str | list[str]
     """The text ends before the first of these."""
+    stop_token_ids: list[int]
+    """Each ends the answer as EOS does."""
     ignore_eos: bool
     n: int
     best_of: int | None
@@ -44,6 +46,8 @@ class Parameters(SamplingKeywords, total=False):
 
     top_n_tokens: int
     prompt_logprobs: bool
+    prompt_top_n_tokens: int
+    """Alternatives for each token of the prompt. It implies `prompt_logprobs`."""
     truncate: int | None
     add_special_tokens: bool
     skip_special_tokens: bool
@@ -57,7 +61,7 @@ _GRAMMARS: dict[str, type[Grammar]] = {"json_schema": JsonSchema, "regex": Regex
 _SAMPLING_FIELDS = {entry.name for entry in fields(Sampling)}
 
 
-def base_request(parameters: Parameters) -> Request:
+def base_request(parameters: Parameters, logprobs_mode: str = "raw_logprobs") -> Request:
     """The request without its prompt. The service checks the ranges."""
     unknown = sorted(parameters.keys() - Parameters.__annotations__.keys())
     if unknown:
@@ -69,8 +73,12 @@ def base_request(parameters: Parameters) -> Request:
         given["max_new_tokens"] = given.pop("max_tokens")
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
+    given["extra_eos_token_ids"] = given.pop("stop_token_ids", ())
+    if given.get("prompt_top_n_tokens"):
+        given["prompt_logprobs"] = True
     sampling, grammar = _take_sampling(given), _take_grammar(given)
-    return Request(prompt="", sampling=sampling, grammar=grammar, cut_stop=True, raw_logprobs=True, **given)
+    request = Request(prompt="", sampling=sampling, grammar=grammar, cut_stop=True, prompt_ranks=True, **given)
+    return request.with_logprobs_mode(logprobs_mode)
 
 
 def _take_sampling(given: dict[str, Any]) -> Sampling:

@@ -23,6 +23,7 @@ class Completion:
     tool_calls: Sequence[ToolCall] = ()
     tokens: Sequence[Token] = field(default=(), repr=False)
     """Each has its `id`, `text`, `logprob`, and with `top_n_tokens` its `alternatives`."""
+    prompt_token_ids: Sequence[int] = field(default=(), repr=False)
     prompt_tokens: int = 0
     cached_tokens: int = 0
     prompt_logprobs: Sequence[PromptToken] = field(default=(), repr=False)
@@ -31,6 +32,10 @@ class Completion:
     others: Sequence["Completion"] = ()
     """With `n`, the answers after this one."""
     error: str | None = None
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
 
     @classmethod
     def of(cls, result: Result, is_chat: bool) -> Self:
@@ -47,6 +52,7 @@ class Completion:
             tool_calls=reply.calls,
             # The router decodes alternatives on demand, with its tokenizer, which a result should not carry around.
             tokens=[replace(token, alternatives=list(token.alternatives)) for token in answer.tokens],
+            prompt_token_ids=list(result.prompt.token_ids),
             prompt_tokens=len(result.prompt.token_ids),
             cached_tokens=answer.finish.cached_tokens,
             prompt_logprobs=[replace(token, alternatives=list(token.alternatives)) for token in answer.prefill],

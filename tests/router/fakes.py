@@ -169,6 +169,8 @@ class FakeEngine:
             for token_id in sequence.token_ids[first:stop]:
                 top_n = admit.scoring.prefill_top_n_tokens
                 self._report(generation.prefill_tokens, generation.prefill_top_tokens, token_id, 0, top_n)
+                if admit.scoring.prefill_ranks:
+                    generation.prefill_tokens.ranks.append(1)
         if known and sequence.computed == len(sequence.token_ids):
             self._sample(sequence, min(rows - known, self.info.max_drafts), generation)
         if self.random:

@@ -327,16 +327,20 @@ class ReasoningBudget(_message.Message):
     def __init__(self, tokens: _Optional[int] = ..., start: _Optional[bytes] = ..., end: _Optional[bytes] = ..., end_ids: _Optional[_Iterable[int]] = ..., opened: bool = ..., token_bytes: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Scoring(_message.Message):
-    __slots__ = ("top_n_tokens", "raw", "prefill_from", "prefill_top_n_tokens")
+    __slots__ = ("top_n_tokens", "raw", "prefill_from", "prefill_top_n_tokens", "logits", "prefill_ranks")
     TOP_N_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RAW_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FROM_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOP_N_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_RANKS_FIELD_NUMBER: _ClassVar[int]
     top_n_tokens: int
     raw: bool
     prefill_from: int
     prefill_top_n_tokens: int
-    def __init__(self, top_n_tokens: _Optional[int] = ..., raw: bool = ..., prefill_from: _Optional[int] = ..., prefill_top_n_tokens: _Optional[int] = ...) -> None: ...
+    logits: bool
+    prefill_ranks: bool
+    def __init__(self, top_n_tokens: _Optional[int] = ..., raw: bool = ..., prefill_from: _Optional[int] = ..., prefill_top_n_tokens: _Optional[int] = ..., logits: bool = ..., prefill_ranks: bool = ...) -> None: ...
 
 class Media(_message.Message):
     __slots__ = ("modality", "data", "start", "length", "extent", "source_length", "text_before", "text_after", "add_special_tokens")
@@ -435,12 +439,14 @@ class Generation(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., prefill_tokens: _Optional[_Union[Tokens, _Mapping]] = ..., computed: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., prefill_top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., drafts_proposed: _Optional[int] = ..., drafts_accepted: _Optional[int] = ..., grammar_wait_ns: _Optional[int] = ..., encoding: bool = ..., vector: _Optional[bytes] = ...) -> None: ...
 
 class Tokens(_message.Message):
-    __slots__ = ("ids", "logprobs")
+    __slots__ = ("ids", "logprobs", "ranks")
     IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LoadAdapterRequest(_message.Message):
     __slots__ = ("slot", "name", "parts")

@@ -48,25 +48,25 @@ def set_by(flag: str) -> str:
     return f" (the server's {flag} sets this limit)"
 
 
-def check_best_of(best_of: int, settings: RouterSettings) -> None:
-    most, flag = settings.max_best_of, set_by("--max-best-of")
+def check_best_of(best_of: int, most: int) -> None:
+    flag = set_by("--max-best-of")
     _require(best_of == 1 or most > 1, "best_of", f"!= 1 is not allowed for this endpoint{flag}")
     _require(0 < best_of <= most, "best_of", f"must be > 0 and <= {most}. Given: {best_of}{flag}")
 
 
-def check_alternatives(param: str, count: int, settings: RouterSettings) -> None:
-    most = settings.max_top_n_tokens
+def check_alternatives(param: str, count: int, most: int) -> None:
     _require(0 <= count <= most, param, f"must be >= 0 and <= {most}. Given: {count}{set_by('--max-top-n-tokens')}")
 
 
 def check_parameters(request: Request, settings: RouterSettings, limits: Limits) -> None:
     """Each condition states what must hold, so that NaN fails it."""
-    best_of = request.best_of
+    best_of, most = request.best_of, settings.most_answers()
     if best_of is not None:
-        check_best_of(best_of, settings)
-    most = settings.max_best_of
+        check_best_of(best_of, most)
     _require(0 < request.n <= most, "n", f"must be > 0 and <= {most}. Given: {request.n}{set_by('--max-best-of')}")
     _require(best_of is None or best_of >= request.n, "best_of", f"must be >= `n`. Given: {best_of} and {request.n}")
+    if request.logits and request.candidates > request.n:
+        _refuse("best_of", "compares logprobs, so it cannot be above `n` where --logprobs-mode asks for logits")
 
     _check_sampling(request.sampling)
     _require(
@@ -90,7 +90,7 @@ def check_parameters(request: Request, settings: RouterSettings, limits: Limits)
     longest = max(map(len, [*request.stop, *request.stop_token_ids]), default=0)
     _require(longest <= LONGEST_STOP, "stop", f"entries may have {LONGEST_STOP} characters or ids. Given: {longest}")
     for count in (request.top_n_tokens, request.prompt_top_n_tokens):
-        check_alternatives("top_n_tokens", count, settings)
+        check_alternatives("top_n_tokens", count, settings.most_alternatives())
     _require(len(request.prompt) > 0, "prompt", "cannot be empty")
     if request.truncate is not None:
         most = limits.max_input_tokens

@@ -172,10 +172,12 @@ class Validator:
         if request.prompt_logprobs or request.continuation:
             admit.scoring.prefill_from = 1 if request.prompt_logprobs else len(admit.token_ids)
             admit.scoring.prefill_top_n_tokens = request.prompt_top_n_tokens
+            admit.scoring.prefill_ranks = request.prompt_ranks
         admit.token_ids.extend(request.continuation)
         admit.prompt_length = len(admit.token_ids)
         admit.scoring.top_n_tokens = request.top_n_tokens
         admit.scoring.raw = request.raw_logprobs
+        admit.scoring.logits = request.logits
 
         admit.limits.CopyFrom(self._limits(request, max_new_tokens))
         admit.constraint.CopyFrom(

@@ -180,9 +180,11 @@ class AnswerWriter:
 
     def _add_prefill(self, generation: pb.Generation) -> None:
         tokenizer, scored = self.context.tokenizer, generation.prefill_tokens
-        for token_id, logprob, top in zip(scored.ids, scored.logprobs, generation.prefill_top_tokens, strict=True):
+        ranks = scored.ranks or [0] * len(scored.ids)
+        entries = zip(scored.ids, scored.logprobs, generation.prefill_top_tokens, ranks, strict=True)
+        for token_id, logprob, top, rank in entries:
             alternatives = Alternatives(top, tokenizer) if top.ids else ()
-            self._prefill.append(PromptToken(token_id, tokenizer.token_text(token_id), logprob, alternatives))
+            self._prefill.append(PromptToken(token_id, tokenizer.token_text(token_id), logprob, alternatives, rank))
 
     def _finish(self, reason: FinishReason, tokens: list[Token], vector: bytes, now: float) -> Finish:
         if tokens:

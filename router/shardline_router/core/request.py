@@ -1,9 +1,9 @@
 """The one request that every dialect is mapped onto, and what comes back for it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 from shardline_router.core.events import Event, Reader
 from shardline_router.core.prompt import Parts
@@ -143,10 +143,18 @@ class Request:
     top_n_tokens: int = 0
     raw_logprobs: bool = False
     """Report generated tokens under the model's own distribution, not the processed one."""
+    logits: bool = False
+    """Report logits in place of logprobs, for the prompt too."""
     prompt_logprobs: bool = False
     prompt_top_n_tokens: int = 0
+    prompt_ranks: bool = False
+    """With `prompt_logprobs`, fill in `PromptToken.rank`. That takes one more pass over the logits."""
     pooled: Pooled | None = None
     """Set by `Embedder`, which has also checked the prompt's ids."""
+
+    def with_logprobs_mode(self, mode: str) -> Self:
+        """Report what `mode`, a value of --logprobs-mode, asks for."""
+        return replace(self, raw_logprobs=mode.startswith("raw"), logits=mode.endswith("logits"))
 
     @property
     def candidates(self) -> int:
@@ -196,6 +204,8 @@ class PromptToken:
     logprob: float | None
     """None for the first token of a sequence, and for no other."""
     alternatives: Sequence[Alternative] = ()
+    rank: int = 0
+    """How many tokens were at least as likely, itself included. 0 for the first token, and without `prompt_ranks`."""
 
 
 @dataclass(slots=True)

@@ -17,6 +17,7 @@ from shardline_router.dialects import (
     remote_tokenizer,
     responses,
     status,
+    token_route,
 )
 from shardline_router.dialects.tgi import handlers as tgi
 from shardline_router.http.call import Call
@@ -34,6 +35,7 @@ def build_app(service: Service, *others: Service) -> web.Application:
     sections = {
         "Generation": tgi.ROUTES,
         "OpenAI": [*openai.ROUTES, *responses.routes(settings)],
+        "Rollouts": token_route.ROUTES,
         "Anthropic": anthropic.ROUTES,
         "Embeddings and reranking": embeddings.ROUTES,
         "Tokens": remote_tokenizer.ROUTES,

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from aiohttp import web
 from pydantic import BaseModel, Field
 
+from shardline_common.settings import TGI_MOST_ALTERNATIVES, TGI_MOST_ANSWERS
 from shardline_router.core.limits import cache_tokens
 from shardline_router.http.call import Call
 from shardline_router.http.errors import ApiError
@@ -61,9 +62,9 @@ async def info(call: Call) -> web.Response:
         model_sha=settings.model_sha,
         model_pipeline_tag=settings.model_pipeline_tag,
         max_concurrent_requests=settings.max_concurrent_requests,
-        max_best_of=settings.max_best_of,
+        max_best_of=settings.most_answers(TGI_MOST_ANSWERS),
         max_stop_sequences=settings.max_stop_sequences,
-        max_top_n_tokens=settings.max_top_n_tokens,
+        max_top_n_tokens=settings.most_alternatives(TGI_MOST_ALTERNATIVES),
         max_input_tokens=limits.max_input_tokens,
         max_total_tokens=limits.max_total_tokens,
         validation_workers=settings.validation_workers,

@@ -144,7 +144,7 @@ class Service:
             # `permits` is closed when the call ends. `held` has its adapter and media, and is closed only once the
             # shards have released its sequences too.
             with self.take_permits(caller.tenant, self._permits_for(requests)) as permits, ExitStack() as held:
-                check_lists(requests, self.settings.max_best_of)
+                check_lists(requests, self.settings.most_answers())
                 in_slices = self.time_slices.each(requests)
                 validated = [await self._validate(request, caller.tenant, held) async for request in in_slices]
                 validated = fit_reply(validated, self.settings.max_reply_tokens)
@@ -201,7 +201,7 @@ class Service:
             needed = 0
             for request in requests:
                 # An invalid count takes one permit, so that the client gets validation's error and not a 429.
-                is_valid = 0 < request.candidates <= self.settings.max_best_of
+                is_valid = 0 < request.candidates <= self.settings.most_answers()
                 needed += request.candidates if is_valid else 1
             if all(each.max_new_tokens in (0, 1) for each in requests):
                 # These also end after one pass, and lm-eval sends several batches of them at once.

@@ -15,6 +15,8 @@ class Sample:
     logprob: float
     top_ids: list[int]
     top_logprobs: list[float]
+    rank: int = 0
+    """0 unless it was asked for."""
 
 
 @dataclass(slots=True)
@@ -57,6 +59,8 @@ def _write(samples: list[Sample], tokens: pb.Tokens, top_tokens: "RepeatedCompos
     for sample in samples:
         tokens.ids.append(sample.id)
         tokens.logprobs.append(sample.logprob)
+        if sample.rank:
+            tokens.ranks.append(sample.rank)
         alternatives = top_tokens.add()
         if sample.top_ids:
             alternatives.ids.extend(sample.top_ids)

@@ -13,7 +13,7 @@ from shardline_shard.execution.transfer import upload
 from shardline_shard.ops.interface import Ops
 from shardline_shard.sampling.constraint import Constraint, Mask, Masked, mask_words
 from shardline_shard.sampling.grammar import Grammar, MaskWorkers, await_masks
-from shardline_shard.sampling.logprobs import PendingLogprobs
+from shardline_shard.sampling.logprobs import PendingLogprobs, ReportedLogits
 from shardline_shard.sampling.processors import LogitsProcessor, build_processors
 from shardline_shard.sampling.rows import ChunkRows, SamplingRow, stack_rows
 
@@ -29,6 +29,7 @@ class SamplerState:
     top_n: int
     needs_raw_logits: bool
     """Its logprobs come from the model's own logits, which sampling would overwrite."""
+    reports_logits: bool
 
 
 class Work(NamedTuple):
@@ -96,6 +97,7 @@ class Sampler:
             constraint=constraint,
             top_n=scoring.top_n_tokens,
             needs_raw_logits=scoring.raw and changes_logits,
+            reports_logits=scoring.logits,
         )
 
     def release(self, sequence: Sequence) -> None:
@@ -149,13 +151,27 @@ class Sampler:
         if raw_indices:
             raw_rows = upload(np.array(raw_indices), logits.device)
             raw_logits = logits.index_select(0, raw_rows)
+        reported = self._copy_reported(logits, rows, raw=True)
         self._process(logits, work, choice.allowed)
+        reported += self._copy_reported(logits, rows, raw=False)
         ids = self._ops.sample(logits, choice)
         if len(raw_indices) == len(rows):
             logits = raw_logits
         elif raw_indices:
             logits.index_copy_(0, raw_rows, raw_logits)
-        return Draw(work, masked, PendingLogprobs(self._ops, logits, ids, [row.top_n for row in rows]))
+        return Draw(work, masked, PendingLogprobs(self._ops, logits, ids, [row.top_n for row in rows], reported))
+
+    @staticmethod
+    def _copy_reported(logits: Tensor, rows: list[SamplerState], raw: bool) -> list[ReportedLogits]:
+        """Copy the logits that are to be reported, raw or processed, since sampling shifts them."""
+        temperatures = {}
+        for index, state in enumerate(rows):
+            if state.reports_logits and state.needs_raw_logits == raw:
+                is_divided = state.row.temperature and not raw
+                temperatures[index] = state.row.temperature if is_divided else 1.0
+        if not temperatures:
+            return []
+        return [ReportedLogits.of(logits, temperatures)]
 
     def _process(self, logits: Tensor, work: list[Work], allowed: Tensor | None) -> None:
         selected: dict[LogitsProcessor, list[ChunkRows]] = {processor: [] for processor in self._processors}

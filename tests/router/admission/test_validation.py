@@ -20,9 +20,9 @@ from shardline_router.grammar.lark import lark_expression
 from tests.router.fakes import fake_info, fake_service, shards_of
 
 REFUSALS = [
-    ({"best_of": 17}, "`best_of` must be > 0 and <= 16. Given: 17"),
-    ({"n": 0}, "`n` must be > 0 and <= 16. Given: 0"),
-    ({"n": 10**9}, "`n` must be > 0 and <= 16"),
+    ({"best_of": 65}, "`best_of` must be > 0 and <= 64. Given: 65"),
+    ({"n": 0}, "`n` must be > 0 and <= 64. Given: 0"),
+    ({"n": 10**9}, "`n` must be > 0 and <= 64"),
     ({"n": 3, "best_of": 2}, "`best_of` must be >= `n`"),
     ({"sampling": Sampling(temperature=-1)}, "`temperature` must be strictly positive"),
     ({"sampling": Sampling(temperature=math.nan)}, "`temperature` must be strictly positive"),
@@ -36,7 +36,7 @@ REFUSALS = [
     ({"sampling": Sampling(logit_bias={5: 101})}, "`logit_bias` values must be >= -100 and <= 100. Given: 101"),
     ({"max_new_tokens": -2}, "`max_new_tokens` must be strictly positive"),
     ({"stop": ["x"] * 17}, "`stop` supports up to 16 stop sequences. Given: 17"),
-    ({"top_n_tokens": 21}, "`top_n_tokens` must be >= 0 and <= 20. Given: 21"),
+    ({"top_n_tokens": 101}, "`top_n_tokens` must be >= 0 and <= 100. Given: 101"),
     ({"prompt": ""}, "`prompt` cannot be empty"),
     ({"prompt": []}, "`prompt` cannot be empty"),
     ({"prompt": [5, -1]}, "Given: -1"),

@@ -319,7 +319,7 @@ async def test_bad_requests_get_openais_error_before_any_stream(serve):
         (CHAT, {"n": 0}, "`n`"),
         (CHAT, {"n": 10**12}, "`n`"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
-        (CHAT, {"top_logprobs": 21}, "`top_logprobs`"),
+        (CHAT, {"top_logprobs": 101}, "`top_logprobs`"),
         (CHAT, {"logit_bias": {"the": 1}}, "token ids"),
         (CHAT, {"logit_bias": {"1": 101}}, "<= 100"),
         (CHAT, {"logit_bias": {"999999": 1}}, "logit_bias"),

@@ -62,7 +62,7 @@ async def test_every_way_to_ask_for_a_constraint_gives_the_grammar_of_response_f
         ({"structured_outputs": {"structural_tag": "{}"}}, "`structural_tag` is not supported"),
         ({"stop_token_ids": [10**6]}, "`stop_token_ids` token ids must be"),
         ({"prompt_logprobs": 1, "stream": True}, "cannot be streamed"),
-        ({"prompt_logprobs": 21}, "--max-top-n-tokens"),
+        ({"prompt_logprobs": 101}, "--max-top-n-tokens"),
     ],
 )
 async def test_what_cannot_be_honoured_is_refused(wire, fields, message):
@@ -221,7 +221,6 @@ async def test_a_bad_word_is_banned_with_and_without_a_space_before_it(wire, pat
     [
         {"use_beam_search": True},
         {"logprob_token_ids": [5]},
-        {"return_tokens_as_token_ids": True},
         {"truncation_side": "right", "truncate_prompt_tokens": 1},
         {"bad_words": [""]},
     ],
@@ -234,10 +233,10 @@ async def test_a_field_that_cannot_be_obeyed_is_refused(wire, fields):
 @pytest.mark.parametrize(
     ("fields", "flag"),
     [
-        ({"n": 32}, "--max-best-of"),
-        ({"best_of": 32}, "--max-best-of"),
+        ({"n": 65}, "--max-best-of"),
+        ({"best_of": 65}, "--max-best-of"),
         ({"stop": list("abcdefghijklmnopq")}, "--max-stop-sequences"),
-        ({"logprobs": 21}, "--max-top-n-tokens"),
+        ({"logprobs": 101}, "--max-top-n-tokens"),
         ({"prompt": [5] * 101}, "--max-input-tokens"),
         ({"truncate_prompt_tokens": 101}, "--max-input-tokens"),
         ({"max_tokens": 200}, "--max-total-tokens"),

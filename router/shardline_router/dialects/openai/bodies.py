@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, StrictInt
+from pydantic import AliasChoices, BeforeValidator, Field, StrictInt
 
 from shardline_router.dialects.constraints import Guidance
 from shardline_router.dialects.sampling import OpenAiSampling
@@ -13,6 +13,18 @@ TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Prompts = (
     str | Annotated[list[str], Field(fail_fast=True)] | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
 )
+
+
+def _count_of(value: object) -> object:
+    if isinstance(value, bool):
+        return 1 if value else None
+    return value
+
+
+AlternativeCount = Annotated[
+    Annotated[Integer, Field(ge=0)] | None, BeforeValidator(_count_of, json_schema_input_type=int | bool | None)
+]
+"""How many alternatives to report with each logprob. `true` is 1, as in vLLM, and `false` reports no logprobs."""
 
 
 class StreamOptions(Body):
@@ -56,21 +68,22 @@ class GenerationBody(OpenAiSampling, Guidance, Tenancy):
     """Only `left`."""
     skip_special_tokens: bool = True
 
-    prompt_logprobs: Annotated[Integer, Field(ge=0)] | None = None
+    prompt_logprobs: AlternativeCount = None
     """Report each prompt token's logprob, with this many alternatives, as vLLM does. Not in a stream."""
     return_token_ids: bool = False
     """Report the ids of the prompt and of each answer, as vLLM does."""
+    return_tokens_as_token_ids: bool = False
+    """In `logprobs`, name each token `token_id:N` in place of its text."""
 
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     use_beam_search: bool | None = None
-    """Refused unless it is off, as are the next six."""
+    """Refused unless it is off, as are the next five."""
     logprob_token_ids: Any = None
     logits_processors: Any = None
     prompt_embeds: Any = None
     repetition_detection: Any = None
-    return_tokens_as_token_ids: bool | None = None
     watermarking: bool | None = None
 
     user: Any = None
@@ -91,7 +104,7 @@ class CompletionRequest(GenerationBody):
     """One prompt or several, as text or as token ids. Ids are used as given."""
     echo: bool = False
     """Put the prompt before the text, and in `logprobs`."""
-    logprobs: Annotated[Integer, Field(ge=0)] | None = None
+    logprobs: AlternativeCount = None
     """Report each token's logprob, with this many alternatives."""
     add_special_tokens: bool = True
     suffix: str | None = None

@@ -19,10 +19,16 @@ from shardline_router.text.tokenizer import Tokenizer
 LOWEST_LOGPROB = -9999.0
 
 
-def chat_logprobs(tokens: Sequence[Token], tokenizer: Tokenizer) -> ChatLogprobs:
+def id_name(token: Token | PromptToken | Alternative) -> str:
+    """What `return_tokens_as_token_ids` calls a token."""
+    return f"token_id:{token.id}"
+
+
+def chat_logprobs(tokens: Sequence[Token], tokenizer: Tokenizer, by_id: bool = False) -> ChatLogprobs:
     def top_entry(token: Token | Alternative) -> TopLogprob:
+        name = id_name(token) if by_id else token.text
         logprob = max(token.logprob, LOWEST_LOGPROB)
-        return {"token": token.text, "logprob": logprob, "bytes": list(tokenizer.token_bytes(token.id))}
+        return {"token": name, "logprob": logprob, "bytes": list(tokenizer.token_bytes(token.id))}
 
     def entry(token: Token) -> TokenLogprob:
         return {**top_entry(token), "top_logprobs": list(map(top_entry, token.alternatives))}
@@ -39,11 +45,19 @@ class Placed:
     offset: int
 
 
-def completion_logprobs(tokens: Sequence[Placed], alternatives: int, tokenizer: Tokenizer) -> CompletionLogprobs:
+def completion_logprobs(
+    tokens: Sequence[Placed], alternatives: int, tokenizer: Tokenizer, by_id: bool
+) -> CompletionLogprobs:
+    if by_id:
+        names = [id_name(placed.token) for placed in tokens]
+        top = encoded(_top_logprobs_by_id(placed.token, alternatives) for placed in tokens)
+    else:
+        names = [placed.text for placed in tokens]
+        top = encoded(_top_logprobs(placed, alternatives, tokenizer) for placed in tokens)
     return {
-        "tokens": [placed.text for placed in tokens],
+        "tokens": names,
         "token_logprobs": [placed.token.logprob for placed in tokens],
-        "top_logprobs": encoded(_top_logprobs(placed, alternatives, tokenizer) for placed in tokens),
+        "top_logprobs": top,
         "text_offset": [placed.offset for placed in tokens],
     }
 
@@ -75,6 +89,14 @@ def _top_logprobs(placed: Placed, count: int, tokenizer: Tokenizer) -> dict[str,
     return top
 
 
+def _top_logprobs_by_id(token: Token | PromptToken, count: int) -> dict[str, float] | None:
+    if token.logprob is None:
+        return None
+    top = {id_name(alternative): alternative.logprob for alternative in islice(token.alternatives, count)}
+    top.setdefault(id_name(token), token.logprob)
+    return top
+
+
 def prompt_logprobs(prefill: Iterable[PromptToken], alternatives: int) -> PromptLogprobs:
     """vLLM's list: for each token but the first, itself and its alternatives by id."""
 
@@ -82,7 +104,7 @@ def prompt_logprobs(prefill: Iterable[PromptToken], alternatives: int) -> Prompt
         if token.logprob is None:
             return None
         by_id: dict[str, RankedLogprob] = {}
-        by_id[str(token.id)] = {"logprob": token.logprob, "rank": None, "decoded_token": token.text}
+        by_id[str(token.id)] = {"logprob": token.logprob, "rank": token.rank, "decoded_token": token.text}
         for rank, other in enumerate(islice(token.alternatives, alternatives), start=1):
             by_id[str(other.id)] = {"logprob": other.logprob, "rank": rank, "decoded_token": other.text}
         return by_id

@@ -14,7 +14,6 @@ UNSUPPORTED = {
     "logits_processors": None,
     "prompt_embeds": None,
     "repetition_detection": None,
-    "return_tokens_as_token_ids": False,
     "watermarking": False,
 }
 """vLLM's fields that would change the result, each with the value that turns it off."""
@@ -38,8 +37,9 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
         call.ignore(["logit_bias"])
     if body.stream and body.prompt_logprobs:
         raise InvalidRequest("`prompt_logprobs` cannot be streamed", "prompt_logprobs")
+    scores_prompt = body.prompt_logprobs is not None and not body.stream
     max_new_tokens = _max_new_tokens(body, may_only_score)
-    return Request(
+    request = Request(
         prompt="",
         truncate=_truncation(call, body, max_new_tokens),
         adapter_id=await call.adapter_of(body.model),
@@ -62,15 +62,19 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
         cut_stop=True,
         keep_stop=body.include_stop_str_in_output,
         skip_special_tokens=body.skip_special_tokens,
-        raw_logprobs=body.wants_logprobs or ranks_candidates,
-        prompt_logprobs=body.prompt_logprobs is not None and not body.stream,
+        raw_logprobs=ranks_candidates,
+        prompt_logprobs=scores_prompt,
+        prompt_ranks=scores_prompt,
         prompt_top_n_tokens=alternatives(call, "prompt_logprobs", body.prompt_logprobs or 0),
     )
+    if body.wants_logprobs or scores_prompt:
+        return request.with_logprobs_mode(call.settings.logprobs_mode)
+    return request
 
 
 def alternatives(call: Call, name: str, count: int) -> int:
     """Return `count`, a number of top logprobs, if it is within the server's limit."""
-    limit = call.settings.max_top_n_tokens
+    limit = call.settings.most_alternatives()
     if count > limit:
         raise InvalidRequest(f"`{name}` must be at most {limit} (--max-top-n-tokens). Given: {count}", name)
     return count

@@ -26,6 +26,7 @@ class ChatChoiceWriter:
         self._index = index
         self._tokenizer = tokenizer
         self._with_logprobs = body.wants_logprobs
+        self._by_id = body.return_tokens_as_token_ids
         self._with_reasoning = body.include_reasoning
         self._call_is_forced = body.forced_function is not None
         self._uses_functions = body.uses_functions
@@ -49,7 +50,7 @@ class ChatChoiceWriter:
         return {
             "index": self._index,
             "message": message,
-            "logprobs": chat_logprobs(answer.tokens, self._tokenizer) if self._with_logprobs else None,
+            "logprobs": chat_logprobs(answer.tokens, self._tokenizer, self._by_id) if self._with_logprobs else None,
             "finish_reason": self._finish_reason(answer.finish),
         }
 
@@ -63,7 +64,7 @@ class ChatChoiceWriter:
         if self._with_logprobs:
             if not choices:
                 choices.append(self._choice({"content": ""}))
-            choices[0]["logprobs"] = chat_logprobs(update.tokens, self._tokenizer)
+            choices[0]["logprobs"] = chat_logprobs(update.tokens, self._tokenizer, self._by_id)
         if not self._started:
             self._started = True
             choices.insert(0, self._choice({"role": "assistant", "content": ""}))

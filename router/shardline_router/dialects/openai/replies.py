@@ -29,8 +29,8 @@ class Header(JsonObject):
 
 class RankedLogprob(JsonObject):
     logprob: float
-    rank: int | None
-    """Null for a token that is not among the alternatives."""
+    rank: int
+    """1 for the most likely token."""
     decoded_token: str
 
 

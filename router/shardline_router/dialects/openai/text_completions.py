@@ -100,7 +100,7 @@ def _echo(
     # A BOS that the tokenizer added is among the tokens, but not in the text.
     starts = accumulate(map(len, pieces), initial=len(text) - sum(map(len, pieces)))
     placed = [Placed(token, piece, max(start, 0)) for token, piece, start in zip(prefill, pieces, starts, strict=False)]
-    return _Echo(text, completion_logprobs(placed, body.logprobs, tokenizer))
+    return _Echo(text, completion_logprobs(placed, body.logprobs, tokenizer, body.return_tokens_as_token_ids))
 
 
 class _ChoiceWriter:
@@ -121,7 +121,8 @@ class _ChoiceWriter:
         logprobs = None
         if self._body.logprobs is not None:
             placed = self._place(tokens, is_last=finish is not None)
-            logprobs = completion_logprobs(placed, self._body.logprobs, self._tokenizer)
+            by_id = self._body.return_tokens_as_token_ids
+            logprobs = completion_logprobs(placed, self._body.logprobs, self._tokenizer, by_id)
             if echo.logprobs:
                 logprobs = joined_logprobs(echo.logprobs, logprobs)
         return {

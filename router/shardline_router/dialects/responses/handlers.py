@@ -134,6 +134,7 @@ async def _request(call: Call, body: ResponseRequest, history: Sequence[Message]
         grammar=body.text.format.to_grammar(),
         max_new_tokens=body.max_output_tokens,
         top_n_tokens=alternatives(call, "top_logprobs", body.top_logprobs),
-        raw_logprobs=body.wants_logprobs,
     )
+    if body.wants_logprobs:
+        base = base.with_logprobs_mode(call.settings.logprobs_mode)
     return await call.chat_request(partial(body.to_conversation, history), base)

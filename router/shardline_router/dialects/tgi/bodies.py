@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from shardline_common.settings import RouterSettings
+from shardline_common.settings import TGI_MOST_ALTERNATIVES, TGI_MOST_ANSWERS, RouterSettings
 from shardline_router.admission.parameters import check_alternatives, check_best_of
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.request import Merge, Request
@@ -143,7 +143,7 @@ class GenerateRequest(Tenancy):
         refuse_unsupported(parameters, {"n": 1})
         _check_best_of(parameters, call.settings)
         for name in ("top_n_tokens", "return_k_alternatives"):
-            check_alternatives(name, getattr(parameters, name), call.settings)
+            check_alternatives(name, getattr(parameters, name), call.settings.most_alternatives(TGI_MOST_ALTERNATIVES))
         return Request(
             prompt=read_markup(call, self.inputs),
             truncate=parameters.truncate,
@@ -181,7 +181,7 @@ def _check_best_of(parameters: Parameters, settings: RouterSettings) -> None:
     best_of = parameters.best_of or 1
     if best_of == 1:
         return
-    check_best_of(best_of, settings)
+    check_best_of(best_of, settings.most_answers(TGI_MOST_ANSWERS))
     if not parameters.asks_to_sample():
         raise InvalidRequest("you must use sampling when `best_of` is > 1", "best_of")
     if parameters.seed is not None:
