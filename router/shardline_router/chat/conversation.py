@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal
 
 from shardline_router.chat.template import Message
@@ -72,6 +73,8 @@ class Conversation:
     """Begin an assistant's turn, unless a message is continued."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the template."""
+    now: datetime | None = None
+    """What the template takes for the present, in place of the clock."""
 
     def __post_init__(self) -> None:
         if not self.messages:

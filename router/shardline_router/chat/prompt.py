@@ -34,6 +34,8 @@ class Prompter:
         }
         if conversation.reasoning_effort:
             variables |= self.capabilities.reasoning_variables(conversation.reasoning_effort)
+        if conversation.now:
+            variables["strftime_now"] = conversation.now.strftime
         variables |= conversation.variables
         if "documents" in variables:
             variables["documents"] = self.escaper.value(variables["documents"])

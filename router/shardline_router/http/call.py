@@ -8,6 +8,7 @@ import uuid
 from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from datetime import datetime
 from typing import TypeVar
 
 from aiohttp import web
@@ -30,7 +31,9 @@ from shardline_router.http.headers import (
     timing_headers,
 )
 from shardline_router.http.json_reply import json_reply
-from shardline_router.http.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS, STREAM_HEADERS, event
+from shardline_router.http.moving import CannotResume, MovableStream
+from shardline_router.http.origin import Origin
+from shardline_router.http.sse import KEEP_ALIVE_SECONDS, SSE, STREAM_HEADERS, Framing
 from shardline_router.service.record import log_refusal
 from shardline_router.service.service import Service
 from shardline_router.service.stream import Stream
@@ -82,6 +85,9 @@ class Call:
         self.errors = errors
         self.offload: Offload = service.offload
         """Runs work that grows with the body on a thread, in the lane for this body's size."""
+        self.origin = Origin.new()
+        """A reply takes its ids and times from here, so that it is the same if its stream moves."""
+        self._movable: MovableStream | None = None
         self._logged_names = logged_names
         self._ignored: dict[str, None] = {}
         # A call may submit several times, and its headers describe all its requests.
@@ -106,7 +112,21 @@ class Call:
         if self._ignored:
             self.headers["x-ignored-parameters"] = header_list(self._ignored)
 
+    def make_movable(self, last_event_id: str, request_digest: bytes) -> None:
+        """Give the stream's events ids, and begin after the one that is named. Call it before the handler."""
+        self._movable = MovableStream(last_event_id, request_digest)
+        self.origin = self._movable.origin
+
     async def submit(self, requests: Sequence[Request]) -> Stream:
+        """Queue requests whose updates will be streamed."""
+        if self._movable is None:
+            return await self._queue(requests)
+        numbered = enumerate(requests, start=len(self._requests))
+        stream = await self._queue([self._movable.seeded(request, position) for position, request in numbered])
+        stream.lockstep = True
+        return stream
+
+    async def _queue(self, requests: Sequence[Request]) -> Stream:
         """Queue requests as `Service.submit` does, and say in headers what was made of them."""
         self._requests += requests
         self.permit.close()  # The service takes its own before it first awaits, so no other call gets in between.
@@ -122,7 +142,7 @@ class Call:
 
     async def generate(self, requests: Sequence[Request]) -> list[Result]:
         """Run requests to their end, and add the timing headers."""
-        with await self.submit(requests) as stream:
+        with await self._queue(requests) as stream:
             results = await stream.results()
         self._results += results
         self.headers |= timing_headers(self._results)
@@ -146,6 +166,8 @@ class Call:
         conversation = await self.offload(read)
         if surplus_images(conversation.messages, self.service.accepts_images):
             self.ignore(["image"])
+        if self._movable:  # Many templates write the date, and a stream may move after midnight.
+            conversation = replace(conversation, now=datetime.fromtimestamp(self.origin.created))
         return await self.service.chat_request(conversation, base, self.offload, self.tenant)
 
     async def adapter_of(self, model: str | None) -> str | None:
@@ -191,41 +213,56 @@ class Call:
         return self.json(self.errors.body(error), error.status)
 
     async def stream(
-        self, chunks: AsyncIterable[bytes], epilogue: bytes = b"", on_error: Callable[[ApiError], bytes] | None = None
+        self,
+        chunks: AsyncIterable[bytes],
+        epilogue: bytes = b"",
+        on_error: Callable[[ApiError], bytes] | None = None,
+        framing: Framing = SSE,
     ) -> web.StreamResponse:
-        """Reply with server-sent events: one write for each chunk, an error event if `chunks` raises, the epilogue.
+        """Reply with a stream of events: one write for each chunk, an error event if `chunks` raises, the epilogue.
 
-        `on_error` writes that event, where it is not just the dialect's error body.
+        `on_error` writes that event, where it is not just the dialect's error body. A stream that has moved here sends
+        its status only with its first new event or keep-alive, so that until then it can still be refused.
         """
-        response = web.StreamResponse(headers={**self.headers, **STREAM_HEADERS})
+        response = web.StreamResponse(headers={**self.headers, **STREAM_HEADERS, "Content-Type": framing.content_type})
+        ending = epilogue
+        if self._movable:
+            self._movable.use_fingerprint(self.fingerprint)
+            chunks, ending = self._movable.rest(chunks, epilogue, framing), b""
+        last_write = time.monotonic()
+
+        # A task of its own, because a timeout around every wait for tokens would cost more than the write.
+        async def keep_alive() -> None:
+            with suppress(ConnectionError):
+                while True:
+                    await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                    if time.monotonic() - last_write >= KEEP_ALIVE_SECONDS / 2:
+                        await response.prepare(self.http)
+                        await response.write(framing.keep_alive)
+
         # A client that has left is no error: leaving the handler cancels its generation.
         with suppress(ConnectionError):
-            await response.prepare(self.http)
-            last_write = time.monotonic()
-
-            # A task of its own, because a timeout around every wait for tokens would cost more than the write.
-            async def keep_alive() -> None:
-                with suppress(ConnectionError):
-                    while True:
-                        await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                        if time.monotonic() - last_write >= KEEP_ALIVE_SECONDS / 2:
-                            await response.write(KEEP_ALIVE)
-
+            if not (self._movable and self._movable.is_catching_up):
+                await response.prepare(self.http)
             keeper = asyncio.create_task(keep_alive())
             try:
                 async for chunk in chunks:
                     if chunk:
+                        await response.prepare(self.http)  # It does nothing the second time.
                         await response.write(chunk)
                         last_write = time.monotonic()
             except ConnectionError:
                 raise
             except Exception as failure:
+                if isinstance(failure, CannotResume) and not response.prepared:
+                    raise
                 error = self.errors.spell(failure)
-                error_event = on_error(error) if on_error else event(self.errors.body(error))
-                epilogue = error_event + epilogue
+                error_event = on_error(error) if on_error else framing.encode(self.errors.body(error))
+                ending = error_event + epilogue
             finally:
                 keeper.cancel()
-            await response.write_eof(epilogue)
+            await response.prepare(self.http)
+            await response.write_eof(ending)
         return response
 
 

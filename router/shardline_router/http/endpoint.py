@@ -6,7 +6,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import TypeAdapter
 
-from shardline_router.http import reading
+from shardline_router.http import moving, reading
 from shardline_router.http.body import check, unknown_fields
 from shardline_router.http.call import Call
 from shardline_router.http.errors import ApiError
@@ -47,8 +47,11 @@ class Endpoint:
         route, frontend = self._route, self._frontend
         await call.service.time_slices.wait()  # Spread a burst of new calls over iterations of the event loop.
         with frontend.take_permit(call, generates=route.generates), call.body_limit:
-            body = await self._read(call)
+            last_event_id = call.http.headers.get(moving.HEADER, "") if route.event else ""
+            body, digest = await self._read(call, with_digest=bool(last_event_id))
             call.service = frontend.service_for(body)
+            if last_event_id:
+                call.make_movable(last_event_id, digest)
             call.offload = call.service.offload_for(call.body_limit.size)
             if route.generates:
                 call.permit = call.service.take_permits(call.tenant)
@@ -60,20 +63,23 @@ class Endpoint:
         # Built on first use, since most servers only ever see a few of the routes.
         return TypeAdapter(self._route.body)
 
-    async def _read(self, call: Call) -> Any:
+    async def _read(self, call: Call, with_digest: bool) -> tuple[Any, bytes]:
+        """Return the body and, if asked for, the digest that ties a stream's ids to this request."""
         limit, schema = call.body_limit, self._schema
         data = await reading.receive(call.http, call.settings, limit)
         encoding = call.http.headers.get("Content-Encoding", "").strip().lower()
 
-        def parse() -> tuple[Any, list[str]]:
-            body = check(reading.parse(data, encoding, call.settings, limit), schema)
-            return body, list(dict.fromkeys(unknown_fields(body)))
+        def parse() -> tuple[Any, bytes, list[str]]:
+            value = reading.parse(data, encoding, call.settings, limit)
+            digest = moving.digest_request(call.caller.route, call.tenant.name, value) if with_digest else b""
+            body = check(value, schema)
+            return body, digest, list(dict.fromkeys(unknown_fields(body)))
 
         size = limit.max_bytes if reading.is_compressed(encoding) else len(data)
         if size <= LARGEST_INLINE_BODY:
-            body, unknown = parse()
+            body, digest, unknown = parse()
         else:
-            body, unknown = await call.service.offload_for(size)(parse)
+            body, digest, unknown = await call.service.offload_for(size)(parse)
         limit.hold(limit.size)
         call.ignore(unknown)
-        return body
+        return body, digest

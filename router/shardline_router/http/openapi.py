@@ -13,7 +13,8 @@ from shardline_router.http.routes import Route
 PATH_VARIABLE = re.compile(r"\{(\w+)(?::[^}]*)?\}")
 DESCRIPTION = (
     "In every request `null` means absent. A field that is not listed is ignored, "
-    "and named in the reply's `x-ignored-parameters` header."
+    "and named in the reply's `x-ignored-parameters` header. "
+    "A stream whose request sends `Last-Event-ID: 0` has an id on each event, and can be resumed with the last one."
 )
 
 Schemas = dict[tuple[str, JsonSchemaMode], JsonSchemaValue]

@@ -1,15 +1,15 @@
-"""Server-sent events."""
+"""Server-sent events, and the other framing of a stream: a JSON object on each line."""
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from shardline_router.http.encoding import json_text
 
-KEEP_ALIVE = b":\n\n"
 KEEP_ALIVE_SECONDS = 15.0
-STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "x-accel-buffering": "no"}
+STREAM_HEADERS = {"Cache-Control": "no-cache", "x-accel-buffering": "no"}
 _BEYOND_ASCII = re.compile(rb"[\x80-\xff]+")
 
 
@@ -28,3 +28,34 @@ def named_events(payloads: Iterable[Mapping[str, Any]]) -> bytes:
 
 def _escape(run: re.Match[bytes]) -> bytes:
     return json.dumps(run[0].decode())[1:-1].encode()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Framing:
+    content_type: str
+    encode: Callable[[object], bytes]
+    terminator: bytes
+    """Ends each event, and occurs nowhere else."""
+    keep_alive: bytes
+    """Is written between events, and ignored by clients."""
+    with_id: Callable[[bytes, bytes], bytes]
+    """Adds an id to an encoded event."""
+
+    def split(self, chunk: bytes) -> list[bytes]:
+        return [text + self.terminator for text in chunk.split(self.terminator) if text]
+
+
+SSE = Framing(
+    content_type="text/event-stream",
+    encode=event,
+    terminator=b"\n\n",
+    keep_alive=b":\n\n",
+    with_id=lambda text, event_id: b"id: %s\n%s" % (event_id, text),
+)
+NDJSON = Framing(
+    content_type="application/x-ndjson",
+    encode=lambda payload: event(payload, prefix=b"").removesuffix(b"\n"),
+    terminator=b"\n",
+    keep_alive=b" ",  # Clients would try to parse an empty line.
+    with_id=lambda text, event_id: b'{"event_id":"%s",%s' % (event_id, text.removeprefix(b"{")),
+)

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from statistics import fmean
 from types import TracebackType
 from typing import Self
 
 from shardline_router.core.errors import GenerationFailed
 from shardline_router.core.request import Answer, Finish, Prompt, PromptToken, Request, Result, Token, Update
+from shardline_router.service.lockstep import in_lockstep
 from shardline_router.service.pacer import Pacer
 
 MOST_UPDATES_AT_ONCE = 256
@@ -32,6 +33,8 @@ class Stream:
         self.finishes: list[Finish] = []
         """In the order in which the answers ended."""
         self.error: GenerationFailed | None = None
+        self.lockstep = False
+        """Set before iterating, to get updates that depend on the requests alone, one token at a time."""
         self._pacer = pacer
         self._on_close: Callable[[Stream], None] | None = on_close
         self._unfinished = sum(request.candidates for request in requests)
@@ -82,7 +85,9 @@ class Stream:
     ) -> None:
         self.close()
 
-    def __aiter__(self) -> Self:
+    def __aiter__(self) -> AsyncIterator[list[Update]]:
+        if self.lockstep:
+            return in_lockstep(self.__anext__, self.requests)
         return self
 
     async def __anext__(self) -> list[Update]:

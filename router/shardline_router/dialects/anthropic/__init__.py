@@ -41,9 +41,11 @@ async def create(call: Call, body: MessagesRequest) -> web.StreamResponse:
     model = served_name(call, request)
     if not body.stream:
         (result,) = await call.generate([request])
-        return call.json(await call.write(lambda: MessageWriter(model, result.prompt).whole(result.answers[0])))
+        writer = MessageWriter(model, result.prompt, call.origin)
+        return call.json(await call.write(lambda: writer.whole(result.answers[0])))
     with await call.submit([request]) as stream:
-        return await call.stream(_chunks(model, stream), on_error=lambda error: named_events([_error_body(error)]))
+        writer = MessageWriter(model, stream.prompts[0], call.origin)
+        return await call.stream(_chunks(writer, stream), on_error=lambda error: named_events([_error_body(error)]))
 
 
 async def count(call: Call, body: CountTokensRequest) -> web.Response:
@@ -57,8 +59,7 @@ async def _request(call: Call, body: CountTokensRequest) -> Request:
     return await call.chat_request(body.to_conversation, base)
 
 
-async def _chunks(model: str, stream: Stream) -> AsyncIterator[bytes]:
-    writer = MessageWriter(model, stream.prompts[0])
+async def _chunks(writer: MessageWriter, stream: Stream) -> AsyncIterator[bytes]:
     yield named_events(writer.begin())
     async for updates in stream:
         tokens = [token for update in updates for token in update.tokens]

@@ -1,6 +1,5 @@
 """Writes a reply's segments as a message's content blocks, whole or as the events of a stream."""
 
-import uuid
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +15,7 @@ from shardline_router.dialects.anthropic.replies import (
     StopReason,
 )
 from shardline_router.http.encoding import Encoded, raw_json
+from shardline_router.http.origin import Origin
 
 # By the kind of segment: the type of its deltas, and the field that has their text.
 _DELTAS = {
@@ -28,8 +28,8 @@ SIGNATURE = "unsigned"
 
 
 class MessageWriter:
-    def __init__(self, model: str, prompt: Prompt) -> None:
-        self._key = uuid.uuid4().hex[:24]
+    def __init__(self, model: str, prompt: Prompt, origin: Origin) -> None:
+        self._key = origin.unique("reply")[:24]
         self._model = model
         self._prompt = prompt
         self._reply = Reply()

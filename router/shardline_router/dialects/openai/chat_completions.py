@@ -27,7 +27,7 @@ async def chat(call: Call, body: ChatRequest) -> web.StreamResponse:
     request = await chat_request(call, body)
 
     def writer(index: int) -> ChatChoiceWriter:
-        return ChatChoiceWriter(index, body, call.service.tokenizer)
+        return ChatChoiceWriter(index, body, call.service.tokenizer, call.origin)
 
     envelope = ChatEnvelope(call, body, [request])
     if body.stream:

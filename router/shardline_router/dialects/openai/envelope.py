@@ -1,7 +1,5 @@
 """What surrounds the choices of a reply or a stream: its id, the model's name and the usage."""
 
-import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
@@ -51,8 +49,8 @@ class Envelope(ABC, Generic[_WholeChoice, _ChunkChoice]):
         self._body = body
         self._requests = requests
         self._header: Header = {
-            "id": f"{self._ID_PREFIX}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
+            "id": f"{self._ID_PREFIX}-{call.origin.unique('reply')}",
+            "created": call.origin.created,
             "model": served_name(call, requests[0]),
             "system_fingerprint": "",  # known once the requests are queued
         }

@@ -1,8 +1,6 @@
 """Writes one choice of a chat completion: as a whole message, or as deltas."""
 
-import uuid
-
-from shardline_router.core.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
+from shardline_router.core.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text, ToolCall
 from shardline_router.core.reply import Reply
 from shardline_router.core.request import Answer, Finish, Update
 from shardline_router.dialects.openai.chat_bodies import ChatRequest
@@ -18,13 +16,15 @@ from shardline_router.dialects.openai.replies import (
     MessageToolCall,
     ToolCallDelta,
 )
+from shardline_router.http.origin import Origin
 from shardline_router.text.tokenizer import Tokenizer
 
 
 class ChatChoiceWriter:
-    def __init__(self, index: int, body: ChatRequest, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, body: ChatRequest, tokenizer: Tokenizer, origin: Origin) -> None:
         self._index = index
         self._tokenizer = tokenizer
+        self._origin = origin
         self._with_logprobs = body.wants_logprobs
         self._by_id = body.return_tokens_as_token_ids
         self._with_reasoning = body.include_reasoning
@@ -41,7 +41,7 @@ class ChatChoiceWriter:
             message["reasoning_content"] = reply.reasoning
         if calls := reply.calls:
             message["content"] = reply.text or None
-            tool_calls = [_tool_call(call.name, call.arguments) for call in calls]
+            tool_calls = [_tool_call(self._call_id(index), call) for index, call in enumerate(calls)]
             if self._uses_functions:
                 message["function_call"] = tool_calls[0]["function"]
             else:
@@ -82,14 +82,18 @@ class ChatChoiceWriter:
                 self._call_index += 1
                 self._ends_with_whole_call = False
                 function: FunctionDelta = {"name": name, "arguments": ""}
+                call_id = self._call_id(self._call_index)
                 return self._call_delta(
-                    {"index": self._call_index, "id": _call_id(), "type": "function", "function": function}
+                    {"index": self._call_index, "id": call_id, "type": "function", "function": function}
                 )
             case Arguments(text):
                 return self._call_delta({"index": self._call_index, "function": {"arguments": text}})
             case CallEnd():
                 self._ends_with_whole_call = True
         return None
+
+    def _call_id(self, call_index: int) -> str:
+        return "call_" + self._origin.unique(f"call {call_index} of choice {self._index}")[:24]
 
     def _call_delta(self, call: ToolCallDelta) -> Delta:
         if self._uses_functions:
@@ -108,9 +112,5 @@ class ChatChoiceWriter:
         return reason
 
 
-def _tool_call(name: str, arguments: str) -> MessageToolCall:
-    return {"id": _call_id(), "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _call_id() -> str:
-    return f"call_{uuid.uuid4().hex[:24]}"
+def _tool_call(call_id: str, call: ToolCall) -> MessageToolCall:
+    return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -35,7 +35,7 @@ class Responses:
         request = await _request(call, body, history)
         stored = body.store and self._store.capacity > 0
         model = served_name(call, request)
-        writer = await call.offload(ResponseWriter, body, model, stored, call.service.tokenizer, history)
+        writer = await call.offload(ResponseWriter, body, model, stored, call.service.tokenizer, history, call.origin)
 
         async def keep() -> bool:
             """Store the finished response before the client hears of it, and return what its `store` must say."""

@@ -1,7 +1,5 @@
 """Writes a reply's segments as a response's output items, whole or as the events of a stream."""
 
-import time
-import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
@@ -29,6 +27,7 @@ from shardline_router.dialects.responses.replies import (
 from shardline_router.dialects.responses.store import item_id
 from shardline_router.http.encoding import Encoded
 from shardline_router.http.errors import ApiError
+from shardline_router.http.origin import Origin
 from shardline_router.text.tokenizer import Tokenizer
 
 
@@ -49,9 +48,16 @@ _SUMMARY = _PartNames("rs", "summary_text", "reasoning_summary_part", "reasoning
 
 class ResponseWriter:
     def __init__(
-        self, body: ResponseRequest, model: str, stored: bool, tokenizer: Tokenizer, history: Sequence[Message]
+        self,
+        body: ResponseRequest,
+        model: str,
+        stored: bool,
+        tokenizer: Tokenizer,
+        history: Sequence[Message],
+        origin: Origin,
     ) -> None:
-        self.id = f"resp_{uuid.uuid4().hex}"
+        self.id = f"resp_{origin.unique('reply')}"
+        self._origin = origin
         self._tokenizer = tokenizer
         self._with_logprobs = body.wants_logprobs
         self._names = {"text": _TEXT, "reasoning": _REASONING if body.reasoning.summary is None else _SUMMARY}
@@ -68,7 +74,7 @@ class ResponseWriter:
         self._response: Response = {
             "id": self.id,
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": origin.created,
             "completed_at": None,
             "model": model,
             "status": "in_progress",
@@ -124,7 +130,7 @@ class ResponseWriter:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
             response["status"] = "completed"
-            response["completed_at"] = int(time.time())
+            response["completed_at"] = int(self._origin.now())
         response["usage"] = {
             "input_tokens": input_tokens,
             "input_tokens_details": {"cached_tokens": finish.cached_tokens, "cache_write_tokens": 0},
