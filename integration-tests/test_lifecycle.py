@@ -15,8 +15,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.adapters import tiny_adapter
 from tests.checkpoints import tiny_checkpoint
 from tests.server import SERVE, events, free_port, launch, start
+from tests.vision import encoded, markup, picture, tiny_vision_checkpoint
 
 SECRET = {"SHARDLINE_GROUP_SECRET": "open sesame"}
 ENDLESS = {"inputs": "Once", "parameters": {"max_new_tokens": 60_000, "ignore_eos": True}}
@@ -65,13 +67,47 @@ def group(model, *flags):
         yield leader, worker
 
 
-def test_a_dead_shard_ends_the_stream_and_the_server(model):
-    with launch(model, "--num-shard", 2) as server, server.open("/generate_stream", ENDLESS) as response:
-        stream, processes = events(response), family(server)
-        next(stream)
-        server.children("shardline_shard")[1].kill()
+def streamed(server, bodies, disturb=lambda: None):
+    """The ids and logprobs of each body's answer. `disturb` is called when all are under way."""
+    with ExitStack() as stack:
+        streams = [events(stack.enter_context(server.open("/generate_stream", body))) for body in bodies]
+        firsts = [next(stream) for stream in streams]
+        disturb()
+        return [
+            [(event["token"]["id"], event["token"]["logprob"]) for event in (first, *stream)]
+            for first, stream in zip(firsts, streams, strict=True)
+        ]
 
-        assert "error" in list(stream)[-1]
+
+def long_answer(inputs="Once", **parameters):
+    return {"inputs": inputs, "parameters": {"max_new_tokens": 200, "ignore_eos": True, **parameters}}
+
+
+def test_answers_survive_a_dead_shard_until_deaths_keep_coming(model, tmp_path):
+    adapter = tiny_adapter(model, tmp_path / "adapter")
+    bodies = [
+        long_answer(grammar={"type": "regex", "value": "([a-z]{3} [0-9]{2},){999}"}),
+        long_answer(adapter_id="tuned"),
+        long_answer(do_sample=True, seed=7, repetition_penalty=1.2),
+    ]
+    flags = ("--num-shard", 2, "--threads", 1, "--max-shard-restarts", 1, "--lora-adapters", f"tuned={adapter}")
+    with launch(model, *flags) as server:
+        expected, cache_blocks = streamed(server, bodies), server.metrics()["shardline_kv_blocks"]
+        first_rank = server.children("shardline_shard")[0]
+        lost = [*server.children("shardline_shard"), *first_rank.children(recursive=True)]
+
+        assert streamed(server, bodies, first_rank.kill) == expected
+        assert "preemptions=1" in server.logs and "Shard 0 was killed" in server.logs
+        metrics = server.metrics()
+        assert (metrics["shardline_shard_restarts_total"], metrics["shardline_kv_blocks"]) == (1, cache_blocks)
+        assert server.is_healthy()
+        assert_gone(lost)
+
+        with server.open("/generate_stream", ENDLESS) as response:
+            stream, processes = events(response), family(server)
+            next(stream)
+            server.children("shardline_shard")[1].kill()
+            assert "--max-shard-restarts" in list(stream)[-1]["error"]
         assert not server.is_healthy()
         assert server.process.wait(10) == 1
         assert_gone(processes, within=1)
@@ -79,8 +115,9 @@ def test_a_dead_shard_ends_the_stream_and_the_server(model):
 
 
 @pytest.mark.long
-def test_a_hung_shard_ends_the_stream_and_the_server(model):
-    with launch(model, "--step-timeout", 3) as server, server.open("/generate_stream", ENDLESS) as response:
+def test_without_restarts_a_hung_shard_ends_the_stream_and_the_server(model):
+    flags = ("--step-timeout", 3, "--max-shard-restarts", 0)
+    with launch(model, *flags) as server, server.open("/generate_stream", ENDLESS) as response:
         stream, processes = events(response), family(server)
         next(stream)
         server.children("shardline_shard")[0].suspend()
@@ -154,6 +191,17 @@ def test_two_nodes_give_the_tokens_of_one_shard_and_drain_together(model):
         leader.process.terminate()
         assert running.result()["details"]["generated_tokens"] == 200
         assert (leader.process.wait(10), worker.process.wait(10)) == (0, 0), leader.logs + worker.logs
+
+
+@pytest.mark.long
+def test_an_answer_about_an_image_survives_a_dead_shard_on_another_node(tmp_path):
+    bodies = [long_answer(f"{markup(encoded(picture()))} What is this?")]
+    with group(tiny_vision_checkpoint(tmp_path), "--threads", 1) as (leader, worker):
+        leader.wait_until_ready()
+        expected = streamed(leader, bodies)
+
+        assert streamed(leader, bodies, worker.children("shardline_shard")[0].kill) == expected
+        assert leader.metrics()["shardline_shard_restarts_total"] == 1
 
 
 @pytest.mark.parametrize("victim", [0, 1])

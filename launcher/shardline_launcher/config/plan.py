@@ -18,14 +18,18 @@ from shardline_common.settings import (
 )
 
 PREPARED_FILE = "prepared.json"
+CONTROL_SOCKET = "launcher"
+SHARD_MODULE = "shardline_shard"
 # Which command wants a model's files.
 Purpose = Literal["serve", "download"]
 # How requests reach the router: on the port, on a private socket, or as calls in the launcher's own process.
 Front = Literal["port", "socket", "caller"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Command:
+    """One start of one process. The same shard, started again, is another command."""
+
     name: str
     module: str
     environment: dict[str, str] = field(repr=False)
@@ -70,13 +74,24 @@ def shard_commands(options: Options, prepared: Prepared, directory: Path, rendez
             address = _socket(directory, rank)
         else:
             address = _any_port(options.master_addr)
-        settings = replace(common, address=address, rank=rank, local_rank=local_rank, rendezvous=rendezvous)
-        commands.append(Command(f"shard {rank}", "shardline_shard", settings.to_environment()))
+        settings = replace(
+            common,
+            address=address,
+            rank=rank,
+            local_rank=local_rank,
+            rendezvous=rendezvous,
+            cache_size_file=str(directory / f"cache-size-{rank}"),
+        )
+        commands.append(Command(f"shard {rank}", SHARD_MODULE, settings.to_environment()))
     return commands
 
 
 def router_settings(options: Options, prepared: Prepared, directory: Path, front: Front = "port") -> RouterSettings:
-    settings = RouterSettings(**_settings(asdict(options), prepared), shard_address=_socket(directory, 0))
+    settings = RouterSettings(
+        **_settings(asdict(options), prepared),
+        shard_address=_socket(directory, 0),
+        launcher_socket=str(directory / CONTROL_SOCKET),
+    )
     if front == "port":
         return settings
     # The one client keeps to --max-concurrent-requests itself, but the router counts each answer of a request.
@@ -90,8 +105,8 @@ def router_settings(options: Options, prepared: Prepared, directory: Path, front
     )
 
 
-def router_command(options: Options, prepared: Prepared, directory: Path, front: Front = "port") -> Command:
-    return Command("router", "shardline_router", router_settings(options, prepared, directory, front).to_environment())
+def router_command(settings: RouterSettings) -> Command:
+    return Command("router", "shardline_router", settings.to_environment())
 
 
 def group_terms(options: Options, prepared: Prepared) -> dict[str, str]:

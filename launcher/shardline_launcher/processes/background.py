@@ -23,7 +23,7 @@ class BackgroundNode:
         if options.node_rank > 0:
             raise LaunchError("Offline work runs on node 0. Start the other nodes with `shardline serve`.")
         self.ready: Future[RouterSettings] = Future()
-        """Gives the router's settings once the model is loaded, or raises LaunchError."""
+        """Gives the router's settings once it can connect, or raises LaunchError."""
         self.ready.set_running_or_notify_cancel()  # A waiter that gives up cannot cancel it for the thread.
         self.failure: BaseException | None = None
         self._cleanup = ExitStack()

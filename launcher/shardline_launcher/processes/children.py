@@ -17,6 +17,9 @@ from shardline_common.process.lifeline import DESCRIPTOR_VARIABLE
 from shardline_launcher.config.plan import Command
 from shardline_launcher.processes.events import Events, Exited, Failed, Ready
 
+EXIT_GRACE_SECONDS = 3.0
+"""Time for the router to send each stream its error event."""
+
 
 class Children:
     """Each child's readiness, failure and exit arrive as events, in that order."""
@@ -25,11 +28,7 @@ class Children:
         self._log_descriptor = log_descriptor
         self._environment = environment
         self._events = events
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._processes)
+        self._processes: dict[Command, subprocess.Popen[bytes]] = {}
 
     def set_default(self, variable: str, value: str) -> None:
         """Give later children a variable, unless the operator has set it."""
@@ -49,20 +48,23 @@ class Children:
                 # Ctrl-C then reaches the launcher alone, which stops the others in order.
                 start_new_session=True,
             )
-        self._processes[command.name] = process
-        threading.Thread(target=self._watch, args=(command.name, process, ours), daemon=True).start()
+        self._processes[command] = process
+        threading.Thread(target=self._watch, args=(command, process, ours), daemon=True).start()
 
-    def terminate(self, names: Collection[str]) -> None:
-        for name in names:
-            self._processes[name].terminate()
-            self._processes[name].send_signal(signal.SIGCONT)  # A stopped process acts on no SIGTERM.
+    def terminate(self, command: Command) -> None:
+        self._processes[command].terminate()
+        self._processes[command].send_signal(signal.SIGCONT)  # A stopped process acts on no SIGTERM.
 
-    def stop(self, grace: float, names: Collection[str] | None = None) -> None:
-        """End the named children or all, and whatever they started, within about `grace` seconds."""
-        names = self.names if names is None else names
-        running = [self._processes[name] for name in names if self._processes[name].poll() is None]
-        self.terminate(names)
-        deadline = time.monotonic() + grace
+    def stop(self, commands: Collection[Command] | None = None) -> None:
+        """End these children or all, and whatever they started, within about `EXIT_GRACE_SECONDS`."""
+        running = []
+        for command, process in list(self._processes.items()):
+            if commands is None or command in commands:
+                if process.poll() is None:
+                    running.append(process)
+                    self.terminate(command)
+                del self._processes[command]
+        deadline = time.monotonic() + EXIT_GRACE_SECONDS
         for process in running:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(max(deadline - time.monotonic(), 0))
@@ -78,19 +80,20 @@ class Children:
                 with suppress(ChildProcessError):
                     os.waitpid(child.pid, os.WNOHANG)
 
-    def _watch(self, name: str, process: subprocess.Popen[bytes], lifeline: socket.socket) -> None:
+    def _watch(self, command: Command, process: subprocess.Popen[bytes], lifeline: socket.socket) -> None:
         with lifeline, lifeline.makefile() as reports, suppress(OSError, ValueError):
             for line in reports:
                 report = json.loads(line)
                 if "error" in report:
-                    self._events.put(Failed(report["error"]))
+                    self._events.put(Failed(report["error"], command))
                 else:
-                    self._events.put(Ready(name))
-        self._events.put(Exited(name, process.wait()))
+                    self._events.put(Ready(command))
+        self._events.put(Exited(command, process.wait()))
 
 
 def describe_exit(event: Exited) -> str:
-    subject = event.name.capitalize() if event.name.startswith("shard") else f"The {event.name}"
+    name = event.command.name
+    subject = name.capitalize() if name.startswith("shard") else f"The {name}"
     if event.status == -signal.SIGKILL:
         return f"{subject} was killed (SIGKILL). Unless someone did that, the machine or container ran out of memory."
     if event.status < 0:

@@ -1,9 +1,15 @@
 """What can happen to a running launcher. Threads and signal handlers post these, and the main thread acts on them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import Literal
 
+from shardline_launcher.config.plan import Command
 from shardline_proto.nodes_pb2 import Note
+
+Answer = Callable[[str | None], None]
+"""Replies to the router, with None or with an error."""
 
 
 @dataclass(frozen=True)
@@ -13,12 +19,12 @@ class Signalled:
 
 @dataclass(frozen=True)
 class Ready:
-    name: str
+    command: Command
 
 
 @dataclass(frozen=True)
 class Exited:
-    name: str
+    command: Command
     status: int
     """As subprocess gives it: negative for a signal."""
 
@@ -28,6 +34,8 @@ class Failed:
     """A child or another node has given up, or a node is lost."""
 
     message: str
+    command: Command | None = None
+    """The child's, or None for a node."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,15 @@ class Received:
     note: Note
 
 
-Event = Signalled | Ready | Exited | Failed | Received
+@dataclass(frozen=True)
+class Asked:
+    """The router wants a model's shards to be running, or to be stopped."""
+
+    action: Literal["start", "stop"]
+    model: str
+    answer: Answer
+
+
+Event = Signalled | Ready | Exited | Failed | Received | Asked
 # Its `put` may be called from a signal handler, which that of queue.Queue may not.
 Events = SimpleQueue[Event]

@@ -1,4 +1,7 @@
-"""The life of one node: download, meet the other nodes, load, serve, drain. Nothing is ever restarted."""
+"""The life of one node: download, meet the other nodes, load, serve, drain.
+
+The launcher never restarts a shard by itself. The router, which knows the requests, asks for that over `Control`.
+"""
 
 import json
 import logging
@@ -6,7 +9,8 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from itertools import count
 from pathlib import Path
 from queue import Empty
 
@@ -16,15 +20,15 @@ from shardline_common.process.logs import STANDARD_OUTPUT
 from shardline_common.settings import Options, Prepared, RouterSettings
 from shardline_launcher.config import host, plan
 from shardline_launcher.config.options import SECRET_VARIABLE
-from shardline_launcher.processes.children import Children, describe_exit
-from shardline_launcher.processes.events import Event, Events, Exited, Failed, Ready, Received, Signalled
+from shardline_launcher.processes.children import EXIT_GRACE_SECONDS, Children, describe_exit
+from shardline_launcher.processes.control import Control
+from shardline_launcher.processes.events import Asked, Event, Events, Exited, Failed, Ready, Received, Signalled
 from shardline_launcher.processes.nodes import Nodes
-from shardline_proto.nodes_pb2 import Note, Terms
+from shardline_launcher.processes.shard_group import ShardGroup
+from shardline_proto.nodes_pb2 import Note, ShardsFailed, Terms
 
 logger = logging.getLogger(__name__)
 
-# Time for the router to send each stream its error event.
-_EXIT_GRACE_SECONDS = 3.0
 _WAITING_NOTICE_INTERVAL = 10.0
 
 
@@ -57,11 +61,16 @@ class Supervisor:
         self._events = Events()
         self._children = Children(environment, self._events, log_descriptor)
         self._nodes = Nodes(options, environment.get(SECRET_VARIABLE, ""), self._events)
-        self._started = time.monotonic()
-        self._ready: set[str] = set()
-        self._exited: set[str] = set()
+        self._groups: dict[str, ShardGroup] = {}
+        """By the name of their model. Several nodes serve only one."""
+        self._starts = count()
+        self._router: plan.Command | None = None
+        self._ready: set[plan.Command] = set()
+        """The children that have reported ready and have not exited."""
+        self._downloading = False
         self._terms: dict[int, Mapping[str, str]] = {}
-        self._rendezvous_port: int | None = None
+        self._rendezvous_port = 0
+        """Where the shards of several nodes last met."""
         self._signalled = False
         self._leaving_node: int | None = None
         self._drain_deadline: float | None = None
@@ -84,24 +93,25 @@ class Supervisor:
         except _Stopped:
             raise LaunchError("The download was interrupted.") from None
         finally:
-            self._children.stop(_EXIT_GRACE_SECONDS)
+            self._children.stop()
 
     def serve(self, on_ready: Callable[[RouterSettings], None], front: plan.Front = "port") -> None:
         """Call `on_ready` on node 0 once all children are ready."""
         try:
             self._nodes.connect()
-            prepared = self._prepare("serve")
-            self._load(prepared, front)
+            group = ShardGroup(self._options, self._prepare("serve"), self._directory, self._children)
+            self._groups[self._options.model_names[0]] = group
             if self._options.node_rank == 0:
-                on_ready(plan.router_settings(self._options, prepared, self._directory, front))
-            self._wait(lambda: False)
+                self._lead(group, on_ready, front)
+            else:
+                self._follow(group)
         except _Stopped:
             self._nodes.send(Note(stopped=True))
         except LaunchError as error:
             self._nodes.send(Note(error=f"Node {self._options.node_rank} failed: {error}"))
             raise
         finally:
-            self._children.stop(_EXIT_GRACE_SECONDS)
+            self._children.stop()
             self._nodes.close()
         if self._leaving_node is not None and not self._signalled:
             raise LaunchError(f"Node {self._leaving_node} was stopped, and the group cannot serve without it.")
@@ -109,37 +119,50 @@ class Supervisor:
     def _prepare(self, purpose: plan.Purpose) -> Prepared:
         on_cpu = self._on_cpu and purpose == "serve"  # The machine that downloads need not be the one that serves.
         self._children.start(plan.prepare_command(self._options, self._directory, on_cpu, purpose))
-        self._wait(lambda: "download" in self._exited)
+        self._downloading = True
+        self._wait(lambda: not self._downloading)
         return Prepared(**json.loads((self._directory / plan.PREPARED_FILE).read_text()))
 
-    def _load(self, prepared: Prepared, front: plan.Front) -> None:
+    def _lead(self, group: ShardGroup, on_ready: Callable[[RouterSettings], None], front: plan.Front) -> None:
         options = self._options
-        rendezvous = self._meet(prepared) if options.nnodes > 1 else f"file://{self._directory}/rendezvous"
-        commands = plan.shard_commands(options, prepared, self._directory, rendezvous)
-        if front != "caller" and options.node_rank == 0:
-            commands.append(plan.router_command(options, prepared, self._directory, front))
-        logger.info("Loading %s", options.model_id, extra={"shards": options.num_shard})
-        for command in commands:
-            self._children.start(command)
-        self._wait(lambda: len(self._ready) == len(commands), "the model to load")
+        # Wait until every node has its files, so that no download counts against torch's time limit.
+        self._wait(lambda: len(self._terms) == options.nnodes - 1, f"all {options.nnodes} nodes to join")
+        _check_agreement(plan.group_terms(options, group.prepared), self._terms)
+        settings = plan.router_settings(options, group.prepared, self._directory, front)
+        # It closes before the children are stopped, so the router ends its streams and waits for no restart.
+        with closing(Control(self._directory / plan.CONTROL_SOCKET, self._events)):
+            self._start_shards(group)
+            if front == "caller":
+                self._wait(lambda: not group.loading, "the model to load")
+            else:
+                self._router = plan.router_command(settings)
+                self._children.start(self._router)
+                self._wait(lambda: self._router in self._ready, "the model to load")
+            on_ready(settings)
+            self._wait(lambda: False)
 
-    def _meet(self, prepared: Prepared) -> str:
-        """Wait until every node has its files, so that no download counts against torch's time limit."""
+    def _follow(self, group: ShardGroup) -> None:
+        """Run this node's shards whenever node 0 says so."""
         options = self._options
-        terms = plan.group_terms(options, prepared)
-        if options.node_rank > 0:
-            self._nodes.send(Note(terms=Terms(values=terms)))
-            master = host.authority(options.master_addr, options.master_port)
-            self._wait(lambda: self._rendezvous_port is not None, f"node 0 at {master} and the rest of the group")
-        else:
-            self._wait(lambda: len(self._terms) == options.nnodes - 1, f"all {options.nnodes} nodes to join")
-            _check_agreement(terms, self._terms)
+        self._nodes.send(Note(terms=Terms(values=plan.group_terms(options, group.prepared))))
+        master = host.authority(options.master_addr, options.master_port)
+        self._wait(lambda: bool(group.commands), f"node 0 at {master} and the rest of the group")
+        self._wait(lambda: not group.loading, "the model to load")
+        self._wait(lambda: False)
+
+    def _start_shards(self, group: ShardGroup) -> None:
+        """Each start has a rendezvous of its own, so it finds nothing that an earlier one has left."""
+        options = self._options
+        if options.nnodes == 1:
+            group.start(f"file://{self._directory}/rendezvous-{next(self._starts)}")
+            return
+        if options.node_rank == 0:
             self._rendezvous_port = host.check_port(self._nodes.bind_address, 0, "--master-addr")
             self._nodes.send(Note(rendezvous_port=self._rendezvous_port))
         # Left alone, gloo offers the address of the host's name, which is often a loopback address.
         if interface := self._nodes.interface():
             self._children.set_default("GLOO_SOCKET_IFNAME", interface)
-        return f"tcp://{host.authority(options.master_addr, self._rendezvous_port or 0)}"
+        group.start(f"tcp://{host.authority(options.master_addr, self._rendezvous_port)}")
 
     def _wait(self, done: Callable[[], bool], waiting_for: str | None = None) -> None:
         while not done():
@@ -165,16 +188,20 @@ class Supervisor:
                     raise LaunchError("Interrupted again; dropping the remaining requests.")
                 self._signalled = True
                 self._drain()
-            case Ready(name):
-                self._ready.add(name)
-                if name != "router":
-                    logger.info("Shard ready in %.1fs", time.monotonic() - self._started, extra={"child": name})
-            case Exited():
-                self._handle_exit(event)
-            case Failed(message):
+            case Failed(message, None):
                 raise LaunchError(message)
+            case Ready() | Failed() | Exited():
+                self._handle_child(event)
             case Received(rank, note):
                 self._handle_note(rank, note)
+            case Asked("start", model, answer):
+                group = self._groups[model]
+                if not group.commands:
+                    self._start_shards(group)
+                group.when_loaded(answer)
+            case Asked("stop", model, answer):
+                self._groups[model].stop()
+                answer(None)
 
     def _handle_note(self, rank: int, note: Note) -> None:
         match note.WhichOneof("kind"):
@@ -182,6 +209,12 @@ class Supervisor:
                 self._terms[rank] = note.terms.values
             case "rendezvous_port":
                 self._rendezvous_port = note.rendezvous_port
+                (group,) = self._groups.values()
+                self._start_shards(group)
+            case "shards_failed" if note.shards_failed.rendezvous_port == self._rendezvous_port:
+                (group,) = self._groups.values()
+                if group.commands:
+                    group.fail(f"Node {rank} failed: {note.shards_failed.cause}")
             case "drain":
                 self._leaving_node = rank
                 self._drain()
@@ -189,35 +222,60 @@ class Supervisor:
                 self._leaving_node = rank or None
                 raise _Stopped
 
-    def _handle_exit(self, event: Exited) -> None:
-        self._exited.add(event.name)
-        if event.status != 0:
-            raise LaunchError(describe_exit(event))
-        if event.name == "router":
-            if self._drain_deadline is None:
-                raise LaunchError("The router stopped unasked.")
-            raise _Stopped
-        # A shard exits with 0 only after the router has closed its stream, so the router or node 0 decides.
+    def _handle_child(self, event: Ready | Failed | Exited) -> None:
+        command = event.command
+        assert command is not None
+        if command.module == plan.SHARD_MODULE:
+            self._handle_shard(command, event)
+            return
+        match event:
+            case Ready():
+                self._ready.add(command)
+            case Failed(message):
+                raise LaunchError(message)
+            case Exited(_, status) if status != 0:
+                raise LaunchError(describe_exit(event))
+            case Exited() if command is self._router:
+                if self._drain_deadline is None:
+                    raise LaunchError("The router stopped unasked.")
+                raise _Stopped
+            case Exited():
+                self._downloading = False
+
+    def _handle_shard(self, command: plan.Command, event: Ready | Failed | Exited) -> None:
+        if isinstance(event, Ready):
+            self._ready.add(command)
+        elif isinstance(event, Exited) and command in self._ready:
+            self._ready.remove(command)
+            # Also if its group has been stopped meanwhile: the router is often the first to notice a death.
+            if event.status not in (0, -signal.SIGTERM):
+                logger.warning("%s", describe_exit(event))
+        for group in self._groups.values():
+            if command in group.commands and not group.failure:
+                group.handle(event)
+                if group.failure and self._options.node_rank > 0:
+                    failed = ShardsFailed(rendezvous_port=self._rendezvous_port, cause=group.failure)
+                    self._nodes.send(Note(shards_failed=failed))
 
     def _drain(self) -> None:
         """Let the accepted requests finish. Before the router is up there are none."""
         if self._drain_deadline is not None:
             return
-        if self._options.node_rank == 0 and "router" in self._ready:
-            self._children.terminate(["router"])
-        elif self._options.node_rank > 0 and self._ready:
+        if self._router and self._router in self._ready:
+            self._children.terminate(self._router)
+        elif self._options.node_rank > 0 and self._rendezvous_port:
             self._nodes.send(Note(drain=True))
         else:
             raise _Stopped
         logger.info("Finishing the accepted requests")
         self._drain_deadline = time.monotonic() + self._options.graceful_termination_timeout
         if self._options.node_rank > 0:
-            self._drain_deadline += _EXIT_GRACE_SECONDS  # The router needs this node's shards until it has stopped.
+            self._drain_deadline += EXIT_GRACE_SECONDS  # The router needs this node's shards until it has stopped.
 
     def _cut_off(self) -> None:
         """Stop the router before the shards, so that its streams end with the cause and not with a lost shard."""
-        if "router" in self._ready:
-            self._children.stop(_EXIT_GRACE_SECONDS, ["router"])
+        if self._router:
+            self._children.stop([self._router])
 
 
 def _check_agreement(ours: Mapping[str, str], others: Mapping[int, Mapping[str, str]]) -> None:

@@ -92,8 +92,14 @@ async def _send(client: Client, line: RequestLine) -> tuple[HttpReply, dict[str,
         reply = await client.send(line.method, line.url, line.body)
         error = error_in(reply, line)
         # Each dialect spells a lost shard in its own way, and a stream does so after a status of 200.
-        if error is not None and (await client.send("GET", "/health")).failed:
+        if error is not None and await _server_has_failed(client):
             raise RequestFailed(error["message"])
         if reply.status not in _BUSY:
             return reply, error
         await asyncio.sleep(_ROOM_RETRY_SECONDS)  # Waiting images have a limit of their own.
+
+
+async def _server_has_failed(client: Client) -> bool:
+    """A server that is restarting its shards fails its health check too, but loses no line."""
+    health = await client.send("GET", "/health")
+    return health.failed and health.body["error"] == "unhealthy"
