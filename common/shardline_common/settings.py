@@ -284,6 +284,9 @@ class ServerFlags:
         90, natural, "Seconds that accepted requests get to finish after SIGTERM.", short="-g"
     )
     step_timeout: float = flag(300.0, positive_number, "Seconds after which a step counts as hung.")
+    max_shard_restarts: int = flag(
+        10, natural, "Restarts of dead or hung shards before the server gives up. Ten stable minutes reset the count."
+    )
     shard_uds_path: str | None = flag(
         None, str, "A prefix for the private directory of sockets; by default in the temporary directory."
     )
@@ -342,6 +345,11 @@ class Options(
     def needs_key(self) -> bool:
         return bool(self.api_key or self.api_keys_file)
 
+    @property
+    def model_names(self) -> list[str]:
+        """What clients call the model. Replies have the first."""
+        return self.served_model_name or [self.model_id]
+
 
 def groups() -> Iterator[tuple[str, dict[str, Flag]]]:
     """Each group's title and flags, in the order of `--help`."""
@@ -392,6 +400,8 @@ class ShardSettings(Settings):
     local_world_size: int = 1
     rendezvous: str = ""
     """An `init_method` for torch.distributed: `file://PATH` on one node, `tcp://HOST:PORT` on several."""
+    cache_size_file: str = ""
+    """Where the rank notes the size of its cache, for the process that replaces it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -400,8 +410,5 @@ class RouterSettings(Settings):
     """The gRPC target of rank 0, which names the others."""
     http_socket: str = ""
     """A Unix socket to listen on in place of the port."""
-
-    @property
-    def model_names(self) -> list[str]:
-        """What clients call the model. Replies have the first."""
-        return self.served_model_name or [self.model_id]
+    launcher_socket: str = ""
+    """A Unix socket on which the launcher starts and stops shards."""

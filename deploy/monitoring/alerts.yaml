@@ -16,7 +16,13 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has running requests and finishes no step. It exits at --step-timeout."
+          summary: "{{ $labels.instance }} has running requests and finishes no step. Its shards restart at --step-timeout."
+
+      - alert: ShardlineShardsRestart
+        expr: sum by (job, instance) (increase(shardline_shard_restarts_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has restarted its shards. Its log has the cause, which is often a lack of memory."
 
       - alert: ShardlineGenerationFails
         expr: >-

@@ -9,7 +9,6 @@ from contextlib import AsyncExitStack
 from functools import cache
 from typing import Any, TypeVar
 
-from shardline_common.process.errors import LaunchError
 from shardline_common.settings import Options, RouterSettings
 from shardline_launcher.processes.background import BackgroundNode
 from shardline_launcher.processes.workers import for_each
@@ -80,15 +79,7 @@ class Runtime:
             future.cancel()  # After Ctrl-C, the shards should not go on with work that nobody waits for.
 
     async def _open(self, settings: RouterSettings) -> Service:
-        opening = asyncio.ensure_future(self._opened.enter_async_context(connected(settings)))
-        try:
-            # Connecting waits for ever for a shard, even for one that has died since it was ready.
-            while not (await asyncio.wait([opening], timeout=1))[0]:
-                if self._node.failure:
-                    raise LaunchError(str(self._node.failure))
-            return opening.result()
-        finally:
-            opening.cancel()
+        return await self._opened.enter_async_context(connected(settings))
 
     async def _close(self) -> None:
         self._closed = True

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshardline_proto/nodes.proto\x12\x0fshardline.nodes\"\x87\x01\n\x04Note\x12\'\n\x05terms\x18\x01 \x01(\x0b\x32\x16.shardline.nodes.TermsH\x00\x12\x19\n\x0frendezvous_port\x18\x02 \x01(\rH\x00\x12\x0f\n\x05\x64rain\x18\x03 \x01(\x08H\x00\x12\x11\n\x07stopped\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05\x65rror\x18\x05 \x01(\tH\x00\x42\x06\n\x04kind\"j\n\x05Terms\x12\x32\n\x06values\x18\x01 \x03(\x0b\x32\".shardline.nodes.Terms.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x41\n\x05Group\x12\x38\n\x04Join\x12\x15.shardline.nodes.Note\x1a\x15.shardline.nodes.Note(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshardline_proto/nodes.proto\x12\x0fshardline.nodes\"\xbf\x01\n\x04Note\x12\'\n\x05terms\x18\x01 \x01(\x0b\x32\x16.shardline.nodes.TermsH\x00\x12\x19\n\x0frendezvous_port\x18\x02 \x01(\rH\x00\x12\x0f\n\x05\x64rain\x18\x03 \x01(\x08H\x00\x12\x11\n\x07stopped\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05\x65rror\x18\x05 \x01(\tH\x00\x12\x36\n\rshards_failed\x18\x06 \x01(\x0b\x32\x1d.shardline.nodes.ShardsFailedH\x00\x42\x06\n\x04kind\"6\n\x0cShardsFailed\x12\x17\n\x0frendezvous_port\x18\x01 \x01(\r\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\"j\n\x05Terms\x12\x32\n\x06values\x18\x01 \x03(\x0b\x32\".shardline.nodes.Terms.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x41\n\x05Group\x12\x38\n\x04Join\x12\x15.shardline.nodes.Note\x1a\x15.shardline.nodes.Note(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,11 +34,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TERMS_VALUESENTRY']._loaded_options = None
   _globals['_TERMS_VALUESENTRY']._serialized_options = b'8\001'
   _globals['_NOTE']._serialized_start=49
-  _globals['_NOTE']._serialized_end=184
-  _globals['_TERMS']._serialized_start=186
-  _globals['_TERMS']._serialized_end=292
-  _globals['_TERMS_VALUESENTRY']._serialized_start=247
-  _globals['_TERMS_VALUESENTRY']._serialized_end=292
-  _globals['_GROUP']._serialized_start=294
-  _globals['_GROUP']._serialized_end=359
+  _globals['_NOTE']._serialized_end=240
+  _globals['_SHARDSFAILED']._serialized_start=242
+  _globals['_SHARDSFAILED']._serialized_end=296
+  _globals['_TERMS']._serialized_start=298
+  _globals['_TERMS']._serialized_end=404
+  _globals['_TERMS_VALUESENTRY']._serialized_start=359
+  _globals['_TERMS_VALUESENTRY']._serialized_end=404
+  _globals['_GROUP']._serialized_start=406
+  _globals['_GROUP']._serialized_end=471
 # @@protoc_insertion_point(module_scope)

@@ -346,6 +346,7 @@ def test_the_command_goes_on_after_a_kill_a_lost_shard_and_ctrl_c(tmp_path, sour
     flags = ["--model-id", tiny_checkpoint("llama", tmp_path / "model"), "--max-concurrent-requests", "4"]
     command = ["env", "--default-signal=INT", sys.executable, "-m", "shardline_launcher", "batch", source, "-o", target]
     environment = clean_environment() | {"API_KEY": "for the server", "TMPDIR": str(tmp_path), "THREADS": "1"}
+    environment["MAX_SHARD_RESTARTS"] = "0"
 
     def run(interrupt):
         written = target.stat().st_size if target.exists() else 0

@@ -118,10 +118,12 @@ def test_embeddings_are_those_of_transformers(llm, tmp_path):
 
 
 @pytest.mark.long
-def test_a_lost_shard_is_an_error_and_closing_leaves_nothing(path):
+def test_a_lost_shard_is_started_again_until_that_is_an_error_and_closing_leaves_nothing(path):
     before = set(psutil.Process().children())
-    with shardline.LLM(path, num_shard=2, threads=1, device="cpu") as llm:
-        assert llm.generate("Hi", max_new_tokens=2)[0].tokens
+    with shardline.LLM(path, num_shard=2, threads=1, device="cpu", max_shard_restarts=1) as llm:
+        expected = llm.generate("Hi", max_new_tokens=9)[0].text
+        next(iter(set(psutil.Process().children()) - before)).kill()
+        assert llm.generate("Hi", max_new_tokens=9)[0].text == expected
         shards = set(psutil.Process().children()) - before
         assert len(shards) == 2
         next(iter(shards)).kill()

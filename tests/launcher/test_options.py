@@ -167,7 +167,7 @@ def test_there_are_adapter_slots_whenever_adapters_are_possible(line, slots):
 
 def test_every_setting_has_a_flag_or_is_worked_out():
     wiring = {"address", "shard_address", "rank", "world_size", "local_rank", "local_world_size", "rendezvous"}
-    wiring |= {"http_socket"}
+    wiring |= {"http_socket", "launcher_socket", "cache_size_file"}
     settings = {entry.name for entry in (*fields(RouterSettings), *fields(ShardSettings))}
 
     assert settings - flags_of(Options).keys() - {entry.name for entry in fields(Prepared)} == wiring
@@ -176,7 +176,7 @@ def test_every_setting_has_a_flag_or_is_worked_out():
 def test_flags_reach_the_process_that_needs_them():
     options = settled("--max-concurrent-requests 9 --rope-factor 2 --quantize gptq --api-key k --max-input-length 7")
     (shard,) = map(settings_of, plan.shard_commands(options, PREPARED, Path("/run"), "file:///run/r"))
-    router = settings_of(plan.router_command(options, PREPARED, Path("/run")))
+    router = settings_of(plan.router_command(plan.router_settings(options, PREPARED, Path("/run"))))
 
     assert (shard["max_batch_size"], shard["rope_scaling"], shard["quantize"]) == (9, "linear", None)
     assert (router["api_key"], router["max_input_tokens"], router["shard_address"]) == ("k", 7, shard["address"])

@@ -29,6 +29,8 @@ class Slot:
     number: int
     name: str
     leases: "set[Lease]" = field(default_factory=set)
+    written: bool = False
+    """The shards have loaded it. Until then, `filled` sees to that, also on new shards."""
     filled: asyncio.Task[None] = field(init=False)
 
     @property
@@ -39,6 +41,12 @@ class Slot:
     @property
     def vacating(self) -> bool:
         return any(lease.displaced for lease in self.leases)
+
+    def vacate(self) -> None:
+        for lease in list(self.leases):
+            lease.displaced = True
+            if lease.step_aside:
+                lease.step_aside()
 
 
 class Lease:
@@ -65,6 +73,8 @@ class Lease:
     def allow_displacing(self, step_aside: Callable[[], None]) -> None:
         """`step_aside` is called if a more urgent call needs the slot. It must see that the lease is released soon."""
         self.step_aside = step_aside
+        if self.displaced:  # New shards could not load it.
+            step_aside()
         self._on_change(self)
 
     def release(self) -> None:
@@ -127,22 +137,31 @@ class AdapterPool:
                 raise LaunchError(error.detail) from error
 
     async def reload(self, load: Load) -> None:
-        """Load the adapters that are in use into the same slots of new shards, and forget the others."""
-        self._load = load
-        leases = []
+        """Load the adapters that are in use into the same slots of new shards, with `load`, and forget the others."""
+        in_use = []
         for digest, slot in list(self._slots.items()):
-            if slot.leases:
-                found = next(iter(slot.leases)).found
-                leases.append(Lease(slot, found, -math.inf, self._lease_changed))
-            else:
+            if not slot.leases:
                 del self._slots[digest]
                 self._empty.append(slot.number)
+            elif slot.written:
+                found = next(iter(slot.leases)).found
+                in_use.append((slot, Lease(slot, found, -math.inf, self._lease_changed)))
         try:
-            for lease in leases:
-                await self._load_unchanged(lease.slot, lease.found)
+            for slot, lease in in_use:
+                try:
+                    await load(slot.number, lease.found.name, lease.found.parts)
+                    await self._check_unchanged(lease.found)
+                except RequestError:
+                    self._abandon(slot, lease.digest)
         finally:
-            for lease in leases:
+            for _, lease in in_use:
                 lease.release()
+
+    def _abandon(self, slot: Slot, digest: bytes) -> None:
+        """Displace the users of a slot that has lost its weights. They ask for the adapter again, and fail alone."""
+        if self._slots.get(digest) is slot and slot.filled.done():
+            self._slots[b"abandoned %d" % slot.number] = self._slots.pop(digest)
+            slot.vacate()
 
     async def find(self, adapter: str | Merge, tenant: Tenant) -> Found:
         """Return the adapter's files, which are downloaded if need be."""
@@ -226,10 +245,7 @@ class AdapterPool:
         ]
         if not candidates:
             return
-        for lease in list(max(candidates, key=attrgetter("priority")).leases):
-            lease.displaced = True
-            if lease.step_aside:
-                lease.step_aside()
+        max(candidates, key=attrgetter("priority")).vacate()
 
     def _lease_changed(self, lease: Lease) -> None:
         if lease.digest in self._slots:
@@ -261,8 +277,7 @@ class AdapterPool:
         slot.filled.add_done_callback(lambda task: task.cancelled() or task.exception())
         return slot
 
-    async def _load_unchanged(self, slot: int, found: Found) -> None:
-        await self._load(slot, found.name, found.parts)
+    async def _check_unchanged(self, found: Found) -> None:
         if await asyncio.to_thread(fingerprint, found.parts) != found.digest:
             raise InvalidRequest(
                 f"adapter {found.name!r} changed on disk before the request was done; try again", "adapter_id"
@@ -270,7 +285,9 @@ class AdapterPool:
 
     async def _fill(self, found: Found, lease: Lease) -> None:
         try:
-            await self._load_unchanged(lease.slot, found)
+            await self._load(lease.slot, found.name, found.parts)
+            self._slots[found.digest].written = True
+            await self._check_unchanged(found)
         except BaseException:
             del self._slots[found.digest]
             self._empty.append(lease.slot)

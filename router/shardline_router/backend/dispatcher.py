@@ -5,11 +5,13 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from time import monotonic
+from typing import TypeVar
 
 from shardline_common.process.memory import available_memory
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.backend.answer import AnswerWriter
 from shardline_router.backend.shards import ShardFailure, Shards
+from shardline_router.backend.suspects import Suspects
 from shardline_router.core.errors import GenerationFailed
 from shardline_router.core.limits import ShardCapacity
 from shardline_router.scheduling.scheduler import Plan, Scheduler
@@ -22,6 +24,9 @@ logger = logging.getLogger(__name__)
 MEMORY_RESERVE = 0.15
 """The share of the memory available at the start that is kept free. The cache is sized to leave a little more."""
 MEMORY_CHECK_SECONDS = 0.5
+KILLED_TWICE = "this request killed the shards twice; the server's log has the cause"
+
+Reply = TypeVar("Reply")
 
 
 class Dispatcher:
@@ -49,10 +54,41 @@ class Dispatcher:
         self._ending_stream = False  # No new step is planned.
         self._between_streams = asyncio.Event()
         self._between_streams.set()
+        self._takes_calls = asyncio.Event()  # Clear after a failure, until no suspect is about to run.
+        self._takes_calls.set()
+        self._lost: ShardFailure | None = None  # A failure that `call` has met, and the loop has not yet.
+        self._suspects = Suspects(scheduler)
         self.recover: Callable[[ShardFailure], Awaitable[None]] | None = None
         """If set, a failure of the shards only ends the stream. This must then call `use_shards`, or raise."""
         self.failure: str | None = None
         """Why the loop has ended, unless it was asked to."""
+
+    @property
+    def paused(self) -> bool:
+        return self._paused
+
+    @property
+    def recovering(self) -> bool:
+        """Whether new requests would wait: for new shards, or for the sequences of the fatal step to run alone."""
+        return not self._takes_calls.is_set() or bool(self._suspects)
+
+    async def call(self, rpc: Callable[[Shards], Awaitable[Reply]]) -> Reply:
+        """Make a call beside the steps. If the shards are lost during it, repeat it once on the new ones."""
+        for _ in range(2):
+            await self._takes_calls.wait()
+            if self.failure:
+                raise GenerationFailed(self.failure)
+            shards = self._shards
+            try:
+                return await rpc(shards)
+            except ShardFailure as failure:
+                if self.recover is None or self.failure:
+                    raise GenerationFailed(str(failure)) from None
+                if shards is self._shards and self._takes_calls.is_set():
+                    self._takes_calls.clear()
+                    self._lost = failure
+                    self._wake.set()
+        raise GenerationFailed(KILLED_TWICE)
 
     def add(self, writers: Iterable[AnswerWriter]) -> None:
         for writer in writers:
@@ -90,6 +126,7 @@ class Dispatcher:
             self._ending_stream = True
             self._wake.set()
             await self._between_streams.wait()
+        await self._takes_calls.wait()
 
     def resume(self) -> None:
         self._paused = False
@@ -113,15 +150,17 @@ class Dispatcher:
             self._fail("internal error in the router")
         finally:
             self._between_streams.set()
+            self._takes_calls.set()
 
     async def _run_streams(self) -> None:
         memory_reserve = int(MEMORY_RESERVE * available_memory())
         while True:
-            while self._paused:
-                if self._stopping:
-                    return
-                await self._wait_for_change()
             try:
+                while self._paused:
+                    if self._stopping:
+                        return
+                    self._open_for_calls()
+                    await self._wait_for_change()
                 await self._run_stream(memory_reserve)
                 if not self._ending_stream:
                     return  # stopped
@@ -129,8 +168,24 @@ class Dispatcher:
             except ShardFailure as failure:
                 if self.recover is None:
                     raise
+                self._takes_calls.clear()
+                self._fail_killer()
                 self._preempt_all()
                 await self.recover(failure)
+                self._lost = None
+
+    def _open_for_calls(self) -> None:
+        """A call beside a suspect's step would be a second possible cause of a death."""
+        if self._lost or (self._suspects and not self._paused):
+            self._takes_calls.clear()
+        else:
+            self._takes_calls.set()
+
+    def _fail_killer(self) -> None:
+        killer = self._suspects.note_death()
+        if killer in self._writers:
+            (writer,) = self.remove([self._writers[killer]])
+            writer.context.fail(GenerationFailed(KILLED_TWICE))
 
     async def _run_stream(self, memory_reserve: int) -> None:
         self._between_streams.clear()
@@ -174,6 +229,8 @@ class Dispatcher:
                 await self._wait_for_change()
 
     async def _wait_for_change(self) -> None:
+        if self._lost:
+            raise self._lost
         self._wake.clear()
         await self._wake.wait()
 
@@ -186,6 +243,8 @@ class Dispatcher:
 
     def _plan(self) -> Plan | None:
         started = monotonic()
+        self._suspects.take_turns()
+        self._open_for_calls()
         step = self._scheduler.plan()
         if step is not None:
             now = monotonic()

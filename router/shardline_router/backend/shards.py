@@ -17,15 +17,17 @@ from shardline_router.core.errors import GenerationFailed, InvalidRequest
 
 SECRET_VARIABLE = "SHARDLINE_GROUP_SECRET"
 SECRET_METADATA = "x-shardline-secret"
-# Rank 0 names the others once they have all loaded, so they are listening or about to.
-PEER_CONNECT_SECONDS = 60
+# The router connects once the ranks have all loaded, so they are listening or about to.
+CONNECT_SECONDS = 60
 CLOSE_SECONDS = 5
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
-    # The router starts before the shards listen, so it retries often.
+    # New shards have the addresses of the old ones, and must not inherit their failed connections.
+    ("grpc.use_local_subchannel_pool", 1),
+    # A rank may not be listening yet, so the router retries often.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 100),
     # Pings find a node that vanished while the server was idle.
@@ -70,14 +72,14 @@ class GrpcShards:
 
     @classmethod
     async def connect(cls, address: str) -> Self:
-        """Wait for rank 0, however long its model takes to load, and then for the ranks that it names."""
+        """Connect to rank 0, and then to the ranks that it names."""
         channels = [grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)]
         try:
-            info = await _describe(channels[0], address, timeout=None)
+            info = await _describe(channels[0], address)
             fingerprints = [info.fingerprint]
             for peer in info.addresses[1:]:
                 channels.append(grpc.aio.insecure_channel(peer, CHANNEL_OPTIONS))
-                peer_info = await _describe(channels[-1], peer, timeout=PEER_CONNECT_SECONDS)
+                peer_info = await _describe(channels[-1], peer)
                 for pool, blocks in enumerate(peer_info.pool_blocks):
                     info.pool_blocks[pool] = min(info.pool_blocks[pool], blocks)
                 fingerprints.append(peer_info.fingerprint)
@@ -131,8 +133,9 @@ class GrpcShards:
             request.parts.add(path=str(path), weight=weight)
         calls = (rpc.GenerateStub(channel).LoadAdapter(request, metadata=_metadata()) for channel in self._channels)
         # Wait for all, even after a failure: the slot is not free while a rank is still writing to it.
-        for outcome in await asyncio.gather(*calls, return_exceptions=True):
+        for rank, outcome in enumerate(await asyncio.gather(*calls, return_exceptions=True)):
             if isinstance(outcome, grpc.aio.AioRpcError):
+                _check_alive(outcome, rank)
                 if outcome.code() == grpc.StatusCode.INVALID_ARGUMENT:
                     raise InvalidRequest(str(outcome.details()), "adapter_id")
                 raise GenerationFailed(f"adapter {name!r} could not be loaded: {outcome.details()}")
@@ -145,6 +148,7 @@ class GrpcShards:
                 pb.ExpandRequest(media=media), metadata=_metadata()
             )
         except grpc.aio.AioRpcError as error:
+            _check_alive(error, 0)
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise InvalidRequest(str(error.details()), "prompt") from None
             raise GenerationFailed("the shard could not process the images") from error
@@ -178,16 +182,22 @@ class GrpcShards:
         return ShardFailure(f"shard {rank} is gone")
 
 
+def _check_alive(error: grpc.aio.AioRpcError, rank: int) -> None:
+    """Raise ShardFailure if a call failed because its rank has died, or is shutting down after a failed step."""
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        raise ShardFailure(f"shard {rank} is gone") from None
+
+
 def _metadata() -> tuple[tuple[str, str], ...]:
     secret = os.environ.get(SECRET_VARIABLE)
     return ((SECRET_METADATA, secret),) if secret else ()
 
 
-async def _describe(channel: grpc.aio.Channel, address: str, timeout: float | None) -> pb.InfoResponse:
+async def _describe(channel: grpc.aio.Channel, address: str) -> pb.InfoResponse:
     request = pb.InfoRequest(protocol_version=pb.PROTOCOL_VERSION)
     try:
         info: pb.InfoResponse = await rpc.GenerateStub(channel).Info(
-            request, metadata=_metadata(), timeout=timeout, wait_for_ready=True
+            request, metadata=_metadata(), timeout=CONNECT_SECONDS, wait_for_ready=True
         )
     except grpc.aio.AioRpcError as error:
         raise LaunchError(f"The router cannot use the shard at {address}: {error.details()}") from None

@@ -125,10 +125,12 @@ def derive_capacity(settings: RouterSettings, info: pb.InfoResponse) -> ShardCap
 def check_replacement(settings: RouterSettings, old: pb.InfoResponse, new: pb.InfoResponse) -> None:
     """Raise LaunchError unless new shards can finish every request that was accepted for the old ones.
 
-    Their cache may have another size, since it is sized from the memory that is free at the start.
+    Their cache may have another size, as long as it holds the longest request.
     """
     for name in pb.InfoResponse.DESCRIPTOR.fields_by_name:
         if name not in ("addresses", "pool_blocks") and getattr(old, name) != getattr(new, name):
-            raise LaunchError(f"The new shards differ from the old ones in {name}. Start them with the same flags.")
+            raise LaunchError(
+                f"The new shards differ from the old ones in {name}. Restart the server to serve changed files."
+            )
     accepted = derive_limits(settings, old)
     derive_limits(replace(settings, max_total_tokens=accepted.max_total_tokens), new)

@@ -91,6 +91,8 @@ async def info(call: Call) -> web.Response:
 def require_health(call: Call) -> None:
     if not call.service.healthy:
         raise ApiError(503, "healthcheck", "unhealthy")
+    if call.service.dispatcher.recovering:
+        raise ApiError(503, "healthcheck", "the shards are restarting")
 
 
 async def health(call: Call) -> web.Response:
@@ -117,7 +119,7 @@ async def metrics(call: Call) -> web.Response:
     return web.Response(body=body, headers={**call.headers, "Content-Type": CONTENT_TYPE})
 
 
-HEALTH = Route("GET", "/health", health, "200 while requests are accepted; 503 when draining or broken", open=True)
+HEALTH = Route("GET", "/health", health, "200 while serving; 503 when draining, restarting or broken", open=True)
 ROUTES = [
     Route("GET", "/info", info, "The model, the limits and the back end", reply=Info, open=True),
     HEALTH,

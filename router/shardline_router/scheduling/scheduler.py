@@ -43,6 +43,8 @@ class Scheduler:
         self.waiting = Queue(self._rows_needed)
         self.running: dict[int, Sequence] = {}
         """By id, oldest admission first."""
+        self.alone: Sequence | None = None
+        """If set, no other sequence is admitted."""
         self.in_flight: deque[Plan] = deque()
         self._releases: list[int] = []
         self._ids = count(1)
@@ -222,6 +224,9 @@ class Scheduler:
         waiting, shares = self.waiting, self._shares
         if plan.preempted:
             waiting.stop_admitting()
+            return False
+        if self.alone is not None and sequence is not self.alone:
+            waiting.skip(sequence)
             return False
         if blocked and not all(shares.tenant_may_pass(sequence, other) for other in blocked.values()):
             waiting.skip_tenant(sequence)

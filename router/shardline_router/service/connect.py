@@ -4,20 +4,22 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from shardline_common.settings import RouterSettings
-from shardline_router.backend.shards import GrpcShards
+from shardline_router.backend.launcher import LaunchedShards, ShardSource
+from shardline_router.service.restarts import Restarts
 from shardline_router.service.service import Service
 from shardline_router.text.tokenizer import Tokenizer
 
 
 @asynccontextmanager
-async def connected(settings: RouterSettings) -> AsyncIterator[Service]:
-    """Leaving the block tells these shards to exit, unless one has failed."""
+async def connected(settings: RouterSettings, source: ShardSource | None = None) -> AsyncIterator[Service]:
+    """Shards that are lost are started again. Leaving the block tells them to exit, unless they have failed."""
+    source = source or LaunchedShards(settings)
     tokenizer = Tokenizer(settings)
-    shards = await GrpcShards.connect(settings.shard_address)
     try:
-        async with Service(settings, tokenizer, shards) as service:
+        async with Service(settings, tokenizer, await source.start()) as service:
+            service.dispatcher.recover = Restarts(service, source).recover
             yield service
         if not service.failure:
-            await shards.finish()
+            await source.finish()
     finally:
-        await shards.close()
+        await source.close()

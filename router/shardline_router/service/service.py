@@ -7,12 +7,14 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 from shardline_common.identity import combined_digest
 from shardline_common.modalities import IMAGE
 from shardline_common.settings import RouterSettings
 from shardline_common.tenants import Tenant
+from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.products import check_lists, fit_reply
 from shardline_router.admission.validation import Validated, Validator
 from shardline_router.backend.adapters import AdapterPool
@@ -58,7 +60,7 @@ class Service:
         self.info = info = shards.info
         self.is_encoder_decoder = info.HasField("decoder_start_token_id")
         self.limits = derive_limits(settings, info)
-        self.adapters = AdapterPool(settings, info.adapter_slots, shards.load_adapter)
+        self.adapters = AdapterPool(settings, info.adapter_slots, self._load_adapter)
         self.draining = False
         self._router_fingerprint = router_fingerprint(settings)
 
@@ -72,7 +74,7 @@ class Service:
         if info.modalities:
             from shardline_router.service.media import media_loader  # A text model need not import Pillow.
 
-            self.media = media_loader(settings, tokenizer, info, lambda media: self.shards.expand(media), self.offload)
+            self.media = media_loader(settings, tokenizer, info, self._expand, self.offload)
         self.embedder = Embedder(settings, info, self.limits, tokenizer, self._workers)
         self._chat_models = ChatModels(settings, tokenizer, self.accepts_images)
         self.grammars = GrammarChecker(settings, info.vocab_size)
@@ -189,6 +191,12 @@ class Service:
     async def stopped(self) -> None:
         """Wait for the step loop to end, by a drain or a failure."""
         await asyncio.wait([self._steps])
+
+    async def _load_adapter(self, slot: int, name: str, parts: Sequence[tuple[Path, float]]) -> None:
+        await self.dispatcher.call(lambda shards: shards.load_adapter(slot, name, parts))
+
+    async def _expand(self, media: list[pb.Media]) -> list[int]:
+        return await self.dispatcher.call(lambda shards: shards.expand(media))
 
     def _permits_for(self, requests: Sequence[Request]) -> int:
         """One for each answer, but a call with more answers than there are permits can still have the server alone."""

@@ -189,17 +189,18 @@ class Metrics:
         ProcessCollector(registry=registry)
         self.requests = RequestMetrics(registry, limits)
         self.steps = StepMetrics(registry)
+        self.restarts = registry.counter("shardline_shard_restarts_total", "Times that lost shards were started again")
 
         self._load = load
         scheduler = load.scheduler
-        pool, running = scheduler.pool, scheduler.running
+        running = scheduler.running
         for name, description, read in (
             ("tgi_queue_size", "Sequences waiting", lambda: len(scheduler.waiting)),
             ("tgi_batch_current_size", "Sequences running", lambda: len(running)),
             ("tgi_batch_current_max_tokens", "Tokens that running sequences may grow to", lambda: load.most_tokens),
-            ("shardline_kv_blocks", "Blocks in the KV cache", lambda: pool.size),
-            ("shardline_kv_blocks_used", "Blocks held by running sequences", lambda: pool.used),
-            ("shardline_kv_blocks_cached", "Free blocks that still hold a prefix", lambda: pool.cached),
+            ("shardline_kv_blocks", "Blocks in the KV cache", lambda: scheduler.pool.size),
+            ("shardline_kv_blocks_used", "Blocks held by running sequences", lambda: scheduler.pool.used),
+            ("shardline_kv_blocks_cached", "Free blocks that still hold a prefix", lambda: scheduler.pool.cached),
             ("shardline_kv_cache_usage_ratio", "Used blocks as a share of all", lambda: load.cache_usage),
         ):
             registry.gauge(name, description).set_function(read)

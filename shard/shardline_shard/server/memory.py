@@ -1,6 +1,7 @@
 """Measures the memory that is left for the KV cache, and starts an engine whose cache takes it."""
 
 import gc
+from pathlib import Path
 
 from shardline_common.process.memory import available_memory
 from shardline_common.settings import ShardSettings
@@ -26,6 +27,10 @@ def start_engine(assembly: Assembly) -> Engine:
     """Size the cache, then build and warm up the engine that will serve."""
     on_gpu = assembly.traits.is_accelerator
     room = gpu_room(assembly) if on_gpu else host_room(assembly)
+    # The router has accepted requests for the first cache, so a restarted rank makes one of the same size.
+    size_file = Path(assembly.settings.cache_size_file)
+    if size_file.is_file():
+        room = int(size_file.read_text())
     states = assembly.plan.count_states(room)
     blocks = assembly.plan.count_blocks(room, states)
     assembly.plan.require_one_sequence(assembly.settings.max_total_tokens or MIN_TOKENS, blocks, states, room)
@@ -34,6 +39,10 @@ def start_engine(assembly: Assembly) -> Engine:
         warmup.run_largest(engine, adapters=assembly.settings.max_loaded_adapters > 0)
     else:
         warmup.run_smallest(engine)
+    if assembly.settings.cache_size_file and not size_file.exists():
+        unfinished = size_file.with_suffix(".new")
+        unfinished.write_text(str(room))
+        unfinished.rename(size_file)
     return engine
 
 

@@ -134,7 +134,7 @@ readinessProbe:
   httpGet: {path: /health, port: http}
   periodSeconds: 5
   timeoutSeconds: 3
-# Unlike /health, /live stays 200 during a drain.
+# Unlike /health, /live stays 200 during a drain and while the shards restart.
 livenessProbe:
   httpGet: {path: /live, port: http}
   periodSeconds: 10
