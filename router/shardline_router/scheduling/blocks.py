@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 
 def block_hash(parent: bytes, token_ids: Sequence[int], salt: bytes) -> bytes:
@@ -23,6 +23,8 @@ class BlockPool:
         )  # in the prefix cache and unreferenced; least recently used first
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
+        self.on_evict: Callable[[bytes, int], None] = lambda digest, block: None
+        """Called as a block leaves the prefix cache to make room. The shards have its contents until the next step."""
 
     def __contains__(self, digest: bytes) -> bool:
         return digest in self._by_hash
@@ -71,6 +73,12 @@ class BlockPool:
             self._by_hash[digest] = block
             self._hashes[block] = digest
 
+    def touch(self, digest: bytes) -> None:
+        """Make a cached block the last to be evicted."""
+        block = self._by_hash[digest]
+        if block in self._idle:
+            self._idle.move_to_end(block)
+
     def withdraw(self, digest: bytes) -> None:
         """Drop an unreferenced block from the prefix cache, so that it is reused before any other is evicted."""
         block = self._by_hash.get(digest)
@@ -118,5 +126,7 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
-        del self._by_hash[self._hashes.pop(block)]
+        digest = self._hashes.pop(block)
+        del self._by_hash[digest]
+        self.on_evict(digest, block)
         return block

@@ -5,7 +5,8 @@ import math
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.limits import ShardCapacity
 from shardline_router.scheduling.blocks import BlockPool
-from shardline_router.scheduling.groups import GROUPS, SHORTEST_FORK, StateGroup
+from shardline_router.scheduling.groups import GROUPS, SHORTEST_FORK, StateGroup, before_spans, longest_prefix
+from shardline_router.scheduling.offload import OffloadPolicy
 from shardline_router.scheduling.sequence import Sequence
 
 SHORT_PROMPT_TOKENS = 128
@@ -22,6 +23,7 @@ class CacheManager:
         ]
         self._states = next((group for group in self._groups if isinstance(group, StateGroup)), None)
         self._pending: dict[bytes, Sequence] = {}  # prompt blocks that a running sequence is about to publish
+        self.offload = OffloadPolicy(self._groups, capacity)
 
     def cached_prefix(self, sequence: Sequence) -> int | None:
         """How many blocks it can skip, or None if it is better to wait for one that is being computed."""
@@ -29,17 +31,19 @@ class CacheManager:
             return 0
         block_size = self._capacity.block_size
         sequence.hash_blocks(len(sequence.token_ids) // block_size, block_size)
-        # A token's logits come from computing the one before it.
-        first_needed = len(sequence.token_ids)
-        if sequence.unscored < sequence.prompt_length:
-            first_needed = sequence.unscored
-        usable = self._before_spans(sequence, (first_needed - 1) // block_size)
+        usable = self._usable_blocks(sequence)
         if usable and sequence.hashes[usable - 1] in self._pending:
             return None
-        prefix = self._longest_prefix(sequence, usable)
+        prefix = longest_prefix(self._groups, sequence, usable)
         if prefix < usable and sequence.hashes[prefix] in self._pending:
             return None
         return prefix
+
+    def awaits_offload(self, sequence: Sequence, prefix: int) -> bool:
+        """Whether it must wait while the offload tiers are asked for more than `prefix`, or while that is loaded."""
+        if not self.offload.enabled or not self._can_share(sequence):
+            return False
+        return self.offload.look_up(sequence, prefix, self._usable_blocks(sequence))
 
     def rows_needed(self, sequence: Sequence) -> int:
         """What a waiting sequence has to compute, as far as can be told now."""
@@ -52,7 +56,7 @@ class CacheManager:
 
     def can_admit(self, sequence: Sequence, prefix: int, running: int) -> bool:
         """Whether it can compute all its known tokens, and leave each running sequence a block to grow into."""
-        needed = [0] * len(self.pools)
+        needed = [self.offload.reserved(pool) for pool in range(len(self.pools))]
         for group in self._groups:
             table = group.find(sequence, prefix)
             new_blocks = group.blocks_to_admit(sequence, table)
@@ -65,6 +69,7 @@ class CacheManager:
 
     def admit(self, sequence: Sequence, prefix: int) -> None:
         block_size, first_group = self._capacity.block_size, self._groups[0]
+        self.offload.forget(sequence)
         sequence.tables = [group.find(sequence, prefix) for group in self._groups]
         for group, table in zip(self._groups, sequence.tables, strict=True):
             group.pool.share(table.cached)
@@ -117,12 +122,19 @@ class CacheManager:
             if can_share:
                 group.publish(sequence, table, prefix)
             group.trim(sequence, table)
+        if can_share:
+            # One block behind, because a prediction head fills a block's last slot only with the next token.
+            blocks = range(max(sequence.published - 1, 0), prefix - 1)
+            self.offload.keep(sequence, blocks, skipped=sequence.temporary_snapshot)
         sequence.published = prefix
 
     def release(self, sequence: Sequence) -> None:
         for group, table in zip(self._groups, sequence.tables, strict=True):
             group.close(table)
         sequence.tables = []
+        if self._can_share(sequence):
+            # Backwards, so that the tiers too drop a prefix from its end.
+            self.offload.keep(sequence, reversed(range(sequence.published)))
         for digest in sequence.hashes[sequence.published :]:
             if self._pending.get(digest) is sequence:
                 del self._pending[digest]
@@ -156,24 +168,13 @@ class CacheManager:
         if self._states is not None:
             self._states.write_snapshots(sequence, grant)
 
-    def _longest_prefix(self, sequence: Sequence, limit: int) -> int:
-        """Each group may shorten the prefix to a length that another cannot resume, so repeat until all agree."""
-        while True:
-            prefix = limit
-            for group in self._groups:
-                prefix = group.longest_prefix(sequence, prefix)
-            prefix = self._before_spans(sequence, prefix)
-            if prefix == limit:
-                return prefix
-            limit = prefix
-
-    def _before_spans(self, sequence: Sequence, prefix: int) -> int:
+    def _usable_blocks(self, sequence: Sequence) -> int:
+        """The most blocks that it could skip. A token's logits come from computing the one before it."""
         block_size = self._capacity.block_size
-        while True:
-            span = sequence.span_around(prefix * block_size)
-            if span is None:
-                return prefix
-            prefix = span.start // block_size
+        first_needed = len(sequence.token_ids)
+        if sequence.unscored < sequence.prompt_length:
+            first_needed = sequence.unscored
+        return before_spans(sequence, (first_needed - 1) // block_size, block_size)
 
     def _can_share(self, sequence: Sequence) -> bool:
         if not self._capacity.prefix_caching:

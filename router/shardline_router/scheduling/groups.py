@@ -1,7 +1,10 @@
 """The policy of each kind of cache group: how many blocks a length needs, which lengths resume, which blocks can go.
 
-These correspond to vLLM's single-type KV cache managers. A `prefix` is a length in whole blocks.
+These correspond to vLLM's single-type KV cache managers. A `prefix` is a length in whole blocks, and `stored` has the
+hashes of blocks that could be loaded from the offload tiers.
 """
+
+from collections.abc import Container
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.limits import ShardCapacity
@@ -22,7 +25,7 @@ class FullGroup:
 
     def __init__(self, index: int, spec: pb.CacheGroup, pool: BlockPool, capacity: ShardCapacity) -> None:
         self.index, self.spec, self.pool, self.capacity = index, spec, pool, capacity
-        self._tag = bytes([index]) if index else b""
+        self._tag = bytes([index])
 
     def hash_of(self, sequence: Sequence, block: int) -> bytes:
         """Groups may share a pool, so each tags the block's hash with its index."""
@@ -32,18 +35,22 @@ class FullGroup:
         """Whether this sequence can use the prefix cache."""
         return not self.spec.private
 
-    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
+    def longest_prefix(self, sequence: Sequence, limit: int, stored: Container[bytes] = ()) -> int:
         """The longest prefix, up to `limit`, from which the sequence could go on."""
         for block in range(limit):
-            if self.hash_of(sequence, block) not in self.pool:
+            if not self._has(sequence, block, stored):
                 return block
         return limit
 
+    def hashes_to_resume(self, sequence: Sequence, prefix: int) -> list[bytes]:
+        """The blocks that going on after `prefix` reads."""
+        first = self._first_needed(prefix * self.capacity.block_size)
+        return [self.hash_of(sequence, block) for block in range(first, prefix)]
+
     def find(self, sequence: Sequence, prefix: int) -> BlockTable:
         """A block table that resumes after `prefix`. The caller takes references to its `cached` blocks."""
-        first = self._first_needed(prefix * self.capacity.block_size)
-        cached = self.pool.match([self.hash_of(sequence, block) for block in range(first, prefix)])
-        return BlockTable(cached, list(cached), first)
+        cached = self.pool.match(self.hashes_to_resume(sequence, prefix))
+        return BlockTable(cached, list(cached), prefix - len(cached))
 
     def blocks_to_admit(self, sequence: Sequence, table: BlockTable) -> int:
         """The most blocks that computing the known tokens adds to the table."""
@@ -71,6 +78,10 @@ class FullGroup:
     def close(self, table: BlockTable) -> None:
         self.pool.free(table.blocks)
 
+    def _has(self, sequence: Sequence, block: int, stored: Container[bytes]) -> bool:
+        digest = self.hash_of(sequence, block)
+        return digest in self.pool or digest in stored
+
     def _first_needed(self, position: int) -> int:
         """The first block that the row at `position` reads."""
         return 0
@@ -79,12 +90,12 @@ class FullGroup:
 class WindowGroup(FullGroup):
     """Sliding-window attention: allocates grant by grant, and resumes wherever a whole window is cached."""
 
-    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
+    def longest_prefix(self, sequence: Sequence, limit: int, stored: Container[bytes] = ()) -> int:
         prefix = limit
         for block in reversed(range(limit)):
             if block < self._first_needed(prefix * self.capacity.block_size):
                 break
-            if self.hash_of(sequence, block) not in self.pool:
+            if not self._has(sequence, block, stored):
                 prefix = block
         return prefix
 
@@ -104,8 +115,11 @@ class SourceGroup(FullGroup):
         # A decoder's keys depend on the source, which hardly any two requests share.
         return not sequence.source_length
 
-    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
+    def longest_prefix(self, sequence: Sequence, limit: int, stored: Container[bytes] = ()) -> int:
         return limit
+
+    def hashes_to_resume(self, sequence: Sequence, prefix: int) -> list[bytes]:
+        return []
 
     def find(self, sequence: Sequence, prefix: int) -> BlockTable:
         return BlockTable()
@@ -128,14 +142,17 @@ class StateGroup(FullGroup):
 
     headroom = 0
 
-    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
-        snapshots = (prefix for prefix in range(limit, 0, -1) if self.hash_of(sequence, prefix - 1) in self.pool)
+    def longest_prefix(self, sequence: Sequence, limit: int, stored: Container[bytes] = ()) -> int:
+        snapshots = (prefix for prefix in range(limit, 0, -1) if self._has(sequence, prefix - 1, stored))
         return next(snapshots, 0)
 
-    def find(self, sequence: Sequence, prefix: int) -> BlockTable:
+    def hashes_to_resume(self, sequence: Sequence, prefix: int) -> list[bytes]:
         if not prefix:
-            return BlockTable()
-        return BlockTable(cached=self.pool.match([self.hash_of(sequence, prefix - 1)]))
+            return []
+        return [self.hash_of(sequence, prefix - 1)]
+
+    def find(self, sequence: Sequence, prefix: int) -> BlockTable:
+        return BlockTable(cached=self.pool.match(self.hashes_to_resume(sequence, prefix)))
 
     def blocks_to_admit(self, sequence: Sequence, table: BlockTable) -> int:
         return 1
@@ -191,6 +208,27 @@ class StateGroup(FullGroup):
                 table.snapshots.append(pb.Snapshot(length=sequence.next_snapshot, block=block))
                 grant.snapshots.append(table.snapshots[-1])
             sequence.next_snapshot = self.next_snapshot(sequence, sequence.next_snapshot)
+
+
+def longest_prefix(groups: list[FullGroup], sequence: Sequence, limit: int, stored: Container[bytes] = ()) -> int:
+    """Each group may shorten the prefix to a length that another cannot resume, so repeat until all agree."""
+    while True:
+        prefix = limit
+        for group in groups:
+            prefix = group.longest_prefix(sequence, prefix, stored)
+        prefix = before_spans(sequence, prefix, groups[0].capacity.block_size)
+        if prefix == limit:
+            return prefix
+        limit = prefix
+
+
+def before_spans(sequence: Sequence, prefix: int, block_size: int) -> int:
+    """The longest prefix, up to `prefix`, that does not end within a span."""
+    while True:
+        span = sequence.span_around(prefix * block_size)
+        if span is None:
+            return prefix
+        prefix = span.start // block_size
 
 
 def _next_multiple(after: int, spacing: int) -> int:

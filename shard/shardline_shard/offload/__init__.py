@@ -1,0 +1,1 @@
+"""KV offloading: cache blocks in host memory and on disk, from which later requests and processes load them."""
