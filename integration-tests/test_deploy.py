@@ -37,6 +37,7 @@ EVERYTHING = {
     "secrets": {"hfToken": "token", "apiKey": "key"},
     "tenantsSecret": "tenants",
     "cache": {"existingClaim": "models"},
+    "state": {"existingClaim": "conversations"},
     "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
     "autoscaling": {"enabled": True},
     "resources": {"limits": {"memory": "64Gi"}},
@@ -116,6 +117,16 @@ def test_the_inference_pool_fits_its_definition_and_selects_the_routers(values):
     pods = [each for each in documents if each["kind"] in ("Deployment", "StatefulSet")]
     assert [each for each in pods if selector <= each["spec"]["template"]["metadata"]["labels"].items()] == [server]
     assert pool["spec"]["targetPorts"] == [{"number": int(variables_of(server)["PORT"])}]
+
+
+def test_every_pod_of_a_group_has_the_state_volume_as_its_state_dir():
+    documents = render(GROUP | {"state": {"existingClaim": "conversations"}})
+    volume = {"name": "state", "persistentVolumeClaim": {"claimName": "conversations"}}
+    for workload in (only(documents, "Deployment"), only(documents, "StatefulSet")):
+        assert volume in workload["spec"]["template"]["spec"]["volumes"]
+        mount = {"name": "state", "mountPath": variables_of(workload)["STATE_DIR"]}
+        assert mount in container_of(workload)["volumeMounts"]
+    assert "STATE_DIR" not in variables_of(only(render({}), "Deployment"))
 
 
 def test_an_upgrade_needs_no_spare_gpu_unless_the_values_offer_one():

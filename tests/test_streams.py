@@ -23,7 +23,10 @@ class Ranks:
 
     async def start(self, exits, path, **settings):
         local = exits.enter_context(Shards(path, **settings))
-        self.services = [GenerateService(engine, local.info) for engine in local.engines]
+        self.services = [
+            GenerateService(engine, local.info, adapters and adapters.load)
+            for engine, adapters in zip(local.engines, local.adapters, strict=True)
+        ]
         self.servers = []
         for service in self.services:
             server, port = make_server(service, "127.0.0.1:0")

@@ -171,6 +171,16 @@ class StateFlags:
     state_dir: str | None = flag(
         None, str, "A directory for cached prefixes and stored responses. Replicas may share it.", agreed=True
     )
+    max_disk_cache_bytes: int = flag(
+        2**34, natural, "Room for prefixes in --state-dir, for all that share it; 0 keeps none.", agreed=True
+    )
+    max_host_cache_bytes: int | None = flag(
+        None,
+        natural,
+        "Host memory on each node for prefixes, as a tier before the disk. By default none, "
+        "or a quarter of what is available with GPUs and --state-dir.",
+        agreed=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

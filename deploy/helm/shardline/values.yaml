@@ -42,6 +42,10 @@ tenantsSecret: ""
 cache:
   # A claim for downloaded models; ReadWriteMany if pods on several nodes use it. Without one, each pod downloads.
   existingClaim: ""
+state:
+  # A claim for cached prefixes and stored responses, which then outlive a pod. All pods share it, also the old and
+  # the new during an upgrade, so it must be ReadWriteMany unless they are all on one node.
+  existingClaim: ""
 # NCCL needs more than a container's default of 64 MiB.
 sharedMemory: 1Gi
 

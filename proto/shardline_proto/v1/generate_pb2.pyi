@@ -18,6 +18,12 @@ class CacheKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CACHE_KIND_SOURCE: _ClassVar[CacheKind]
     CACHE_KIND_STATE: _ClassVar[CacheKind]
 
+class OffloadAction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OFFLOAD_ACTION_FIND: _ClassVar[OffloadAction]
+    OFFLOAD_ACTION_KEEP: _ClassVar[OffloadAction]
+    OFFLOAD_ACTION_FETCH: _ClassVar[OffloadAction]
+
 class StreamEnd(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     STREAM_END_NONE: _ClassVar[StreamEnd]
@@ -36,6 +42,9 @@ CACHE_KIND_FULL: CacheKind
 CACHE_KIND_WINDOW: CacheKind
 CACHE_KIND_SOURCE: CacheKind
 CACHE_KIND_STATE: CacheKind
+OFFLOAD_ACTION_FIND: OffloadAction
+OFFLOAD_ACTION_KEEP: OffloadAction
+OFFLOAD_ACTION_FETCH: OffloadAction
 STREAM_END_NONE: StreamEnd
 STREAM_END_PAUSE: StreamEnd
 STREAM_END_EXIT: StreamEnd
@@ -51,7 +60,7 @@ class InfoRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "modalities", "block_size", "max_step_rows", "max_step_grants", "max_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "fingerprint", "cache_groups", "pool_blocks", "pool_block_bytes", "implementation", "implementation_lacks", "pooler")
+    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "modalities", "block_size", "max_step_rows", "max_step_grants", "max_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "fingerprint", "cache_groups", "pool_blocks", "pool_block_bytes", "offload", "implementation", "implementation_lacks", "pooler")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +84,7 @@ class InfoResponse(_message.Message):
     CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     POOL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     POOL_BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OFFLOAD_FIELD_NUMBER: _ClassVar[int]
     IMPLEMENTATION_FIELD_NUMBER: _ClassVar[int]
     IMPLEMENTATION_LACKS_FIELD_NUMBER: _ClassVar[int]
     POOLER_FIELD_NUMBER: _ClassVar[int]
@@ -101,10 +111,11 @@ class InfoResponse(_message.Message):
     cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
     pool_blocks: _containers.RepeatedScalarFieldContainer[int]
     pool_block_bytes: _containers.RepeatedScalarFieldContainer[int]
+    offload: OffloadInfo
     implementation: str
     implementation_lacks: str
     pooler: Pooler
-    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., modalities: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., fingerprint: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., pool_block_bytes: _Optional[_Iterable[int]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., modalities: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., fingerprint: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., pool_block_bytes: _Optional[_Iterable[int]] = ..., offload: _Optional[_Union[OffloadInfo, _Mapping]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ...) -> None: ...
 
 class Pooler(_message.Message):
     __slots__ = ("width", "whole_inputs", "only")
@@ -136,8 +147,46 @@ class Blocks(_message.Message):
     ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, group: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class OffloadInfo(_message.Message):
+    __slots__ = ("block_bytes", "batch_bytes")
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    block_bytes: _containers.RepeatedScalarFieldContainer[int]
+    batch_bytes: int
+    def __init__(self, block_bytes: _Optional[_Iterable[int]] = ..., batch_bytes: _Optional[int] = ...) -> None: ...
+
+class OffloadRequest(_message.Message):
+    __slots__ = ("action", "fingerprint", "keys", "ticket")
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    action: OffloadAction
+    fingerprint: str
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    ticket: int
+    def __init__(self, action: _Optional[_Union[OffloadAction, str]] = ..., fingerprint: _Optional[str] = ..., keys: _Optional[_Iterable[bytes]] = ..., ticket: _Optional[int] = ...) -> None: ...
+
+class OffloadResponse(_message.Message):
+    __slots__ = ("found",)
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    found: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, found: _Optional[_Iterable[bool]] = ...) -> None: ...
+
+class BlockCopies(_message.Message):
+    __slots__ = ("keys", "ids", "fingerprint", "ticket")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    fingerprint: str
+    ticket: int
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., ticket: _Optional[int] = ...) -> None: ...
+
 class StepRequest(_message.Message):
-    __slots__ = ("step", "release", "admit", "grants", "encoder_rows", "discard", "end")
+    __slots__ = ("step", "release", "admit", "grants", "encoder_rows", "discard", "end", "save", "load")
     STEP_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     ADMIT_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +194,8 @@ class StepRequest(_message.Message):
     ENCODER_ROWS_FIELD_NUMBER: _ClassVar[int]
     DISCARD_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     step: int
     release: _containers.RepeatedScalarFieldContainer[int]
     admit: _containers.RepeatedCompositeFieldContainer[Admit]
@@ -152,7 +203,9 @@ class StepRequest(_message.Message):
     encoder_rows: int
     discard: _containers.RepeatedCompositeFieldContainer[Blocks]
     end: StreamEnd
-    def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., encoder_rows: _Optional[int] = ..., discard: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., end: _Optional[_Union[StreamEnd, str]] = ...) -> None: ...
+    save: BlockCopies
+    load: BlockCopies
+    def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., encoder_rows: _Optional[int] = ..., discard: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., end: _Optional[_Union[StreamEnd, str]] = ..., save: _Optional[_Union[BlockCopies, _Mapping]] = ..., load: _Optional[_Union[BlockCopies, _Mapping]] = ...) -> None: ...
 
 class Admit(_message.Message):
     __slots__ = ("request_id", "token_ids", "prompt_length", "cached_length", "cached_blocks", "sampling", "limits", "constraint", "scoring", "adapter_slot", "source_ids", "media", "spans", "pooling")

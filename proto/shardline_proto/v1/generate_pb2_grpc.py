@@ -54,6 +54,11 @@ class GenerateStub(object):
                 request_serializer=shardline__proto_dot_v1_dot_generate__pb2.ExpandRequest.SerializeToString,
                 response_deserializer=shardline__proto_dot_v1_dot_generate__pb2.ExpandResponse.FromString,
                 _registered_method=True)
+        self.Offload = channel.unary_unary(
+                '/shardline.v1.Generate/Offload',
+                request_serializer=shardline__proto_dot_v1_dot_generate__pb2.OffloadRequest.SerializeToString,
+                response_deserializer=shardline__proto_dot_v1_dot_generate__pb2.OffloadResponse.FromString,
+                _registered_method=True)
 
 
 class GenerateServicer(object):
@@ -92,6 +97,14 @@ class GenerateServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Offload(self, request, context):
+        """Asks about the blocks that a rank has in host memory and on disk, while steps go on. The router calls it on every
+        rank, and a block counts only if all have it. A disk that fails or stalls gives misses, and no error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GenerateServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -114,6 +127,11 @@ def add_GenerateServicer_to_server(servicer, server):
                     servicer.Expand,
                     request_deserializer=shardline__proto_dot_v1_dot_generate__pb2.ExpandRequest.FromString,
                     response_serializer=shardline__proto_dot_v1_dot_generate__pb2.ExpandResponse.SerializeToString,
+            ),
+            'Offload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Offload,
+                    request_deserializer=shardline__proto_dot_v1_dot_generate__pb2.OffloadRequest.FromString,
+                    response_serializer=shardline__proto_dot_v1_dot_generate__pb2.OffloadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -224,6 +242,33 @@ class Generate(object):
             '/shardline.v1.Generate/Expand',
             shardline__proto_dot_v1_dot_generate__pb2.ExpandRequest.SerializeToString,
             shardline__proto_dot_v1_dot_generate__pb2.ExpandResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Offload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Generate/Offload',
+            shardline__proto_dot_v1_dot_generate__pb2.OffloadRequest.SerializeToString,
+            shardline__proto_dot_v1_dot_generate__pb2.OffloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

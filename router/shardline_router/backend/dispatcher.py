@@ -10,6 +10,7 @@ from typing import TypeVar
 from shardline_common.process.memory import available_memory
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.backend.answer import AnswerWriter
+from shardline_router.backend.offload import OffloadCalls
 from shardline_router.backend.shards import ShardFailure, Shards
 from shardline_router.backend.suspects import Suspects
 from shardline_router.core.errors import GenerationFailed
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 MEMORY_RESERVE = 0.15
 """The share of the memory available at the start that is kept free. The cache is sized to leave a little more."""
 MEMORY_CHECK_SECONDS = 0.5
+SAVE_CHECK_SECONDS = 0.02
 KILLED_TWICE = "this request killed the shards twice; the server's log has the cause"
 
 Reply = TypeVar("Reply")
@@ -114,6 +116,11 @@ class Dispatcher:
         else:
             self._after_step.append((step, callback))
 
+    async def save_prefixes(self) -> None:
+        """Wait until the shards have been told to save every prefix that they should, unless the stream ends first."""
+        while not self._scheduler.cache.offload.is_settled and not self._between_streams.is_set():
+            await asyncio.sleep(SAVE_CHECK_SECONDS)
+
     def stop(self) -> None:
         """Let `run` return when there is nothing left to do."""
         self._stopping = True
@@ -193,6 +200,8 @@ class Dispatcher:
         jobs = [self._run_steps(), self._shards.watch(), self._watch_clock()]
         if self._scheduler.capacity.block_bytes:
             jobs.append(self._watch_memory(memory_reserve))
+        if self._scheduler.cache.offload.enabled:
+            jobs.append(OffloadCalls(self._shards, self._scheduler.cache.offload, self._wake.set).run())
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -63,6 +63,9 @@ class Shards(Protocol):
     async def expand(self, media: list[pb.Media]) -> list[int]:
         """The tokens of a prompt with images, in the stock lane. Raises InvalidRequest for one that is refused."""
 
+    async def offload(self, request: pb.OffloadRequest) -> list[bool]:
+        """For each key, whether every rank has found it."""
+
 
 class GrpcShards:
     def __init__(self, channels: list[grpc.aio.Channel], info: pb.InfoResponse) -> None:
@@ -153,6 +156,14 @@ class GrpcShards:
                 raise InvalidRequest(str(error.details()), "prompt") from None
             raise GenerationFailed("the shard could not process the images") from error
         return list(reply.token_ids)
+
+    async def offload(self, request: pb.OffloadRequest) -> list[bool]:
+        calls = (rpc.GenerateStub(channel).Offload(request, metadata=_metadata()) for channel in self._channels)
+        try:
+            replies = await asyncio.gather(*calls)
+        except grpc.aio.AioRpcError:
+            return [False] * len(request.keys)  # If a rank is gone, `watch` reports it.
+        return [all(found) for found in zip(*(reply.found for reply in replies), strict=True)]
 
     async def finish(self) -> None:
         """Tell the shards to exit with status 0."""

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import RouterSettings
@@ -37,6 +37,9 @@ class ShardCapacity:
     prefix_caching: bool
     block_bytes: Sequence[int] = ()
     """For each pool, if the shards can give memory back to the host."""
+    offload: pb.OffloadInfo = field(default_factory=pb.OffloadInfo)
+    fingerprint: str = ""
+    """Offloaded blocks are stored under it."""
 
     @property
     def most_running(self) -> int:
@@ -119,6 +122,8 @@ def derive_capacity(settings: RouterSettings, info: pb.InfoResponse) -> ShardCap
         steps_in_flight=settings.steps_in_flight or steps_in_flight,
         prefix_caching=settings.prefix_caching,
         block_bytes=list(info.pool_block_bytes),
+        offload=info.offload,
+        fingerprint=info.fingerprint,
     )
 
 

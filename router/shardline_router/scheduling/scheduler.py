@@ -85,6 +85,7 @@ class Scheduler:
             self._release(sequence)
         else:
             self.waiting.discard(sequence)
+            self.cache.offload.forget(sequence)
 
     def give_back(self, wanted_bytes: int) -> None:
         """Have the shards return about this much memory to the host, at the cost of idle prefixes."""
@@ -99,6 +100,7 @@ class Scheduler:
         plan = Plan(pb.StepRequest(step=step))
         if step % WEIGHING_STEPS == 0:
             self._shares.weigh_again()
+        self.cache.offload.write_load(plan.message)
         prefilling, encoding = self._grant_decodes(plan)
         decoding = list(plan.rows)
         if encoding:
@@ -114,7 +116,8 @@ class Scheduler:
             decoding = _still_running(decoding)
         if decoding and capacity.max_drafts:
             self._grant_drafts(plan, decoding)
-        if not (plan.rows or self._releases or self._discards):
+        has_copies = self.cache.offload.has_saves or plan.message.HasField("load")
+        if not (plan.rows or self._releases or self._discards or has_copies):
             return None
         self._write(plan)
         self.in_flight.append(plan)
@@ -237,7 +240,7 @@ class Scheduler:
             waiting.skip_call(sequence)
             return False
         prefix = self.cache.cached_prefix(sequence)
-        if prefix is None:
+        if prefix is None or self.cache.awaits_offload(sequence, prefix):
             waiting.skip(sequence)
             return False
         least = self._least_rows(sequence, prefix * self.capacity.block_size)
@@ -249,6 +252,9 @@ class Scheduler:
             waiting.keep_first(sequence)
             if not shares.running_in_call(sequence):
                 waiting.skip_tenant(sequence)  # No call holds less.
+            return False
+        if self.cache.offload.start_loading(sequence):
+            waiting.skip(sequence)
             return False
         self._admit(plan, sequence, prefix)
         return True
@@ -373,6 +379,7 @@ class Scheduler:
             sequence.horizon += rows
             if sequence.has_new_blocks or sequence.horizon >= sequence.next_snapshot:
                 self.cache.write_grant(sequence, grant)
+        self.cache.offload.write_saves(message)
 
     @property
     def _next_step(self) -> int:

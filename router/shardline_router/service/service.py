@@ -179,6 +179,7 @@ class Service:
         """Refuse new calls, and return when those that were accepted have ended and the shards are idle."""
         self.draining = True
         await self._permits.all_free()
+        await self.dispatcher.save_prefixes()
         self.dispatcher.stop()
         await self.stopped()
 
@@ -242,7 +243,7 @@ class Service:
         held.callback(use.release)
         for each in validated:
             if each.request.merge or each.request.adapter_id:
-                each.use_adapter(lease.slot, lease.digest)
+                each.use_adapter(lease.slot, lease.found.contents.encode())
         return use
 
     async def _enqueue(

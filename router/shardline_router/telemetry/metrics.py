@@ -160,8 +160,14 @@ class StepMetrics:
         joins.labels("wait_exceeded")
         self._joins = joins.labels("chunking")
         self._preemptions = counter("shardline_preemptions_total", "Running sequences put back in the queue")
+        self._saved = counter("shardline_kv_blocks_saved_total", "Blocks copied out for host memory and the disk")
+        self._loaded = counter("shardline_kv_blocks_loaded_total", "Blocks loaded from host memory or the disk")
 
     def observe_plan(self, step: Plan, seconds: float) -> None:
+        if step.message.HasField("save"):
+            self._saved.inc(len(step.message.save.ids))
+        if step.message.HasField("load"):
+            self._loaded.inc(len(step.message.load.ids))
         if step.preemptions:
             self._preemptions.inc(step.preemptions)
         if step.admitted:

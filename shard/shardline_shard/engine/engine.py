@@ -19,6 +19,7 @@ from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import ON_DEVICE, Chunk, Sequence
 from shardline_shard.execution.staging import embeddings_of
 from shardline_shard.execution.transfer import upload
+from shardline_shard.offload.offloader import Offloader
 from shardline_shard.parallel import Group
 from shardline_shard.sampling.logprobs import score_prompt
 from shardline_shard.sampling.pooler import pool
@@ -69,6 +70,7 @@ class Engine:
     def __init__(self, runner: Runner, group: Group, sampler: Sampler | None, drafter: Drafter | None = None) -> None:
         self.runner, self.group, self.drafter = runner, group, drafter
         self.sampler = sampler
+        self.offloader: Offloader | None = None
         self._sequences: dict[int, Sequence] = {}
         self._encoders = Encoders(runner)
         self._held = HeldRows()
@@ -173,10 +175,14 @@ class Engine:
     def _apply(self, request: pb.StepRequest) -> list[tuple[Sequence, int]]:
         """Release, admit and extend sequences, and return the grants. Every rank does the same here."""
         cache = self.runner.cache
+        if self.offloader is not None and request.HasField("save"):
+            self.offloader.save(request.save)
         for request_id in request.release:
             self._release(request_id)
         for blocks in request.discard:
             cache.discard(blocks)
+        if self.offloader is not None and request.HasField("load"):
+            self.offloader.load(request.load)
         for admit in request.admit:
             # A copy, or the sequence would keep the whole request alive, with the images of others.
             sequence = self._sequences[admit.request_id] = Sequence(pb.Admit.FromString(admit.SerializeToString()))

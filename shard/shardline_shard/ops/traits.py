@@ -26,9 +26,11 @@ class Traits:
     """Whether a 5-bit copy of a model is known to be fast enough to draft for it."""
     outruns_torch: bool = False
     """Whether torch modules, such as a vision tower, should use it for their matmuls and attention."""
+    offload_batch_bytes: int = 2**26
+    """About how much of the KV cache one step may copy to or from host memory, without a long pause for its rows."""
 
 
-GPU = Traits(step_rows=4096, free_rows=192, is_accelerator=True, records_collectives=True)
+GPU = Traits(step_rows=4096, free_rows=192, is_accelerator=True, records_collectives=True, offload_batch_bytes=2**27)
 HOST = Traits(step_rows=512, free_rows=24, is_accelerator=False, records_collectives=False)
 CPU_KERNELS = replace(
     HOST,

@@ -10,6 +10,8 @@ from shardline_shard.execution.runner import Runner
 from shardline_shard.models.families.llama import Llama
 from shardline_shard.models.interface import Model
 from shardline_shard.models.registry import load_with_family
+from shardline_shard.offload.offloader import Offloader
+from shardline_shard.offload.store import open_store
 from shardline_shard.ops.interface import Ops
 from shardline_shard.ops.traits import Traits, traits_of
 from shardline_shard.parallel import Group
@@ -32,6 +34,7 @@ class Assembly:
         self.settings, self.model, self.ops, self.group = settings, model, ops, group
         self.traits = traits_of(ops)
         self._speculation, self.plan = plan_engine(Target(settings, model, ops, group, family), self.traits)
+        self.block_store = open_store(settings, model.spec, self.traits)
 
     @classmethod
     def load(cls, settings: ShardSettings, ops: Ops, group: Group) -> Self:
@@ -49,7 +52,10 @@ class Assembly:
         drafter = None
         if self._speculation is not None:
             drafter = self._speculation.attach(runner, costs or Costs(self.traits.free_rows))
-        return Engine(runner, self.group, sampler, drafter)
+        engine = Engine(runner, self.group, sampler, drafter)
+        if self.block_store is not None:
+            engine.offloader = Offloader(cache, self.ops, self.group, self.block_store)
+        return engine
 
 
 def plan_engine(target: Target, traits: Traits) -> tuple[Speculation | None, CachePlan]:

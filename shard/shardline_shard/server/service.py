@@ -67,6 +67,7 @@ def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
         pool_blocks=cache.sizes,
         cache_groups=cache.groups,
         pool_block_bytes=cache.block_bytes if traits_of(ops).gives_back_memory else (),
+        offload=None if engine.offloader is None else engine.offloader.describe(),
         max_step_rows=capacity.rows,
         max_step_grants=capacity.sequences,
         max_drafts=capacity.drafts,
@@ -128,6 +129,8 @@ class GenerateService(rpc.GenerateServicer):
                     yield response
             if stream.end == pb.STREAM_END_PAUSE:
                 self._engine.release_all()
+            elif stream.end == pb.STREAM_END_EXIT and self._engine.offloader is not None:
+                self._engine.offloader.store.flush()
         except grpc.RpcError:
             pass  # The stream broke.
         except Exception as error:
@@ -168,9 +171,15 @@ class GenerateService(rpc.GenerateServicer):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:LONGEST_DETAILS])
         return pb.ExpandResponse(token_ids=token_ids)
 
+    def Offload(self, request: pb.OffloadRequest, context: grpc.ServicerContext) -> pb.OffloadResponse:
+        self._enter(context)
+        if self._engine.offloader is None:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard offloads no blocks")
+        return self._engine.offloader.answer(request)
+
 
 def make_server(service: GenerateService, address: str) -> tuple[grpc.Server, int]:
     """Return a server that is bound to `address` and not started, and its port."""
-    server = grpc.server(ThreadPoolExecutor(4, thread_name_prefix="rpc"), options=SERVER_OPTIONS)
+    server = grpc.server(ThreadPoolExecutor(8, thread_name_prefix="rpc"), options=SERVER_OPTIONS)
     rpc.add_GenerateServicer_to_server(service, server)
     return server, server.add_insecure_port(address)

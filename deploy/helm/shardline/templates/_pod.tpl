@@ -71,6 +71,9 @@ spec:
         - {name: cache, mountPath: /data}
         - {name: scratch, mountPath: /tmp}
         - {name: shared-memory, mountPath: /dev/shm}
+        {{- if .Values.state.existingClaim }}
+        - {name: state, mountPath: /state}
+        {{- end }}
         {{- if $tenants }}
         {{- /* Kubernetes updates a mounted directory, but not a file that is mounted with subPath. */}}
         - {name: tenants, mountPath: /etc/shardline/tenants, readOnly: true}
@@ -88,6 +91,11 @@ spec:
       {{- else }}
       emptyDir: {}
       {{- end }}
+    {{- with .Values.state.existingClaim }}
+    - name: state
+      persistentVolumeClaim:
+        claimName: {{ . | quote }}
+    {{- end }}
     - name: scratch
       emptyDir: {}
     - name: shared-memory
@@ -111,6 +119,9 @@ HOSTNAME: 0.0.0.0
 PORT: {{ .Values.port }}
 {{- if .Values.tenantsSecret }}
 API_KEYS_FILE: /etc/shardline/tenants/keys.toml
+{{- end }}
+{{- if .Values.state.existingClaim }}
+STATE_DIR: /state
 {{- end }}
 GRACEFUL_TERMINATION_TIMEOUT: {{ .Values.drainSeconds }}
 JSON_OUTPUT: true
