@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -21,6 +21,8 @@ from shardline_common.process.errors import LaunchError
 
 GENERATION_CONFIG = "generation_config.json"
 ADVICE = "Serve it with --ignore-generation-config, or change the file."
+LARGEST_LENGTH_PENALTY = 20
+"""Any length to this power is a finite float."""
 
 READ_ELSEWHERE = {
     "eos_token_id": "the router's tokenizer reads it",
@@ -44,13 +46,16 @@ _HARMLESS_BY_REASON = {
         "prompt_lookup_num_tokens max_matching_ngram_size assistant_early_exit assistant_lookbehind "
         "target_lookbehind assistant_ensemble_weight speculation_type"
     ),
-    "it tunes beam search, which num_beams reports": "early_stopping length_penalty num_beam_groups diversity_penalty",
-    "processed logprobs are always normalized": "renormalize_logits",
+    "it tunes diverse beam search, which num_beam_groups reports": "diversity_penalty",
     "logits that are not finite end the request with an error": "remove_invalid_values",
 }
 HARMLESS = {key: reason for reason, keys in _HARMLESS_BY_REASON.items() for key in keys.split()}
 
-SEARCHES = {"num_beams": "beam search", "penalty_alpha": "contrastive search", "dola_layers": "DoLa decoding"}
+SEARCHES = {
+    "num_beam_groups": "diverse beam search",
+    "penalty_alpha": "contrastive search",
+    "dola_layers": "DoLa decoding",
+}
 """Decoding strategies that are not supported. The model is served without them, and the launcher logs a warning."""
 REFUSED = (
     "encoder_repetition_penalty",
@@ -64,7 +69,7 @@ REFUSED = (
 REFUSED_WITH_SAMPLING = ("top_h", "epsilon_cutoff", "eta_cutoff")
 """Filters, which transformers applies only with `do_sample`."""
 
-_OFF_AT_ONE = ("num_beams", "encoder_repetition_penalty", "guidance_scale")
+_OFF_AT_ONE = ("num_beam_groups", "encoder_repetition_penalty", "guidance_scale")
 """The other keys of those three lists are off when they are 0, false or empty."""
 _OLD_DEFAULTS = {"do_sample": False, "max_length": 20, "top_k": 50, "temperature": 1.0}
 """Old releases of transformers wrote these into every config.json, so there they say nothing about the model."""
@@ -93,6 +98,12 @@ class GenerationConfig(BaseModel):
     presence_penalty: Penalty | None = None
     """Not a key of transformers, nor is the next, but checkpoints carry them for other servers."""
     frequency_penalty: Penalty | None = None
+
+    num_beams: NonNegativeInt = 1
+    length_penalty: Annotated[float, Field(ge=-LARGEST_LENGTH_PENALTY, le=LARGEST_LENGTH_PENALTY)] = 1.0
+    early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
+    """It changes only the scores of beams, since other processed logprobs are always normalized."""
 
     max_new_tokens: int = 0
     max_length: int = 0
@@ -128,8 +139,8 @@ def read_generation_config(directory: str | Path) -> tuple[GenerationConfig, lis
         if _is_on(stored, key):
             raise LaunchError(f"The model's {name} sets `{key}`, which is not supported. {ADVICE}")
     searches = [key for key in SEARCHES if _is_on(stored, key)]
-    if searches:
-        stored.setdefault("do_sample", False)  # Greedy decoding is the closest supported strategy.
+    if searches or stored.get("num_beams", 1) != 1:
+        stored.setdefault("do_sample", False)  # Otherwise the OpenAI routes would sample by default.
     try:
         config = GenerationConfig.model_validate(stored)
     except ValidationError as error:
@@ -140,9 +151,11 @@ def read_generation_config(directory: str | Path) -> tuple[GenerationConfig, lis
 
     warnings = [
         f"The model's {name} asks for {SEARCHES[key]} (`{key}`: {stored[key]}), which is not applied. "
-        "Tokens are chosen one at a time, so answers can differ from those of transformers."
+        "Answers can therefore differ from those of transformers."
         for key in searches
     ]
+    if config.num_beams > 1 and config.do_sample:
+        warnings.append(f"The model's {name} asks to sample beams, which is not applied. Only greedy requests search.")
     unknown = sorted(stored.keys() - known_keys())
     if unknown:
         warnings.append(f"The model's {name} has keys that are unknown, and have no effect: {', '.join(unknown)}.")

@@ -54,10 +54,13 @@ def test_a_filter_without_sampling_is_idle(tmp_path):
     assert read(tmp_path, {"eta_cutoff": 0.001}) == (GenerationConfig(), [])
 
 
-def test_beam_search_and_stray_keys_are_reported(tmp_path):
-    config, (beams, stray) = read(tmp_path, {"num_beams": 4, "length_penalty": 2.0, "chat_format": "chatml"})
+def test_searches_that_are_not_applied_and_stray_keys_are_reported(tmp_path):
+    assert read(tmp_path, {"num_beams": 4}) == (GenerationConfig(num_beams=4, do_sample=False), [])
+    _, (sampled,) = read(tmp_path, {"num_beams": 4, "do_sample": True})
+    assert "asks to sample beams, which is not applied" in sampled
+    config, (groups, stray) = read(tmp_path, {"num_beams": 4, "num_beam_groups": 2, "chat_format": "chatml"})
     assert config.do_sample is False
-    assert "beam search (`num_beams`: 4), which is not applied" in beams
+    assert "diverse beam search (`num_beam_groups`: 2), which is not applied" in groups
     assert stray.endswith("have no effect: chat_format.")
 
 

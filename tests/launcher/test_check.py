@@ -103,7 +103,7 @@ def test_it_exits_with_1_if_the_launch_would_fail(check, hub, config, flags, mes
 @pytest.mark.parametrize(
     ("generation", "flags", "line"),
     [
-        ({"num_beams": 4}, "", "Notice    The model's generation_config.json asks for"),
+        ({"penalty_alpha": 0.6}, "", "Notice    The model's generation_config.json asks for"),
         ({"top_k": "many"}, "", "Refused   In the model's generation_config.json, `top_k`"),
         ({"top_k": "many"}, "--ignore-generation-config", "Nothing here would stop the launch."),
     ],

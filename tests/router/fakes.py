@@ -186,6 +186,8 @@ class FakeEngine:
             generation.finish = pb.FINISH_REASON_LENGTH
         while not generation.finish and len(generation.tokens.ids) <= accepted:
             token_id = self.next_token(admit, sequence.token_ids)
+            if admit.sampling.log_softmax and admit.constraint.allowed_token_ids:  # A decision needs one of its labels.
+                token_id = admit.constraint.allowed_token_ids[0]
             sequence.token_ids.append(token_id)
             sequence.computed = len(sequence.token_ids) - 1
             top_n = admit.scoring.top_n_tokens

@@ -208,12 +208,13 @@ class StepRequest(_message.Message):
     def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., encoder_rows: _Optional[int] = ..., discard: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., end: _Optional[_Union[StreamEnd, str]] = ..., save: _Optional[_Union[BlockCopies, _Mapping]] = ..., load: _Optional[_Union[BlockCopies, _Mapping]] = ...) -> None: ...
 
 class Admit(_message.Message):
-    __slots__ = ("request_id", "token_ids", "prompt_length", "cached_length", "cached_blocks", "sampling", "limits", "constraint", "scoring", "adapter_slot", "source_ids", "media", "spans", "pooling")
+    __slots__ = ("request_id", "token_ids", "prompt_length", "cached_length", "cached_blocks", "parent_id", "sampling", "limits", "constraint", "scoring", "adapter_slot", "source_ids", "media", "spans", "pooling")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     CACHED_LENGTH_FIELD_NUMBER: _ClassVar[int]
     CACHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PARENT_ID_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINT_FIELD_NUMBER: _ClassVar[int]
@@ -228,6 +229,7 @@ class Admit(_message.Message):
     prompt_length: int
     cached_length: int
     cached_blocks: _containers.RepeatedCompositeFieldContainer[Blocks]
+    parent_id: int
     sampling: Sampling
     limits: Limits
     constraint: Constraint
@@ -237,7 +239,7 @@ class Admit(_message.Message):
     media: _containers.RepeatedCompositeFieldContainer[Media]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     pooling: Pooling
-    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., cached_length: _Optional[int] = ..., cached_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter_slot: _Optional[int] = ..., source_ids: _Optional[_Iterable[int]] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., cached_length: _Optional[int] = ..., cached_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., parent_id: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter_slot: _Optional[int] = ..., source_ids: _Optional[_Iterable[int]] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
 
 class Pooling(_message.Message):
     __slots__ = ("skip", "token_types")
@@ -256,7 +258,7 @@ class Span(_message.Message):
     def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "repetition_penalty", "frequency_penalty", "relative_frequency", "presence_penalty", "repetition_skips_prompt", "counts_skip_prompt", "logit_bias", "watermark")
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "repetition_penalty", "frequency_penalty", "relative_frequency", "presence_penalty", "repetition_skips_prompt", "counts_skip_prompt", "logit_bias", "watermark", "log_softmax")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -271,6 +273,7 @@ class Sampling(_message.Message):
     COUNTS_SKIP_PROMPT_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
     WATERMARK_FIELD_NUMBER: _ClassVar[int]
+    LOG_SOFTMAX_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -285,7 +288,8 @@ class Sampling(_message.Message):
     counts_skip_prompt: bool
     logit_bias: LogitBias
     watermark: Watermark
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., relative_frequency: bool = ..., presence_penalty: _Optional[float] = ..., repetition_skips_prompt: bool = ..., counts_skip_prompt: bool = ..., logit_bias: _Optional[_Union[LogitBias, _Mapping]] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ...) -> None: ...
+    log_softmax: bool
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., relative_frequency: bool = ..., presence_penalty: _Optional[float] = ..., repetition_skips_prompt: bool = ..., counts_skip_prompt: bool = ..., logit_bias: _Optional[_Union[LogitBias, _Mapping]] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ..., log_softmax: bool = ...) -> None: ...
 
 class LogitBias(_message.Message):
     __slots__ = ("token_ids", "values")

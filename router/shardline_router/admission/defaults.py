@@ -35,7 +35,7 @@ def _sampling_defaults(config: GenerationConfig) -> dict[str, Any]:
 
 class CheckpointDefaults:
     def __init__(self, config: GenerationConfig, info: pb.InfoResponse, eos_token_ids: Iterable[int]) -> None:
-        self._config = config
+        self.config = config
         self._sampling_defaults = _sampling_defaults(config)
         self._is_encoder_decoder = info.HasField("decoder_start_token_id")
 
@@ -56,7 +56,7 @@ class CheckpointDefaults:
     def fill(self, request: Request, decoder_length: int, room: int) -> Request:
         """`decoder_length` counts the tokens before the answer, without an encoder's. `room` is left after them."""
         self._check_suppressed(request)
-        config = self._config
+        config = self.config
         max_new_tokens = self._max_new_tokens(request, decoder_length, room)
         request = replace(request, sampling=self._sampling(request.sampling), max_new_tokens=max_new_tokens)
 
@@ -88,7 +88,7 @@ class CheckpointDefaults:
 
     def _sampling(self, sampling: Sampling) -> Sampling:
         defaults = dict(self._sampling_defaults)
-        prefers_greedy = self._config.do_sample is False or self._config.top_p == 0
+        prefers_greedy = self.config.do_sample is False or self.config.top_p == 0
         # A client that sets a filter means to sample, whatever the checkpoint prefers.
         sets_filter = not sampling.left_out.issuperset(FILTERS)
         if prefers_greedy and not sets_filter:
@@ -101,9 +101,9 @@ class CheckpointDefaults:
     def _max_new_tokens(self, request: Request, decoder_length: int, room: int) -> int | None:
         if request.max_new_tokens is not None or request.fill_context:
             return request.max_new_tokens
-        suggested = self._config.max_new_tokens
+        suggested = self.config.max_new_tokens
         if not suggested and self._is_encoder_decoder:
-            suggested = self._config.max_length - decoder_length
+            suggested = self.config.max_length - decoder_length
         if not 0 < suggested < room or suggested < (request.min_new_tokens or 0):
             return None
         return suggested

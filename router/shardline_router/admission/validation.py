@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_router.admission.beams import with_beams
 from shardline_router.admission.defaults import CheckpointDefaults, generation_config
 from shardline_router.admission.media import MediaLoader, MediaPrompt
 from shardline_router.admission.parameters import check_parameters, check_token_ids, set_by, to_constraint, to_sampling
@@ -160,7 +161,10 @@ class Validator:
         decoder_length = length
         if is_encoder_decoder:  # The prompt goes to the encoder, and the decoder begins with its start token.
             decoder_length = 1 + len(request.continuation)
+        if labels := request.label_token_ids:
+            request = replace(request, allowed_token_ids=labels, top_n_tokens=len(labels))
         request = self.defaults.fill(request, decoder_length, room=self.limits.max_total_tokens - length)
+        request = with_beams(request, self.defaults.config, self.settings)
         max_new_tokens = self._fit_max_new_tokens(request, length)
 
         admit = pb.Admit(sampling=to_sampling(request.sampling, self.settings, info.vocab_size))
@@ -176,8 +180,13 @@ class Validator:
         admit.token_ids.extend(request.continuation)
         admit.prompt_length = len(admit.token_ids)
         admit.scoring.top_n_tokens = request.top_n_tokens
-        admit.scoring.raw = request.raw_logprobs
-        admit.scoring.logits = request.logits
+        if request.beams or request.label_token_ids:
+            # These logits are the model's own logprobs, less what the request bans or penalizes.
+            admit.sampling.log_softmax = True
+            admit.scoring.logits = not (request.beams and self.defaults.config.renormalize_logits)
+        else:
+            admit.scoring.raw = request.raw_logprobs
+            admit.scoring.logits = request.logits
 
         admit.limits.CopyFrom(self._limits(request, max_new_tokens))
         admit.constraint.CopyFrom(

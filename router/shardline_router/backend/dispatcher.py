@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from shardline_common.process.memory import available_memory
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_router.backend.answer import AnswerWriter
 from shardline_router.backend.offload import OffloadCalls
 from shardline_router.backend.shards import ShardFailure, Shards
 from shardline_router.backend.suspects import Suspects
+from shardline_router.backend.writer import Writer
 from shardline_router.core.errors import GenerationFailed
 from shardline_router.core.limits import ShardCapacity
 from shardline_router.scheduling.scheduler import Plan, Scheduler
@@ -47,7 +47,7 @@ class Dispatcher:
         self._metrics = metrics
         self._tracer = tracer
         self._step_timeout = step_timeout
-        self._writers: dict[Sequence, AnswerWriter] = {}
+        self._writers: dict[Sequence, Writer] = {}
         self._wake = asyncio.Event()
         self._busy_since = 0.0  # when the shards could begin the oldest step in flight
         self._after_step: deque[tuple[int, Callable[[], None]]] = deque()
@@ -92,13 +92,13 @@ class Dispatcher:
                     self._wake.set()
         raise GenerationFailed(KILLED_TWICE)
 
-    def add(self, writers: Iterable[AnswerWriter]) -> None:
+    def add(self, writers: Iterable[Writer]) -> None:
         for writer in writers:
             self._writers[writer.sequence] = writer
             self._scheduler.add(writer.sequence)
         self._wake.set()
 
-    def remove(self, writers: Iterable[AnswerWriter]) -> list[AnswerWriter]:
+    def remove(self, writers: Iterable[Writer]) -> list[Writer]:
         """Stop those that have not ended yet, and return them. Added again, they go on as after a preemption."""
         removed = []
         for writer in writers:
@@ -106,6 +106,9 @@ class Dispatcher:
                 self._scheduler.remove(writer.sequence)
                 self._wake.set()
                 removed.append(writer)
+            if writer.sequence.keep:
+                self._scheduler.let_go(writer.sequence)
+                self._wake.set()
         return removed
 
     def after_releases(self, callback: Callable[[], None]) -> None:
@@ -305,7 +308,7 @@ class Dispatcher:
                 continue
             before = writer.generated_tokens
             if writer.advance(generation, now):
-                del writers[sequence]
+                writers.pop(sequence, None)  # A beam search that ends has removed its writers itself.
                 self._scheduler.remove(sequence)
             tokens += writer.generated_tokens - before
         return tokens

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from shardline_router.core.events import Event, Reader
 from shardline_router.core.prompt import Parts
@@ -74,6 +74,17 @@ class Pooled:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Beams:
+    """Beam search, as in transformers. Admission fills a field that is None from the checkpoint's generation config."""
+
+    width: int | None = None
+    """The checkpoint's applies only to a greedy request."""
+    length_penalty: float | None = None
+    """A finished beam's score is divided by its length to this power."""
+    early_stopping: bool | Literal["never"] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One prompt, and the `n` answers wanted for it.
 
@@ -114,6 +125,10 @@ class Request:
     n: int = 1
     best_of: int | None = None
     """Generate this many candidates, at least `n`, and keep the `n` with the best mean logprob."""
+    beams: Beams | None = None
+    """The answers are the `n` best beams. Admission makes this None where the width turns out to be 1."""
+    shares_prefix: bool = False
+    """If all the requests of a call set this, the common beginning of their prompts is computed once."""
 
     max_new_tokens: int | None = None
     """None is the checkpoint's limit, or else the rest of the context. With 0 the prompt is only scored."""
@@ -145,6 +160,8 @@ class Request:
     """Report generated tokens under the model's own distribution, not the processed one."""
     logits: bool = False
     """Report logits in place of logprobs, for the prompt too."""
+    label_token_ids: Sequence[int] = ()
+    """Allow only these tokens, and report all of them as alternatives, with the model's own logprobs."""
     prompt_logprobs: bool = False
     prompt_top_n_tokens: int = 0
     prompt_ranks: bool = False
@@ -160,6 +177,13 @@ class Request:
     def candidates(self) -> int:
         """How many answers are generated, before `best_of` discards any."""
         return self.best_of or self.n
+
+    @property
+    def sequences(self) -> int:
+        """How many sequences it runs at once, as far as it says itself."""
+        if self.beams is not None and self.beams.width is not None:
+            return self.beams.width
+        return self.candidates
 
     @property
     def listed_ids(self) -> int:

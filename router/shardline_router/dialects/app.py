@@ -10,6 +10,7 @@ from shardline_common.settings import RouterSettings
 from shardline_router.dialects import (
     anthropic,
     bloom,
+    decisions,
     embeddings,
     lightllm,
     openai,
@@ -37,7 +38,8 @@ def build_app(service: Service, *others: Service) -> web.Application:
         "OpenAI": [*openai.ROUTES, *responses.routes(settings)],
         "Rollouts": token_route.ROUTES,
         "Anthropic": anthropic.ROUTES,
-        "Embeddings and reranking": embeddings.ROUTES,
+        "Embeddings, reranking and classification": embeddings.ROUTES,
+        "Decisions": decisions.ROUTES,
         "Tokens": remote_tokenizer.ROUTES,
         "Status": status.ROUTES,
         "SageMaker and Vertex AI": platforms.ROUTES,

@@ -3,13 +3,13 @@
 import time
 from collections.abc import Awaitable, Callable
 from statistics import fmean
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 from aiohttp import web
 from pydantic import Field
 
 from shardline_router.core.errors import InvalidRequest
-from shardline_router.core.request import Request
+from shardline_router.core.request import Beams, Request
 from shardline_router.dialects.sampling import BloomSampling
 from shardline_router.http.body import Body, Integer, Integers, Number, Strings, Tenancy, refuse_unsupported
 from shardline_router.http.call import Call
@@ -18,11 +18,8 @@ from shardline_router.http.errors import NATIVE_NAMES, ApiError, ErrorFormat
 from shardline_router.http.routes import Route
 
 DEFAULT_MAX_NEW_TOKENS = 100
-NAMES = {**NATIVE_NAMES, "continuation": "response", "eos_token_ids": "eos_token_id"}
-UNSUPPORTED = {
-    "num_beams": 1,
-    "exponential_decay_length_penalty": None,
-}
+NAMES = {**NATIVE_NAMES, "continuation": "response", "eos_token_ids": "eos_token_id", "beams": "num_beams"}
+UNSUPPORTED = {"exponential_decay_length_penalty": None, "num_beam_groups": 1}
 
 
 class BloomTexts(Body):
@@ -47,14 +44,17 @@ class BloomGenerateRequest(BloomSampling, BloomTexts, Tenancy):
     forced_eos_token_id: Integer | None = None
     """The last token of an answer that reaches `max_new_tokens`."""
 
-    early_stopping: bool | None = None
-    """Without effect where there is no beam search and no padding, as are the next four."""
+    num_beams: Integer | None = None
+    """Beam search, which cannot be combined with `do_sample`. The checkpoint has the default, as for the next two."""
     length_penalty: Number | None = None
+    early_stopping: bool | Literal["never"] | None = None
+
     diversity_penalty: Number | None = None
+    """Without effect where there are no groups of beams and no padding, as are the next two."""
     bos_token_id: Integer | None = None
     pad_token_id: Integer | None = None
 
-    num_beams: Integer | None = None
+    num_beam_groups: Integer | None = None
     """Refused unless it is off, as are the fields after it."""
     exponential_decay_length_penalty: Any = None
     decoder_start_token_id: Integer | None = None
@@ -72,6 +72,7 @@ class BloomGenerateRequest(BloomSampling, BloomTexts, Tenancy):
             cache_salt=self.cache_salt,
             priority=self.priority,
             sampling=self.to_sampling(),
+            beams=Beams(width=self.num_beams, length_penalty=self.length_penalty, early_stopping=self.early_stopping),
             max_new_tokens=max_new_tokens,
             min_new_tokens=min_new_tokens,
             max_time=self.max_time,

@@ -9,7 +9,7 @@ from shardline_router.chat.content import Content, joined, parts_of
 from shardline_router.chat.conversation import LONGEST_NAME
 from shardline_router.chat.template import Message
 from shardline_router.core.prompt import Parts
-from shardline_router.core.request import Request
+from shardline_router.core.request import Beams, Request
 from shardline_router.dialects.sampling import OpenAiSampling
 from shardline_router.dialects.tokens import token_ids
 from shardline_router.http.body import Tenancy
@@ -35,6 +35,7 @@ class TurnFields(OpenAiSampling, Tenancy):
             cache_salt=self.cache_salt,
             priority=self.priority,
             sampling=self.to_sampling(),
+            beams=Beams(),
             cut_stop=True,
         )
 
@@ -45,6 +46,14 @@ def concatenated(contents: Sequence[Content]) -> Content:
     if not parts:
         return ""
     return parts
+
+
+def with_images(text: str, images: Sequence[str]) -> Content:
+    """Put images, in bare base64 or as `data:` links, before a text. The files themselves say what type they are."""
+    if not images:
+        return text
+    links = (image if image.startswith("data:") else f"data:;base64,{image}" for image in images)
+    return [*({"type": "image", "url": link} for link in links), *parts_of(text)]
 
 
 def assistant_message(content: Content, reasoning_texts: Sequence[str], calls: Sequence[Message]) -> Message:

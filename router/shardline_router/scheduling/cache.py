@@ -5,9 +5,16 @@ import math
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.limits import ShardCapacity
 from shardline_router.scheduling.blocks import BlockPool
-from shardline_router.scheduling.groups import GROUPS, SHORTEST_FORK, StateGroup, before_spans, longest_prefix
+from shardline_router.scheduling.groups import (
+    GROUPS,
+    SHORTEST_FORK,
+    FullGroup,
+    StateGroup,
+    before_spans,
+    longest_prefix,
+)
 from shardline_router.scheduling.offload import OffloadPolicy
-from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.sequence import BlockTable, Sequence
 
 SHORT_PROMPT_TOKENS = 128
 """Prompts up to this length are queued by their length, without a lookup in the prefix cache."""
@@ -27,6 +34,9 @@ class CacheManager:
 
     def cached_prefix(self, sequence: Sequence) -> int | None:
         """How many blocks it can skip, or None if it is better to wait for one that is being computed."""
+        parent = sequence.parent
+        if parent is not None and parent.keep:
+            return parent.computed // self._capacity.block_size if parent.kept_id else None
         if not self._can_share(sequence):
             return 0
         block_size = self._capacity.block_size
@@ -41,12 +51,14 @@ class CacheManager:
 
     def awaits_offload(self, sequence: Sequence, prefix: int) -> bool:
         """Whether it must wait while the offload tiers are asked for more than `prefix`, or while that is loaded."""
-        if not self.offload.enabled or not self._can_share(sequence):
+        if not self.offload.enabled or not self._can_share(sequence) or sequence.kept_parent is not None:
             return False
         return self.offload.look_up(sequence, prefix, self._usable_blocks(sequence))
 
     def rows_needed(self, sequence: Sequence) -> int:
         """What a waiting sequence has to compute, as far as can be told now."""
+        if sequence.kept_parent is not None:
+            return len(sequence.token_ids) - sequence.kept_parent.computed
         if len(sequence.token_ids) <= SHORT_PROMPT_TOKENS:
             return len(sequence.token_ids)
         prefix = self.cached_prefix(sequence)
@@ -58,7 +70,7 @@ class CacheManager:
         """Whether it can compute all its known tokens, and leave each running sequence a block to grow into."""
         needed = [self.offload.reserved(pool) for pool in range(len(self.pools))]
         for group in self._groups:
-            table = group.find(sequence, prefix)
+            table = _first_table(group, sequence, prefix)
             new_blocks = group.blocks_to_admit(sequence, table)
             headroom = running * group.headroom
             pool = group.spec.pool
@@ -70,11 +82,14 @@ class CacheManager:
     def admit(self, sequence: Sequence, prefix: int) -> None:
         block_size, first_group = self._capacity.block_size, self._groups[0]
         self.offload.forget(sequence)
-        sequence.tables = [group.find(sequence, prefix) for group in self._groups]
+        sequence.tables = [_first_table(group, sequence, prefix) for group in self._groups]
         for group, table in zip(self._groups, sequence.tables, strict=True):
             group.pool.share(table.cached)
         sequence.published = prefix
         sequence.computed = sequence.horizon = sequence.allocated = prefix * block_size
+        if sequence.kept_parent is not None:
+            sequence.computed = sequence.horizon = sequence.kept_parent.computed
+            sequence.hashes = sequence.kept_parent.hashes[:prefix]
         if not self._can_share(sequence):
             return
         for block in range(prefix, len(sequence.hashes)):
@@ -155,6 +170,9 @@ class CacheManager:
 
     def write_admit(self, sequence: Sequence, admit: pb.Admit) -> None:
         admit.cached_length = sequence.computed
+        if sequence.kept_parent is not None:
+            admit.parent_id = sequence.kept_parent.kept_id
+        sequence.parent = None  # After a preemption it has more tokens, and the prefix cache may have more of them.
         for index, table in enumerate(sequence.tables):
             if table.cached:
                 admit.cached_blocks.add(group=index, ids=table.cached)
@@ -180,3 +198,10 @@ class CacheManager:
         if not self._capacity.prefix_caching:
             return False
         return all(group.can_share(sequence) for group in self._groups)
+
+
+def _first_table(group: FullGroup, sequence: Sequence, prefix: int) -> BlockTable:
+    """The blocks that a sequence is admitted with: its parent's, or else those of a cached prefix."""
+    if sequence.kept_parent is not None:
+        return group.inherit(sequence.kept_parent)
+    return group.find(sequence, prefix)

@@ -50,7 +50,16 @@ class FullGroup:
     def find(self, sequence: Sequence, prefix: int) -> BlockTable:
         """A block table that resumes after `prefix`. The caller takes references to its `cached` blocks."""
         cached = self.pool.match(self.hashes_to_resume(sequence, prefix))
-        return BlockTable(cached, list(cached), prefix - len(cached))
+        return BlockTable(cached=cached, blocks=list(cached), first=prefix - len(cached))
+
+    def inherit(self, parent: Sequence) -> BlockTable:
+        """As `find`, but the table resumes exactly where `parent` ended."""
+        if self.spec.private:
+            return BlockTable()
+        table = parent.tables[self.index]
+        full = parent.computed // self.capacity.block_size - table.first
+        cached = table.blocks[: self.capacity.blocks_for(parent.computed) - table.first]
+        return BlockTable(cached=cached, blocks=cached[:full], borrowed=cached[full:], first=table.first)
 
     def blocks_to_admit(self, sequence: Sequence, table: BlockTable) -> int:
         """The most blocks that computing the known tokens adds to the table."""
@@ -76,7 +85,7 @@ class FullGroup:
             table.first += count
 
     def close(self, table: BlockTable) -> None:
-        self.pool.free(table.blocks)
+        self.pool.free([*table.blocks, *table.borrowed])
 
     def _has(self, sequence: Sequence, block: int, stored: Container[bytes]) -> bool:
         digest = self.hash_of(sequence, block)
@@ -124,11 +133,15 @@ class SourceGroup(FullGroup):
     def find(self, sequence: Sequence, prefix: int) -> BlockTable:
         return BlockTable()
 
+    def inherit(self, parent: Sequence) -> BlockTable:
+        blocks = parent.tables[self.index].blocks
+        return BlockTable(cached=list(blocks), blocks=list(blocks))
+
     def blocks_to_admit(self, sequence: Sequence, table: BlockTable) -> int:
-        return self.capacity.blocks_for(sequence.source_length)
+        return self.capacity.blocks_for(sequence.source_length) - table.end
 
     def blocks_missing(self, sequence: Sequence, table: BlockTable, rows: int) -> int:
-        return self.blocks_to_admit(sequence, table) - table.end
+        return self.blocks_to_admit(sequence, table)
 
     def allocated_rows(self, table: BlockTable) -> int:
         return NEVER
@@ -153,6 +166,9 @@ class StateGroup(FullGroup):
 
     def find(self, sequence: Sequence, prefix: int) -> BlockTable:
         return BlockTable(cached=self.pool.match(self.hashes_to_resume(sequence, prefix)))
+
+    def inherit(self, parent: Sequence) -> BlockTable:
+        return BlockTable(cached=list(parent.tables[self.index].blocks))  # Its state serves as a snapshot.
 
     def blocks_to_admit(self, sequence: Sequence, table: BlockTable) -> int:
         return 1

@@ -46,6 +46,8 @@ class Scheduler:
         self.alone: Sequence | None = None
         """If set, no other sequence is admitted."""
         self.in_flight: deque[Plan] = deque()
+        self._kept: dict[int, Sequence] = {}
+        """Parents that have finished, and still hold their cache."""
         self._releases: list[int] = []
         self._ids = count(1)
         self._was_cut_short = False
@@ -70,6 +72,7 @@ class Scheduler:
             self._release(sequence)
             sequence.preemptions += 1
             self.waiting.put_back(sequence)
+        self._let_parents_go()
         self._releases.clear()
         self.confirmed += len(self.in_flight)
         self.last_release_step = self.confirmed
@@ -86,6 +89,14 @@ class Scheduler:
         else:
             self.waiting.discard(sequence)
             self.cache.offload.forget(sequence)
+
+    def let_go(self, parent: Sequence) -> None:
+        """Stop keeping a sequence. Its children that are still waiting then start as any other sequence does."""
+        parent.keep = False
+        if parent.kept_id:
+            del self._kept[parent.kept_id]
+            self._free(parent, parent.kept_id)
+            parent.kept_id = 0
 
     def give_back(self, wanted_bytes: int) -> None:
         """Have the shards return about this much memory to the host, at the cost of idle prefixes."""
@@ -116,6 +127,8 @@ class Scheduler:
             decoding = _still_running(decoding)
         if decoding and capacity.max_drafts:
             self._grant_drafts(plan, decoding)
+        if self.waiting and not (plan.rows or plan.admitted or self.in_flight):
+            self._let_parents_go()  # Nothing can run, and their blocks may be what is missing.
         has_copies = self.cache.offload.has_saves or plan.message.HasField("load")
         if not (plan.rows or self._releases or self._discards or has_copies):
             return None
@@ -151,7 +164,7 @@ class Scheduler:
                 if computed // block_size > sequence.published:
                     self.cache.advance(sequence)
             if finish:
-                self._release(sequence)
+                self._release(sequence, keep=sequence.keep and finish != pb.FINISH_REASON_ERROR)
         return wanted
 
     def _rows_needed(self, sequence: Sequence) -> int:
@@ -343,15 +356,27 @@ class Scheduler:
         plan.rows.pop(sequence, None)
         plan.preempted.append(sequence)
 
-    def _release(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence, *, keep: bool = False) -> None:
         del self.running[sequence.id]
         self._shares.remove(sequence)
         if sequence.horizon < sequence.prompt_length:
             self.waiting.withdraw(sequence)
-        self._releases.append(sequence.id)
+        if keep:
+            sequence.kept_id = sequence.id
+            self._kept[sequence.id] = sequence
+        else:
+            self._free(sequence, sequence.id)
+        sequence.id = 0
+
+    def _free(self, sequence: Sequence, request_id: int) -> None:
+        """Free its blocks, and have the shards forget it."""
+        self._releases.append(request_id)
         self.last_release_step = self._next_step
         self.cache.release(sequence)
-        sequence.id = 0
+
+    def _let_parents_go(self) -> None:
+        for parent in list(self._kept.values()):
+            self.let_go(parent)
 
     def _write(self, plan: Plan) -> None:
         """Fill in the plan's message."""

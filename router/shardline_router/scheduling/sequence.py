@@ -33,6 +33,8 @@ class BlockTable:
     cached: list[int] = field(default_factory=list)
     """The blocks that it found in the prefix cache."""
     blocks: list[int] = field(default_factory=list)
+    borrowed: list[int] = field(default_factory=list)
+    """A parent's partly filled block, which the shards copy. It is among `cached`, and not among `blocks`."""
     first: int = 0
     """The index in the sequence of `blocks[0]`. Earlier blocks lie behind a sliding window, and are not held."""
     new: list[int] = field(default_factory=list)
@@ -90,6 +92,13 @@ class Sequence:
         """It waited so long for its admission that more urgent sequences no longer preempt it."""
         self.preemptions = 0
 
+        self.parent: Sequence | None = None
+        """A sequence whose tokens begin this one. Its first admission goes on from there, if the parent is kept."""
+        self.keep = False
+        """It is a parent: once it has finished, it holds its cache until `Scheduler.let_go`."""
+        self.kept_id = 0
+        """The id by which the shards know it, while it is finished and kept."""
+
         # The rest describes the current admission.
         self.id = 0
         """0 unless it is running. Each admission gets a new id, so late replies to an earlier one are ignored."""
@@ -116,6 +125,12 @@ class Sequence:
         """How many of its known tokens have not been granted a row yet."""
         return len(self.token_ids) - self.horizon
 
+    @property
+    def kept_parent(self) -> "Sequence | None":
+        if self.parent is not None and self.parent.kept_id:
+            return self.parent
+        return None
+
     def span_around(self, length: int) -> range | None:
         """The span that a cut after `length` tokens would split."""
         for span in self.spans:
@@ -130,7 +145,9 @@ class Sequence:
 
     def needs_encoder(self) -> bool:
         """Whether the tokens that are left depend on encoder inputs."""
-        return self.source_length > 0 or any(file.start + file.length > self.computed for file in self.admit.media)
+        if self.source_length and self.kept_parent is None:
+            return True
+        return any(file.start + file.length > self.computed for file in self.admit.media)
 
     def hash_blocks(self, count: int, block_size: int) -> None:
         """Extend `hashes` to the first `count` blocks."""

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Sequence
 
 from shardline_router.backend.adapters import AdapterPool, Lease
-from shardline_router.backend.answer import AnswerWriter
 from shardline_router.backend.dispatcher import Dispatcher
+from shardline_router.backend.writer import Writer
 from shardline_router.core.errors import GenerationFailed, RequestError, Unavailable
 
 
@@ -17,10 +17,10 @@ class AdapterUse:
         self._dispatcher = dispatcher
         self._lease = lease
         self.contents = lease.found.contents
-        self._writers: Sequence[AnswerWriter] = ()
+        self._writers: Sequence[Writer] = ()
         self._returning: asyncio.Task[None] | None = None
 
-    def start(self, writers: Sequence[AnswerWriter]) -> None:
+    def start(self, writers: Sequence[Writer]) -> None:
         """The answers have been queued, so from now on they can be displaced."""
         self._writers = writers
         self._lease.allow_displacing(self._step_aside)
@@ -43,7 +43,7 @@ class AdapterUse:
         if unfinished:
             self._returning = asyncio.create_task(self._come_back(unfinished))
 
-    async def _come_back(self, writers: Sequence[AnswerWriter]) -> None:
+    async def _come_back(self, writers: Sequence[Writer]) -> None:
         for writer in writers:
             writer.sequence.preemptions += 1
         try:

@@ -20,7 +20,9 @@ from shardline_router.admission.validation import Validated, Validator
 from shardline_router.backend.adapters import AdapterPool
 from shardline_router.backend.answer import AnswerWriter, CallContext
 from shardline_router.backend.dispatcher import Dispatcher
+from shardline_router.backend.queueing import queue_answers
 from shardline_router.backend.shards import Shards
+from shardline_router.backend.writer import Writer
 from shardline_router.chat.conversation import Conversation
 from shardline_router.chat.request import chat_request
 from shardline_router.core.caller import Caller
@@ -210,8 +212,8 @@ class Service:
             needed = 0
             for request in requests:
                 # An invalid count takes one permit, so that the client gets validation's error and not a 429.
-                is_valid = 0 < request.candidates <= self.settings.most_answers()
-                needed += request.candidates if is_valid else 1
+                is_valid = 0 < request.sequences <= self.settings.most_answers()
+                needed += request.sequences if is_valid else 1
             if all(each.max_new_tokens in (0, 1) for each in requests):
                 # These also end after one pass, and lm-eval sends several batches of them at once.
                 needed = math.ceil(needed / SCORED_PER_PERMIT)
@@ -260,14 +262,16 @@ class Service:
         From then on, closing the stream is what closes `permits` and `held`.
         """
         writers: list[AnswerWriter] = []
+        queued: list[Writer] = []
 
         def on_close(stream: Stream) -> None:
             self._streams.remove(stream)
             if adapter:
                 adapter.stop()
-            self.dispatcher.remove(writers)
+            self.dispatcher.remove(queued)
             record.closed(stream, writers)
             writers.clear()  # They refer to the stream, and should not have to wait for the cycle collector.
+            queued.clear()
             self.dispatcher.after_releases(held.close)
             permits.close()
 
@@ -298,7 +302,7 @@ class Service:
             raise Unavailable(f"Model is unavailable: {self.failure}")
         permits, held = permits.pop_all(), held.pop_all()
         self._streams.add(stream)
-        self.dispatcher.add(writers)
+        queued += queue_answers(validated, writers, self.dispatcher)
         if adapter:
-            adapter.start(writers)
+            adapter.start(queued)
         return stream

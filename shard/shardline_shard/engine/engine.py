@@ -188,6 +188,8 @@ class Engine:
             sequence = self._sequences[admit.request_id] = Sequence(pb.Admit.FromString(admit.SerializeToString()))
             sequence.check(self.runner.model.spec)
             cache.open(sequence)
+            if admit.parent_id:
+                self.runner.model.inherit(sequence.memo, self._sequences[admit.parent_id].memo)
             if sequence.finish:
                 continue
             if sequence.encoding:

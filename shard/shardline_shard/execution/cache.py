@@ -46,8 +46,11 @@ class Cache:
         for index, group in enumerate(self.groups):
             table = array("i", cached.get(index, ()))
             if group.kind == pb.CACHE_KIND_SOURCE:
+                sequence.source_blocks.extend(table)
                 table = sequence.source_blocks
-            elif group.kind == pb.CACHE_KIND_WINDOW:
+            elif group.kind != pb.CACHE_KIND_STATE and table and admit.cached_length % self._block_size:
+                sequence.borrowed[index] = table.pop()
+            if group.kind == pb.CACHE_KIND_WINDOW:
                 behind_window = admit.cached_length // self._block_size - len(table)
                 table = array("i", [self.scratch_block(index)]) * behind_window + table
             sequence.tables.append(table)
@@ -67,6 +70,8 @@ class Cache:
         table = sequence.tables[group]
         if group == self._state_group and table:
             self._copy_state(table.pop(), blocks.ids[0])  # from the snapshot that it was admitted with
+        if group in sequence.borrowed:
+            self._copy_block(group, sequence.borrowed.pop(group), blocks.ids[0])
         table.extend(blocks.ids[:])
 
     def take_snapshot(self, sequence: Sequence) -> None:
@@ -82,6 +87,11 @@ class Cache:
             ids = [block for _, block in run]
             for column in self._columns[self.groups[blocks.group].pool]:
                 self._ops.discard(column, range(ids[0], ids[-1] + 1))
+
+    def _copy_block(self, group: int, source: int, target: int) -> None:
+        for column in self._columns[self.groups[group].pool]:
+            for blocks in self._ops.block_views(column):
+                blocks[target] = blocks[source]
 
     def _copy_state(self, source: int, target: int) -> None:
         for layer in self._states:

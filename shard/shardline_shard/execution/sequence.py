@@ -33,6 +33,8 @@ class Sequence:
         """How many of its tokens are in the KV cache: vLLM's `num_computed_tokens`."""
         self.tables: list[array[int]] = []
         """Its blocks in each cache group."""
+        self.borrowed: dict[int, int] = {}
+        """By cache group: a parent's partly filled block, until it has been copied to the first new block."""
         self.snapshots: deque[PendingSnapshot] = deque()
         self.settled = admit.cached_length
         """How many tokens its recurrent state includes. Drafts are kept in a ring buffer until they are accepted."""
@@ -71,7 +73,7 @@ class Sequence:
             self.pooled = self.prompt_length - admit.pooling.skip if self.spans else 1
         self.gaps = [(file.start + file.length, file.length - file.extent) for file in admit.media if file.extent]
         """For M-RoPE: the token after each image that has fewer positions than tokens, and how many fewer."""
-        self.encoding = bool(media or admit.source_ids)
+        self.encoding = bool(media) or bool(admit.source_ids and not admit.parent_id)
         self.embeddings: Embeddings | None = None
 
     @property

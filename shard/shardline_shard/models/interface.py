@@ -103,6 +103,9 @@ class Model(ABC):
         """
         raise NotImplementedError(f"{self.spec.model_type} has no encoder")
 
+    def inherit(self, memo: Memo, parent: Memo) -> None:  # noqa: B027  Most models keep nothing outside the cache.
+        """Give a new sequence its own copy of what the model keeps for `parent`, from which it goes on."""
+
     @abstractmethod
     def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:
         """Store the batch's keys and values, and return the final hidden states `[outputs, width]`, normed."""

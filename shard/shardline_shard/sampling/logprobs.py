@@ -84,7 +84,7 @@ def score_prompt(model: Model, ops: Ops, chunk: Chunk, hidden: Tensor, leader: b
             ids = upload(np.array(sequence.tokens[positions.start + 1 : positions.stop + 1], np.int32), ops.device)
             top_n = [scoring.prefill_top_n_tokens] * len(positions)
             reported = []
-            if scoring.logits:
+            if scoring.logits and not sequence.admit.sampling.log_softmax:
                 reported.append(ReportedLogits(torch.arange(len(logits), device=ops.device), logits))
             samples += PendingLogprobs(ops, logits, ids, top_n, reported, scoring.prefill_ranks).samples()
     return samples

@@ -42,7 +42,19 @@ class LogitsProcessor(ABC):
 
 
 def build_processors(ops: Ops, vocabulary: int) -> list[LogitsProcessor]:
-    return [Watermark(), Penalties(ops, vocabulary)]
+    return [LogSoftmax(), Watermark(), Penalties(ops, vocabulary)]
+
+
+class LogSoftmax(LogitsProcessor):
+    """Turns logits into logprobs, so that the scores of different beams can be compared after the other processors."""
+
+    def admit(self, sequence: Sequence) -> bool:
+        return sequence.admit.sampling.log_softmax
+
+    def apply(self, logits: Tensor, chunks: list[ChunkRows], allowed: Tensor | None) -> None:
+        for first_row, chunk in chunks:
+            rows = logits[first_row : first_row + chunk.samples]
+            rows.copy_(rows.log_softmax(dim=1))
 
 
 class Watermark(LogitsProcessor):

@@ -66,7 +66,7 @@ async def test_bloom_scores_all_response_tokens_of_the_batch_as_one_mean(wire):
 async def test_bloom_numbers_the_queries_of_each_route_failures_included(wire):
     tokenized = (await wire.post("/tokenize/", {"text": ["Hello there", "Hello"]})).json
     failures = [
-        await wire.post("/generate/", {"text": ["Hello"], "num_beams": 2}),
+        await wire.post("/generate/", {"text": ["Hello"], "num_beam_groups": 2}),
         await wire.post("/generate/", {"text": ["Hello"] * 1025}),
         await wire.post("/generate/", data=b"{"),
         await wire.post("/forward/", {"conditioning_text": ["Hello"], "response": []}),
@@ -75,7 +75,7 @@ async def test_bloom_numbers_the_queries_of_each_route_failures_included(wire):
     assert [len(ids) for ids in tokenized["token_ids"]] == [2, 1]
     assert tokenized["total_time_taken"].endswith(" msecs")
     assert [(each.status, each.json["query_id"]) for each in failures] == [(422, 0), (422, 1), (400, 2), (422, 0)]
-    assert "`num_beams` is not supported" in failures[0].json["message"]
+    assert "`num_beam_groups` is not supported" in failures[0].json["message"]
     assert (await wire.get("/query_id/")).json == {
         "generate_query_id": 3,
         "tokenize_query_id": 1,

@@ -219,7 +219,6 @@ async def test_a_bad_word_is_banned_with_and_without_a_space_before_it(wire, pat
 @pytest.mark.parametrize(
     "fields",
     [
-        {"use_beam_search": True},
         {"logprob_token_ids": [5]},
         {"truncation_side": "right", "truncate_prompt_tokens": 1},
         {"bad_words": [""]},

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, StrictInt
 
 from shardline_router.dialects.constraints import Guidance
 from shardline_router.dialects.sampling import OpenAiSampling
-from shardline_router.http.body import Body, Integer, Integers, LogitBias, Strings, Tenancy
+from shardline_router.http.body import Body, Integer, Integers, LogitBias, Number, Strings, Tenancy
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Prompts = (
@@ -79,8 +79,14 @@ class GenerationBody(OpenAiSampling, Guidance, Tenancy):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     use_beam_search: bool | None = None
-    """Refused unless it is off, as are the next five."""
+    """Search with `best_of` or else `n` beams, and return the best `n`. False turns the checkpoint's own beams off."""
+    length_penalty: Number | None = None
+    """A finished beam's summed logprob is divided by its length to this power. By default the checkpoint's, or 1."""
+    early_stopping: bool | Literal["never"] | None = None
+    """When beam search ends, as in transformers."""
+
     logprob_token_ids: Any = None
+    """Refused unless it is off, as are the next four."""
     logits_processors: Any = None
     prompt_embeds: Any = None
     repetition_detection: Any = None
@@ -108,7 +114,7 @@ class CompletionRequest(GenerationBody):
     """Report each token's logprob, with this many alternatives."""
     add_special_tokens: bool = True
     suffix: str | None = None
-    """Not supported."""
+    """The text after the answer, for a model that can fill in the middle."""
 
     @property
     def wants_logprobs(self) -> bool:

@@ -1,15 +1,12 @@
 """OpenAI's statuses and error object, with TGI's `error_type` beside it, so that both kinds of client understand."""
 
 from shardline_router.core.errors import InvalidRequest, PromptTooLong
+from shardline_router.dialects.infill import SuffixNotSupported
 from shardline_router.dialects.openai.replies import OpenAIError, OpenAIErrorReply
 from shardline_router.http.errors import ApiError, ErrorFormat, ErrorKind, with_statuses
 
 
 class BatchSizeExceeded(InvalidRequest):
-    pass
-
-
-class SuffixNotSupported(InvalidRequest):
     pass
 
 

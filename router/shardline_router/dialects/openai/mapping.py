@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 from shardline_router.core.errors import InvalidRequest
-from shardline_router.core.request import Request
+from shardline_router.core.request import Beams, Request
 from shardline_router.dialects.openai.bodies import GenerationBody
 from shardline_router.http.body import refuse_unsupported
 from shardline_router.http.call import Call
 
 UNSUPPORTED = {
-    "use_beam_search": False,
     "logprob_token_ids": None,
     "logits_processors": None,
     "prompt_embeds": None,
@@ -26,11 +25,15 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
     """
     refuse_unsupported(body, UNSUPPORTED)
     ranks_candidates = body.best_of is not None and body.best_of > body.n
-    if body.stream and ranks_candidates:
+    if body.stream and ranks_candidates and not body.use_beam_search:
         raise InvalidRequest(
             "`best_of` above `n` cannot be streamed, since the best is known only at the end", "best_of"
         )
     sampling = body.to_sampling()
+    if body.use_beam_search:
+        if sampling.temperature and "temperature" in body.model_fields_set:
+            call.ignore(["temperature"])
+        sampling = replace(sampling, temperature=0.0, left_out=sampling.left_out - {"temperature"})
     if isinstance(body.logit_bias, dict):
         sampling = replace(sampling, logit_bias=body.logit_bias)
     elif body.logit_bias:
@@ -53,6 +56,7 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
         forced_bos_token_id=body.forced_bos_token_id,
         n=body.n,
         best_of=body.best_of,
+        beams=_beams(body),
         max_new_tokens=max_new_tokens,
         fill_context=-1 in (body.max_completion_tokens, body.max_tokens),
         min_new_tokens=body.min_tokens,
@@ -78,6 +82,16 @@ def alternatives(call: Call, name: str, count: int) -> int:
     if count > limit:
         raise InvalidRequest(f"`{name}` must be at most {limit} (--max-top-n-tokens). Given: {count}", name)
     return count
+
+
+def _beams(body: GenerationBody) -> Beams | None:
+    """Unless the body says otherwise, the checkpoint's own beams apply."""
+    if body.use_beam_search is False:
+        return None
+    width = None
+    if body.use_beam_search and (body.best_of is not None or body.n > 1):
+        width = body.best_of or body.n
+    return Beams(width=width, length_penalty=body.length_penalty, early_stopping=body.early_stopping)
 
 
 def _truncation(call: Call, body: GenerationBody, max_new_tokens: int | None) -> int | None:

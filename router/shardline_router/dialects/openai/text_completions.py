@@ -10,10 +10,11 @@ from aiohttp import web
 
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.request import Answer, Finish, PromptToken, Request, Token, Update
+from shardline_router.dialects.infill import infill_request
 from shardline_router.dialects.markup import read_markup
 from shardline_router.dialects.openai.bodies import CompletionRequest
 from shardline_router.dialects.openai.envelope import CompletionEnvelope, finish_reason
-from shardline_router.dialects.openai.errors import BatchSizeExceeded, SuffixNotSupported
+from shardline_router.dialects.openai.errors import BatchSizeExceeded
 from shardline_router.dialects.openai.logprobs import Placed, completion_logprobs, joined_logprobs
 from shardline_router.dialects.openai.mapping import alternatives, shared_request
 from shardline_router.dialects.openai.replies import CompletionChoice, CompletionLogprobs
@@ -54,9 +55,9 @@ def _prompts(body: CompletionRequest) -> Sequence[str | Sequence[int]]:
 
 
 async def _requests(call: Call, body: CompletionRequest) -> list[Request]:
-    if body.suffix:
-        raise SuffixNotSupported("`suffix` is not supported; write the model's infilling tokens in `prompt`", "suffix")
-    if not body.prompt:
+    if body.suffix and (body.echo or body.truncate_prompt_tokens is not None):
+        raise InvalidRequest("`suffix` cannot be combined with `echo` or `truncate_prompt_tokens`", "suffix")
+    if body.prompt == [] or not (body.prompt or body.suffix):
         raise InvalidRequest("`prompt` cannot be empty", "prompt")
     prompts = _prompts(body)
     limit = call.settings.max_client_batch_size
@@ -64,7 +65,7 @@ async def _requests(call: Call, body: CompletionRequest) -> list[Request]:
         raise BatchSizeExceeded(
             f"`prompt` holds {len(prompts)} prompts, and the limit is {limit} (--max-client-batch-size)", "prompt"
         )
-    if not all(prompts):
+    if not all(prompts) and not body.suffix:
         raise InvalidRequest("no prompt in `prompt` can be empty", "prompt")
     shared = await shared_request(call, body, may_only_score=body.echo)
     top_n = alternatives(call, "logprobs", body.logprobs or 0)
@@ -73,7 +74,11 @@ async def _requests(call: Call, body: CompletionRequest) -> list[Request]:
         shared = replace(shared, prompt_logprobs=True, prompt_top_n_tokens=max(top_n, shared.prompt_top_n_tokens))
     requests = []
     for prompt in prompts:
-        if isinstance(prompt, str):
+        if isinstance(prompt, str) and body.suffix:
+            requests.append(infill_request(call, shared, prompt, body.suffix))
+        elif body.suffix:
+            raise InvalidRequest("with `suffix`, `prompt` must be text and not token ids", "suffix")
+        elif isinstance(prompt, str):
             requests.append(replace(shared, prompt=read_markup(call, prompt)))
         else:
             requests.append(replace(shared, prompt=prompt))

@@ -136,11 +136,11 @@ def messages_of(items: Iterable[WholeItem]) -> Iterator[Message]:
         for item in run:
             match item:
                 case CallOutputItem():
-                    yield {"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)}
+                    yield {"role": "tool", "tool_call_id": item.call_id, "content": content_of(item.output)}
                 case MessageItem():
-                    yield {"role": item.role, "content": _content(item.content)}
+                    yield {"role": item.role, "content": content_of(item.content)}
                 case AgentMessageItem():
-                    yield {"role": "user", "content": _content(item.content)}
+                    yield {"role": "user", "content": content_of(item.content)}
                 case ToolsItem(type="tool_search_output"):
                     yield {"role": "tool", "tool_call_id": item.call_id, "tools": dump_tools(item.tools)}
                 case ToolsItem():
@@ -166,7 +166,7 @@ def _assistant_message(run: Sequence[WholeItem]) -> Message:
     reasoning: list[str] = []
     for item in run:
         if isinstance(item, MessageItem):
-            contents.append(_content(item.content))
+            contents.append(content_of(item.content))
         elif isinstance(item, ReasoningItem):
             parts = item.content or item.summary
             reasoning += [part.text for part in parts if isinstance(part, ItemText)]
@@ -184,7 +184,7 @@ def _call(item: _Call) -> Message:
     return past_call(item.call_id, name, item.arguments)
 
 
-def _content(content: ItemContent) -> Content:
+def content_of(content: ItemContent) -> Content:
     if isinstance(content, str):
         return content
     return concatenated([_part(part) for part in content])

@@ -150,6 +150,9 @@ class StockModel(Model):
         except Exception as error:
             raise ValueError(describe_failure(error)) from error
 
+    def inherit(self, memo: Memo, parent: Memo) -> None:
+        memo.kept = StockSequence(parent.kept.decoding.fork())
+
     def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:
         layout, vocab_size = batch.layouts[0], self.spec.vocab_size
         lengths, row_starts = layout.lengths.tolist(), layout.row_starts.tolist()

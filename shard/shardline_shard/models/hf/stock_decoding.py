@@ -1,5 +1,6 @@
 """Runs one sequence as transformers' `generate` would, but a step at a time, so that our sampler chooses the tokens."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from pathlib import Path
@@ -91,6 +92,14 @@ class Decoding:
         # The outputs are kept for the next update. A copy of the last row lets the other logits be freed.
         self._outputs.logits = logits[None, -1:].clone()
         return logits[max(len(logits) - keep, 0) :].float()
+
+    def fork(self) -> "Decoding":
+        """Return a copy that goes on by itself. It shares the encoded source, which no later token changes."""
+        caches = [self._model_kwargs.get("past_key_values"), getattr(self._outputs, "past_key_values", None)]
+        source = [self._model_kwargs.get("encoder_outputs")]
+        source += [getattr(cache, "cross_attention_cache", None) for cache in caches]
+        shared = [self._model, *tensors_within(source, seen=set())]
+        return copy.deepcopy(self, memo={id(each): each for each in shared})
 
     def nbytes(self) -> int:
         """The size of all that the sequence keeps between steps."""
