@@ -35,7 +35,7 @@ class Reservation:
             rule = f"Image size of the whole prompt is above the limit of {self._budget.limit} bytes"
             raise InvalidRequest(f"{rule}; send fewer or smaller images")
         if not self._budget.allows(self._tenant, size):
-            raise Overloaded(f"Model is overloaded: waiting images take up the limit of {self._budget.limit} bytes")
+            raise Overloaded(f"Model is overloaded: waiting files take up the limit of {self._budget.limit} bytes")
         self.size += size
         self._budget.add(self._tenant, size)
 

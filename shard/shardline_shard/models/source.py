@@ -8,11 +8,11 @@ from torch import Tensor
 
 from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.batch import Batch
-from shardline_shard.layers.cache import LayerCache
+from shardline_shard.layers.cache import LayerCache, LayerCaches
 from shardline_shard.layers.linear import indices
-from shardline_shard.models.decoder import Block, InputEmbedding
+from shardline_shard.models.decoder import Block
 from shardline_shard.models.interface import Source
-from shardline_shard.ops.interface import Cache, Layout, Norm, Ops
+from shardline_shard.ops.interface import Layout, Norm, Ops
 
 CHUNK_ROWS = 512
 
@@ -29,15 +29,28 @@ class SourceChunk:
 @dataclass(frozen=True, slots=True)
 class SourceEncoder:
     ops: Ops
-    embed: InputEmbedding
     blocks: Sequence[Block]
     final_norm: Norm
 
-    def run(self, source: Source, memory: Cache) -> Generator[float, None, list[SourceChunk]]:
-        """Yield as an `Encoding` does, and return chunks whose `x` is final. Keys and values pass through `memory`."""
-        ops, cache, length = self.ops, LayerCache(memory, 0), len(source.token_ids)
-        blocks = indices(ops, source.blocks)
-        chunks = [self._chunk(source, blocks, start) for start in range(0, length, CHUNK_ROWS)]
+    def encode(
+        self, source: Source, embeddings: Tensor, decoder: Sequence[Block], cache: LayerCaches
+    ) -> Generator[float, None, None]:
+        """Yield as an `Encoding` does, and store the keys and values for the cross-attention of `decoder`.
+
+        `embeddings` is the encoder's input, `[source.length, width]`.
+        """
+        crosses = [block.cross_attention for block in decoder if block.cross_attention is not None]
+        blocks = indices(self.ops, source.blocks)
+        chunks = [self._chunk(source, embeddings, blocks, start) for start in range(0, source.length, CHUNK_ROWS)]
+        # An encoder layer needs its keys and values only while it runs, so all borrow the first decoder layer's.
+        yield from self._run_layers(chunks, source.length, LayerCache(cache[crosses[0].cache_spec].memory, 0))
+        for chunk in chunks:
+            for cross in crosses:
+                cross.store(chunk.x, chunk.batch, LayerCache(cache[cross.cache_spec].memory, 0))
+            yield len(chunk.x) / 8
+
+    def _run_layers(self, chunks: list[SourceChunk], length: int, cache: LayerCache) -> Generator[float, None, None]:
+        """Leave the final hidden states in each chunk's `x`."""
         # Costs for each row, as fractions of a whole forward pass. The QKV projection is about a quarter of a layer,
         # and the cost of attention grows with the source's length.
         store_cost = 0.25 / len(self.blocks)
@@ -51,24 +64,22 @@ class SourceEncoder:
             for chunk in chunks:
                 update = _with_shifted_bias(block.mixer, chunk.rows_after).attend(chunk.x, chunk.batch, cache, None)
                 chunk.x, chunk.residual = block.feed_forward(
-                    ops, update, chunk.residual, chunk.batch.adapters, next_norm
+                    self.ops, update, chunk.residual, chunk.batch.adapters, next_norm
                 )
                 yield attend_cost * len(chunk.x)
-        return chunks
 
-    def _chunk(self, source: Source, blocks: Tensor, start: int) -> SourceChunk:
-        ops, length, size = self.ops, len(source.token_ids), self.ops.block_size
-        token_ids = source.token_ids[start : start + CHUNK_ROWS]
-        rows = len(token_ids)
+    def _chunk(self, source: Source, embeddings: Tensor, blocks: Tensor, start: int) -> SourceChunk:
+        ops, length, size = self.ops, source.length, self.ops.block_size
+        residual = embeddings[start : start + CHUNK_ROWS]
+        rows = len(residual)
         positions = indices(ops, range(start, start + rows))
         batch = Batch(
-            token_ids=indices(ops, token_ids),
+            token_ids=torch.zeros_like(positions),  # No layer reads them.
             positions=positions,
             layouts=[Layout(indices(ops, [0, rows]), indices(ops, [length]), indices(ops, [0]), blocks, rows)],
             slots=[blocks[positions // size] * size + positions % size],
             adapters=indices(ops, [source.adapter_slot] * rows) if source.adapter_slot else None,
         )
-        residual = self.embed(ops, batch)
         return SourceChunk(batch, length - start - rows, ops.norm(residual, self.blocks[0].mixer_norm), residual)
 
 

@@ -6,9 +6,9 @@ import torch
 
 from shardline_common.process.errors import LaunchError
 from shardline_shard.layers.attention import CrossAttention
-from shardline_shard.layers.cache import KeysAndValues, LayerCache, LayerCaches
+from shardline_shard.layers.cache import KeysAndValues, LayerCaches
+from shardline_shard.layers.linear import indices
 from shardline_shard.layers.positions import distance_bias
-from shardline_shard.layers.vocabulary import VocabParallelEmbedding
 from shardline_shard.models.decoder import Block, Decoder, InputEmbedding
 from shardline_shard.models.interface import Encoding, Source
 from shardline_shard.models.loader import Loader, activation
@@ -28,7 +28,7 @@ class T5(Decoder):
         for copy in ("encoder.embed_tokens", "decoder.embed_tokens"):
             if loader.has_matrix(copy) and not loader.are_equal("shared", copy):
                 raise LaunchError(f"`{copy}.weight` differs from `shared.weight`, and T5 has only one token embedding.")
-        self.encoder = load_encoder(loader, tokens)
+        self.encoder = load_encoder(loader)
         blocks = load_blocks(loader, "decoder", config.get("num_decoder_layers") or config["num_layers"])
         final_norm = load_norm(loader, "decoder.final_layer_norm")
         if config.get("scale_decoder_outputs", tied):
@@ -40,13 +40,8 @@ class T5(Decoder):
         self.spec = replace(self.spec, decoder_start_token_id=start)
 
     def encode(self, source: Source, cache: LayerCaches) -> Encoding:
-        crosses = [block.cross_attention for block in self.blocks if block.cross_attention is not None]
-        # An encoder layer needs its keys and values only while it runs, so all borrow the first decoder layer's.
-        pieces = yield from self.encoder.run(source, cache[crosses[0].cache_spec].memory)
-        for piece in pieces:
-            for cross in crosses:
-                cross.store(piece.x, piece.batch, LayerCache(cache[cross.cache_spec].memory, 0))
-            yield len(piece.x) / 8
+        embeddings = self.embed.tokens.embed(indices(self.ops, source.token_ids))
+        yield from self.encoder.encode(source, embeddings, self.blocks, cache)
         return None
 
 
@@ -54,9 +49,9 @@ def load_norm(loader: Loader, module: str) -> Norm:
     return loader.norm(module, loader.checkpoint.config.get("layer_norm_epsilon", 1e-6))
 
 
-def load_encoder(loader: Loader, tokens: VocabParallelEmbedding) -> SourceEncoder:
+def load_encoder(loader: Loader) -> SourceEncoder:
     blocks = load_blocks(loader, "encoder", loader.checkpoint.config["num_layers"])
-    return SourceEncoder(loader.ops, InputEmbedding(tokens), blocks, load_norm(loader, "encoder.final_layer_norm"))
+    return SourceEncoder(loader.ops, blocks, load_norm(loader, "encoder.final_layer_norm"))
 
 
 def load_blocks(loader: Loader, stack: str, count: int) -> list[Block]:
