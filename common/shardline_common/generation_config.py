@@ -18,6 +18,7 @@ from pydantic import (
 
 from shardline_common.model_files import MODEL_CONFIG, read_json, read_optional_json, text_config
 from shardline_common.process.errors import LaunchError
+from shardline_common.speech import SPEECH_KEYS
 
 GENERATION_CONFIG = "generation_config.json"
 ADVICE = "Serve it with --ignore-generation-config, or change the file."
@@ -156,6 +157,8 @@ def read_generation_config(directory: str | Path) -> tuple[GenerationConfig, lis
     ]
     if config.num_beams > 1 and config.do_sample:
         warnings.append(f"The model's {name} asks to sample beams, which is not applied. Only greedy requests search.")
+    if model.get("model_type") == "whisper":  # `read_speech_config` has the keys that only Whisper knows.
+        stored = {key: value for key, value in stored.items() if key not in SPEECH_KEYS}
     unknown = sorted(stored.keys() - known_keys())
     if unknown:
         warnings.append(f"The model's {name} has keys that are unknown, and have no effect: {', '.join(unknown)}.")

@@ -228,7 +228,7 @@ class LimitFlags:
         None, positive, "A cap on max_new_tokens for the transformers-bloom-inference routes."
     )
     payload_limit: int | None = flag(
-        None, positive, "Bytes in a body; by default 2,000,000, and 50,000,000 with its images."
+        None, positive, "Bytes in a body; by default 2,000,000, and 50,000,000 with its images or its recording."
     )
     max_json_depth: int = flag(64, positive, "Nesting in a body.")
     max_grammar_bytes: int = flag(262_144, positive, "Bytes in a grammar or schema.")
@@ -241,6 +241,7 @@ class LimitFlags:
     )
     max_image_fetch_size: int = flag(20_000_000, positive, "Bytes in a linked image.")
     max_image_pixels: int = flag(2**26, positive, "Pixels in an image.")
+    max_audio_seconds: float = flag(3600.0, positive_number, "The length of a recording.")
     client_timeout: float = flag(60.0, positive_number, "Seconds a client may take to send, or go without reading.")
 
     def most_answers(self, default: int = MOST_ANSWERS) -> int:

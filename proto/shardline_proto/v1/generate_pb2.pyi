@@ -60,13 +60,14 @@ class InfoRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "modalities", "block_size", "max_step_rows", "max_step_grants", "max_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "fingerprint", "cache_groups", "pool_blocks", "pool_block_bytes", "offload", "implementation", "implementation_lacks", "pooler")
+    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "source_length", "modalities", "block_size", "max_step_rows", "max_step_grants", "max_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "fingerprint", "cache_groups", "pool_blocks", "pool_block_bytes", "offload", "implementation", "implementation_lacks", "pooler")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     DECODER_START_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     MODALITIES_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_STEP_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +95,7 @@ class InfoResponse(_message.Message):
     vocab_size: int
     max_positions: int
     decoder_start_token_id: int
+    source_length: int
     modalities: _containers.RepeatedScalarFieldContainer[str]
     block_size: int
     max_step_rows: int
@@ -115,7 +117,7 @@ class InfoResponse(_message.Message):
     implementation: str
     implementation_lacks: str
     pooler: Pooler
-    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., modalities: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., fingerprint: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., pool_block_bytes: _Optional[_Iterable[int]] = ..., offload: _Optional[_Union[OffloadInfo, _Mapping]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., source_length: _Optional[int] = ..., modalities: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., fingerprint: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., pool_block_bytes: _Optional[_Iterable[int]] = ..., offload: _Optional[_Union[OffloadInfo, _Mapping]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ...) -> None: ...
 
 class Pooler(_message.Message):
     __slots__ = ("width", "whole_inputs", "only")
@@ -320,7 +322,7 @@ class Limits(_message.Message):
     def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ...) -> None: ...
 
 class Constraint(_message.Message):
-    __slots__ = ("grammar", "allowed_token_ids", "no_repeat_ngram_size", "forced_tokens", "grammar_prefix", "suppressed_token_ids", "begin_suppressed_token_ids", "begin_index", "bad_words", "encoder_no_repeat_ngram_size", "reasoning_budget")
+    __slots__ = ("grammar", "allowed_token_ids", "no_repeat_ngram_size", "forced_tokens", "grammar_prefix", "suppressed_token_ids", "begin_suppressed_token_ids", "begin_index", "bad_words", "encoder_no_repeat_ngram_size", "reasoning_budget", "language_ids", "timestamps")
     class ForcedTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -339,6 +341,8 @@ class Constraint(_message.Message):
     BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
     ENCODER_NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _ClassVar[int]
     REASONING_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    LANGUAGE_IDS_FIELD_NUMBER: _ClassVar[int]
+    TIMESTAMPS_FIELD_NUMBER: _ClassVar[int]
     grammar: str
     allowed_token_ids: _containers.RepeatedScalarFieldContainer[int]
     no_repeat_ngram_size: int
@@ -350,7 +354,19 @@ class Constraint(_message.Message):
     bad_words: _containers.RepeatedCompositeFieldContainer[BadWord]
     encoder_no_repeat_ngram_size: int
     reasoning_budget: ReasoningBudget
-    def __init__(self, grammar: _Optional[str] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., no_repeat_ngram_size: _Optional[int] = ..., forced_tokens: _Optional[_Mapping[int, int]] = ..., grammar_prefix: _Optional[str] = ..., suppressed_token_ids: _Optional[_Iterable[int]] = ..., begin_suppressed_token_ids: _Optional[_Iterable[int]] = ..., begin_index: _Optional[int] = ..., bad_words: _Optional[_Iterable[_Union[BadWord, _Mapping]]] = ..., encoder_no_repeat_ngram_size: _Optional[int] = ..., reasoning_budget: _Optional[_Union[ReasoningBudget, _Mapping]] = ...) -> None: ...
+    language_ids: _containers.RepeatedScalarFieldContainer[int]
+    timestamps: Timestamps
+    def __init__(self, grammar: _Optional[str] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., no_repeat_ngram_size: _Optional[int] = ..., forced_tokens: _Optional[_Mapping[int, int]] = ..., grammar_prefix: _Optional[str] = ..., suppressed_token_ids: _Optional[_Iterable[int]] = ..., begin_suppressed_token_ids: _Optional[_Iterable[int]] = ..., begin_index: _Optional[int] = ..., bad_words: _Optional[_Iterable[_Union[BadWord, _Mapping]]] = ..., encoder_no_repeat_ngram_size: _Optional[int] = ..., reasoning_budget: _Optional[_Union[ReasoningBudget, _Mapping]] = ..., language_ids: _Optional[_Iterable[int]] = ..., timestamps: _Optional[_Union[Timestamps, _Mapping]] = ...) -> None: ...
+
+class Timestamps(_message.Message):
+    __slots__ = ("first_control_id", "first_id", "max_initial")
+    FIRST_CONTROL_ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    MAX_INITIAL_FIELD_NUMBER: _ClassVar[int]
+    first_control_id: int
+    first_id: int
+    max_initial: int
+    def __init__(self, first_control_id: _Optional[int] = ..., first_id: _Optional[int] = ..., max_initial: _Optional[int] = ...) -> None: ...
 
 class BadWord(_message.Message):
     __slots__ = ("ids", "spans_prompt")

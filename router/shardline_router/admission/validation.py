@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
+from shardline_common.modalities import AUDIO
 from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_router.admission.audio import add_audio
 from shardline_router.admission.beams import with_beams
 from shardline_router.admission.defaults import CheckpointDefaults, generation_config
 from shardline_router.admission.media import MediaLoader, MediaPrompt
@@ -68,7 +70,7 @@ class Validator:
 
     async def validate(self, request: Request, held: ExitStack) -> Validated:
         """Raise InvalidRequest for a bad request. The caller sets the adapter, and closes `held` to free the media."""
-        if request.pooled is None:
+        if request.pooled is None and request.audio is None:
             self.check_generates()
         check_parameters(request, self.settings, self.limits)
         prepared = None
@@ -107,6 +109,8 @@ class Validator:
     def check_generates(self) -> None:
         if self.info.pooler.only:
             raise InvalidRequest("this model generates no text: use /v1/embeddings or, for a reranker, /v1/rerank")
+        if AUDIO in self.info.modalities:
+            raise InvalidRequest("this model takes only recordings: use /v1/audio/transcriptions")
 
     async def _compile(self, grammar: Grammar) -> tuple[str, list[str]]:
         """Return the grammar as the shards take it, and the keywords that it does not enforce."""
@@ -157,9 +161,9 @@ class Validator:
         check_token_ids(request, info.vocab_size)
         prompt_ids = self._tokenize(request)
         length = len(prompt_ids) + len(request.continuation)
-        is_encoder_decoder = info.HasField("decoder_start_token_id")
+        prompt_is_source = info.HasField("decoder_start_token_id") and request.audio is None
         decoder_length = length
-        if is_encoder_decoder:  # The prompt goes to the encoder, and the decoder begins with its start token.
+        if prompt_is_source:  # The prompt goes to the encoder, and the decoder begins with its start token.
             decoder_length = 1 + len(request.continuation)
         if labels := request.label_token_ids:
             request = replace(request, allowed_token_ids=labels, top_n_tokens=len(labels))
@@ -168,7 +172,7 @@ class Validator:
         max_new_tokens = self._fit_max_new_tokens(request, length)
 
         admit = pb.Admit(sampling=to_sampling(request.sampling, self.settings, info.vocab_size))
-        if is_encoder_decoder:
+        if prompt_is_source:
             admit.source_ids.extend(prompt_ids)
             admit.token_ids.append(info.decoder_start_token_id)
         else:
@@ -193,6 +197,8 @@ class Validator:
             to_constraint(request, self.tokenizer, info.vocab_size, decoder_length, max_new_tokens)
         )
         self.defaults.add_bans(admit.constraint, request, decoder_length)
+        if request.audio is not None:
+            add_audio(admit, request.audio, info.source_length)
         if request.reasoning_budget is not None:
             budget = to_reasoning_budget(request.reasoning_budget, self.tokenizer, max_new_tokens)
             admit.constraint.reasoning_budget.CopyFrom(budget)

@@ -81,6 +81,7 @@ class ShardCapacity:
 
 def derive_limits(settings: RouterSettings, info: pb.InfoResponse) -> Limits:
     cache = derive_capacity(settings, info).longest_sequence(info.HasField("decoder_start_token_id"))
+    cache -= info.source_length  # A window of audio does not count among a request's tokens.
     positions = info.max_positions
     total = settings.max_total_tokens or min(cache, positions)
     if total > cache or total < 2:

@@ -85,6 +85,26 @@ class Beams:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class AudioWindow:
+    """The source of a speech model's request, and the rules for its transcript."""
+
+    frames: memoryview
+    """Of a log-mel spectrogram, as the protocol's `Media` has them."""
+    language_ids: Sequence[int] = ()
+    """If not empty, the answer begins with the most likely of these."""
+    after_language: Sequence[int] = ()
+    """The control tokens that are forced between a detected language and the transcript."""
+    first_timestamp_id: int | None = None
+    """Set if the transcript is to have timestamps."""
+    max_initial_timestamp: int | None = None
+
+    @property
+    def transcript_start(self) -> int:
+        """How many tokens of the answer come before the transcript."""
+        return 1 + len(self.after_language) if self.language_ids else 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One prompt, and the `n` answers wanted for it.
 
@@ -168,6 +188,8 @@ class Request:
     """With `prompt_logprobs`, fill in `PromptToken.rank`. That takes one more pass over the logits."""
     pooled: Pooled | None = None
     """Set by `Embedder`, which has also checked the prompt's ids."""
+    audio: AudioWindow | None = None
+    """Set by `Transcriber`. The prompt is then the decoder's."""
 
     def with_logprobs_mode(self, mode: str) -> Self:
         """Report what `mode`, a value of --logprobs-mode, asks for."""

@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 from shardline_common.settings import RouterSettings
 from shardline_router.dialects import (
     anthropic,
+    audio,
     bloom,
     decisions,
     embeddings,
@@ -40,6 +41,7 @@ def build_app(service: Service, *others: Service) -> web.Application:
         "Anthropic": anthropic.ROUTES,
         "Embeddings, reranking and classification": embeddings.ROUTES,
         "Decisions": decisions.ROUTES,
+        "Speech to text": audio.ROUTES,
         "Tokens": remote_tokenizer.ROUTES,
         "Status": status.ROUTES,
         "SageMaker and Vertex AI": platforms.ROUTES,

@@ -61,9 +61,14 @@ class BodyLimit:
         if self.size > self.max_text_bytes:
             self._check_text(self.size - _image_bytes(body))
 
-    def _check_text(self, size: int) -> None:
+    def check_form(self, size: int, file_bytes: int) -> None:
+        """In place of those two, for a form: only its file may exceed the limit on text."""
+        self.size = size
+        self._check_text(size - file_bytes, "file")
+
+    def _check_text(self, size: int, media: str = "images") -> None:
         if size > self.max_text_bytes:
-            message = f"the body is larger than {self.max_text_bytes} bytes without its images (--payload-limit)"
+            message = f"the body is larger than {self.max_text_bytes} bytes without its {media} (--payload-limit)"
             raise ApiError(413, "validation", message)
 
 

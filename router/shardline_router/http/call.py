@@ -69,6 +69,8 @@ class Call:
         """The model's permit for the work on the prompt, until `submit` takes a permit for each answer."""
         self.fingerprint = ""
         """Of the stream that `submit` last returned."""
+        self.keeps_permit = False
+        """Set by a handler that submits many times, so that neither load nor a drain can refuse it halfway."""
         self.http = http
         self.body_limit = body_limit
         offered = http.headers.get("x-request-id", "")
@@ -129,8 +131,9 @@ class Call:
     async def _queue(self, requests: Sequence[Request]) -> Stream:
         """Queue requests as `Service.submit` does, and say in headers what was made of them."""
         self._requests += requests
-        self.permit.close()  # The service takes its own before it first awaits, so no other call gets in between.
-        stream = await self.service.submit(requests, self.caller)
+        if not self.keeps_permit:
+            self.permit.close()  # The service takes its own before it first awaits, so no other call gets in between.
+        stream = await self.service.submit(requests, self.caller, has_permit=self.keeps_permit)
         if stream.requests[0].priority != requests[0].priority:
             self.headers["x-priority"] = str(stream.requests[0].priority)
         if any(prompt.lost_media for prompt in stream.prompts):

@@ -10,6 +10,7 @@ from shardline_router.http import moving, reading
 from shardline_router.http.body import check, unknown_fields
 from shardline_router.http.call import Call
 from shardline_router.http.errors import ApiError
+from shardline_router.http.form import parse_form
 from shardline_router.http.frontend import Frontend
 from shardline_router.http.routes import Route
 
@@ -24,7 +25,7 @@ class Endpoint:
 
     async def handle(self, http: web.Request) -> web.StreamResponse:
         route = self._route
-        call = self._frontend.begin(http, route.errors, has_history=route.has_history)
+        call = self._frontend.begin(http, route.errors, has_media=route.has_history or route.is_form)
         try:
             self._frontend.check_access(call, needs_key=not route.open)
         except ApiError as refusal:
@@ -70,7 +71,10 @@ class Endpoint:
         encoding = call.http.headers.get("Content-Encoding", "").strip().lower()
 
         def parse() -> tuple[Any, bytes, list[str]]:
-            value = reading.parse(data, encoding, call.settings, limit)
+            if self._route.is_form:
+                value = parse_form(data, encoding, call.http.headers.get("Content-Type", ""), limit)
+            else:
+                value = reading.parse(data, encoding, call.settings, limit)
             digest = moving.digest_request(call.caller.route, call.tenant.name, value) if with_digest else b""
             body = check(value, schema)
             return body, digest, list(dict.fromkeys(unknown_fields(body)))

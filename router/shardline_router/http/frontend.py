@@ -33,11 +33,11 @@ class Frontend:
         # Counted apart, so that they are still answered when the batch is full.
         self._tokenizing_calls = Permits(most_calls)
 
-    def begin(self, http: web.Request, errors: ErrorFormat, *, has_history: bool = False) -> Call:
+    def begin(self, http: web.Request, errors: ErrorFormat, *, has_media: bool = False) -> Call:
         tenant = self.keys.tenant_of(http) or ANONYMOUS
         current_tenant.set(tenant.name)
         # An agent cannot take a screenshot out of its history, even if the model reads only text.
-        may_hold_images = self._takes_media or has_history
+        may_hold_images = self._takes_media or has_media
         body_limit = BodyLimit(self._default.settings, self._image_budget if may_hold_images else None)
         return Call(self._default, http, tenant, errors, body_limit, self._logged_names)
 

@@ -74,8 +74,9 @@ def _operation(route: Route, schemas: Schemas, definitions: JsonSchemaValue) -> 
         "responses": {"200": {"description": "Success", "content": content}, "4XX": failure, "5XX": failure},
     }
     if route.body:
+        body_type = "multipart/form-data" if route.is_form else "application/json"
         body = {"schema": schema(route.body), "example": _example(schema(route.body), definitions)}
-        operation["requestBody"] = {"required": True, "content": {"application/json": body}}
+        operation["requestBody"] = {"required": True, "content": {body_type: body}}
     if names := PATH_VARIABLE.findall(route.path):
         text = {"type": "string", "minLength": 1}
         operation["parameters"] = [{"name": name, "in": "path", "required": True, "schema": text} for name in names]

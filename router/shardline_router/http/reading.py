@@ -51,7 +51,7 @@ def is_compressed(encoding: str) -> bool:
 def parse(data: bytes, encoding: str, settings: RouterSettings, limit: BodyLimit) -> Any:
     """Decompress, decode and parse a body. `encoding` is its `Content-Encoding`."""
     if is_compressed(encoding):
-        data = _decompress(data, encoding, limit.max_bytes)
+        data = decompress(data, encoding, limit.max_bytes)
     limit.check_bytes(data)
     text = _decode(data)
     if not text or text.isspace():
@@ -72,7 +72,7 @@ def parse(data: bytes, encoding: str, settings: RouterSettings, limit: BodyLimit
     return value
 
 
-def _decompress(data: bytes, encoding: str, limit: int) -> bytes:
+def decompress(data: bytes, encoding: str, limit: int) -> bytes:
     if encoding not in WINDOW_BITS:
         raise ApiError(415, "validation", f"Content-Encoding {encoding!r} is not supported; use gzip, deflate or none")
     stream = zlib.decompressobj(WINDOW_BITS[encoding])

@@ -33,3 +33,5 @@ class Route:
     """A body that is refused counts as a failed request in the metrics and the log."""
     has_history: bool = False
     """The body is a conversation, whose earlier turns may hold images."""
+    is_form: bool = False
+    """The body is `multipart/form-data` with a file, and not JSON."""

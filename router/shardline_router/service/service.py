@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from shardline_common.identity import combined_digest
-from shardline_common.modalities import IMAGE
+from shardline_common.modalities import AUDIO, IMAGE
 from shardline_common.settings import RouterSettings
 from shardline_common.tenants import Tenant
 from shardline_proto.v1 import generate_pb2 as pb
@@ -73,11 +73,16 @@ class Service:
         self.time_slices = TimeSlices()
         self.accepts_images = IMAGE in info.modalities
         self.media = None
-        if info.modalities:
+        if self.accepts_images:
             from shardline_router.service.media import media_loader  # A text model need not import Pillow.
 
             self.media = media_loader(settings, tokenizer, info, self._expand, self.offload)
         self.embedder = Embedder(settings, info, self.limits, tokenizer, self._workers)
+        self.transcriber = None
+        if AUDIO in info.modalities:
+            from shardline_router.service.transcriber import Transcriber  # Other models need not load FFmpeg.
+
+            self.transcriber = Transcriber(settings, info, self.limits, tokenizer, self._workers)
         self._chat_models = ChatModels(settings, tokenizer, self.accepts_images)
         self.grammars = GrammarChecker(settings, info.vocab_size)
         self._validator = Validator(settings, info, self.limits, tokenizer, self._workers, self.grammars, self.media)
@@ -140,14 +145,20 @@ class Service:
         self.check_healthy()
         return self._permits.take(tenant.name, count)
 
-    async def submit(self, requests: Sequence[Request], caller: Caller | None = None) -> Stream:
-        """Queue all the requests of one call, or raise a RequestError and queue none."""
+    async def submit(
+        self, requests: Sequence[Request], caller: Caller | None = None, *, has_permit: bool = False
+    ) -> Stream:
+        """Queue all the requests of one call, or raise a RequestError and queue none.
+
+        A caller that `has_permit` holds one from `take_permits` until the stream is closed, and no more are taken.
+        """
         caller = caller or Caller()
         record = CallRecord(caller, self.metrics.requests, self._tracer)
         try:
             # `permits` is closed when the call ends. `held` has its adapter and media, and is closed only once the
             # shards have released its sequences too.
-            with self.take_permits(caller.tenant, self._permits_for(requests)) as permits, ExitStack() as held:
+            permits = ExitStack() if has_permit else self.take_permits(caller.tenant, self._permits_for(requests))
+            with permits, ExitStack() as held:
                 check_lists(requests, self.settings.most_answers())
                 in_slices = self.time_slices.each(requests)
                 validated = [await self._validate(request, caller.tenant, held) async for request in in_slices]

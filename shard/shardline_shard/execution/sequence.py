@@ -59,13 +59,19 @@ class Sequence:
         media = [
             source_media(file, self.tokens[file.start : file.start + file.length])
             for file in admit.media
-            if file.start + file.length > admit.cached_length
+            if file.source_length or file.start + file.length > admit.cached_length
         ]
         self.memo = Memo(admit.pooling.token_types)
         self.source_blocks = array("i")
         """The block table of the source group. The first grant fills it, before the encoder runs."""
         self.source = Source(
-            list(admit.source_ids), self.source_blocks, media, admit.adapter_slot, self._scored_from, self.memo
+            token_ids=list(admit.source_ids),
+            blocks=self.source_blocks,
+            media=media,
+            adapter_slot=admit.adapter_slot,
+            scored_from=self._scored_from,
+            memo=self.memo,
+            length=len(admit.source_ids) + sum(file.source_length for file in admit.media),
         )
         self.pooled = 0
         """How many of the prompt's last rows make its vector."""
@@ -73,7 +79,8 @@ class Sequence:
             self.pooled = self.prompt_length - admit.pooling.skip if self.spans else 1
         self.gaps = [(file.start + file.length, file.length - file.extent) for file in admit.media if file.extent]
         """For M-RoPE: the token after each image that has fewer positions than tokens, and how many fewer."""
-        self.encoding = bool(media) or bool(admit.source_ids and not admit.parent_id)
+        inherits_source = bool(self.source.length and admit.parent_id)
+        self.encoding = bool(media or admit.source_ids) and not inherits_source
         self.embeddings: Embeddings | None = None
 
     @property
@@ -129,6 +136,8 @@ class Sequence:
             constraint.suppressed_token_ids,
             constraint.begin_suppressed_token_ids,
             constraint.reasoning_budget.end_ids,
+            constraint.language_ids,
+            [constraint.timestamps.first_id],
             *(word.ids for word in constraint.bad_words),
         )
         bias = admit.sampling.logit_bias

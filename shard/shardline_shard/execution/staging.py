@@ -91,7 +91,7 @@ class Staging:
         index, offset = np.divmod(positions, self._block_size)
         for group, kind in enumerate(self._kinds):
             if kind == pb.CACHE_KIND_SOURCE:
-                lengths: Ints = [len(chunk.sequence.source.token_ids) for chunk in chunks]
+                lengths: Ints = [chunk.sequence.source.length for chunk in chunks]
             else:
                 lengths = stops
             self._write(("lengths", group), lengths, shape.sequences)

@@ -44,6 +44,8 @@ class ModelSpec:
     """Whether `Ops.capture` can make a graph of `forward`, for a batch without `outputs` and `embeddings`."""
     decoder_start_token_id: int | None = None
     """Set for encoder-decoder models."""
+    source_length: int = 0
+    """For an encoder of audio: the positions that it makes of every window."""
     modalities: Sequence[str] = ()
     """The kinds of media that it can encode."""
     quantization: str = ""
@@ -74,12 +76,14 @@ class Source:
 
     token_ids: Sequence[int] = ()
     blocks: Sequence[int] = ()
-    """Cache blocks with room for `token_ids`."""
+    """Cache blocks with room for `length` positions."""
     media: Sequence[SourceMedia] = ()
     adapter_slot: int = 0
     scored_from: int | None = None
     """The first position whose logits are wanted, if that is not the prompt's last."""
     memo: Memo = field(default_factory=Memo)
+    length: int = 0
+    """The positions that cross-attention reads: one for each token, or those that the encoder makes of the media."""
 
 
 class Model(ABC):

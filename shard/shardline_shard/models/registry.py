@@ -59,6 +59,7 @@ FAMILIES = {
     "qwen3_vl_moe_text": "qwen_vl:Qwen3VlMoe",
     "qwen3_vl_text": "qwen_vl:Qwen3Vl",
     "t5": "t5:T5",
+    "whisper": "whisper:Whisper",
     **dict.fromkeys(ENCODERS, "bert:Bert"),
 }
 """Maps the text model's `model_type` to a name in `families`: a subclass of `Llama`, or a function of a `Loader`."""

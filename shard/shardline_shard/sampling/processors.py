@@ -17,6 +17,7 @@ from shardline_shard.execution.transfer import upload
 from shardline_shard.ops.interface import LARGEST_LOGIT, Ops
 from shardline_shard.sampling.penalties import PenaltyTracker
 from shardline_shard.sampling.rows import ChunkRows
+from shardline_shard.sampling.transcript import choose_language, next_choices, place_timestamps
 
 WATERMARK_KEY = 15485863
 
@@ -42,7 +43,7 @@ class LogitsProcessor(ABC):
 
 
 def build_processors(ops: Ops, vocabulary: int) -> list[LogitsProcessor]:
-    return [LogSoftmax(), Watermark(), Penalties(ops, vocabulary)]
+    return [LogSoftmax(), Watermark(), Penalties(ops, vocabulary), TranscriptRules()]
 
 
 class LogSoftmax(LogitsProcessor):
@@ -102,3 +103,23 @@ class Penalties(LogitsProcessor):
 
     def apply(self, logits: Tensor, chunks: list[ChunkRows], allowed: Tensor | None) -> None:
         self._ops.adjust(logits, self._tracker.adjustments(chunks, len(logits)))
+
+
+class TranscriptRules(LogitsProcessor):
+    """Whisper's language detection and timestamps. It comes last, since it compares the processed logits."""
+
+    def admit(self, sequence: Sequence) -> bool:
+        constraint = sequence.admit.constraint
+        return bool(constraint.language_ids) or constraint.HasField("timestamps")
+
+    def apply(self, logits: Tensor, chunks: list[ChunkRows], allowed: Tensor | None) -> None:
+        for first_row, chunk in chunks:
+            sequence, constraint = chunk.sequence, chunk.sequence.admit.constraint
+            output = [*sequence.tokens[sequence.prompt_length :], *chunk.drafts]
+            for row, index in enumerate(range(sequence.generated, len(output) + 1), start=first_row):
+                if index == 0 and constraint.language_ids:
+                    choose_language(logits[row], list(constraint.language_ids))
+                elif index >= constraint.begin_index and constraint.HasField("timestamps"):
+                    rules = constraint.timestamps
+                    choices = next_choices(output[constraint.begin_index : index], rules, logits.shape[1])
+                    place_timestamps(logits[row], choices, rules.first_id, None if allowed is None else allowed[row])

@@ -100,6 +100,7 @@ class CachePlan:
         self.pools = arrange(spec.caches, draft_caches)
         self.dtype = _cache_dtype(settings, ops, traits)
         self.block_size = ops.block_size
+        self._source_length = spec.source_length
         self.block_bytes = [pool.block_bytes(ops, self.dtype) for pool in self.pools]
 
     def pool_sizes(self, blocks: int, states: int) -> list[int]:
@@ -126,6 +127,7 @@ class CachePlan:
 
     def count_sequences(self, tokens: int, blocks: int, states: int) -> float:
         """Return how many decoding sequences of `tokens` tokens fit in a cache of this size."""
+        tokens += self._source_length
         counts = []
         for pool, size in zip(self.pools, self.pool_sizes(blocks, states), strict=True):
             if pool.holds_states:
@@ -161,6 +163,7 @@ class CachePlan:
 
     def require_one_sequence(self, tokens: int, blocks: int, states: int, room: int) -> None:
         """Raise `LaunchError` if a cache of this size, made from `room` bytes, cannot hold `tokens` tokens."""
+        tokens += self._source_length
         per_sequence = [pool.blocks_for(tokens, self.capacity.rows, self.block_size) for pool in self.pools]
 
         def is_enough(blocks: int) -> bool:

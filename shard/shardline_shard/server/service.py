@@ -62,6 +62,7 @@ def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
         vocab_size=spec.vocab_size,
         max_positions=spec.max_positions or capacity.length,
         decoder_start_token_id=spec.decoder_start_token_id,
+        source_length=spec.source_length,
         modalities=spec.modalities,
         block_size=ops.block_size,
         pool_blocks=cache.sizes,

@@ -3,6 +3,7 @@
 import math
 from array import array
 
+from shardline_common.modalities import AUDIO
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.engine.engine import Engine
 from shardline_shard.execution.runner import Runner
@@ -39,7 +40,9 @@ def dummy_admit(
     )
     if request_id < runner.capacity.sequences:  # The others stand in for drafts, which have no penalty state.
         admit.sampling.MergeFrom(COSTLIEST_PENALTIES)
-    if runner.model.spec.decoder_start_token_id is not None:
+    if AUDIO in runner.model.spec.modalities:
+        admit.media.add(modality=AUDIO, source_length=runner.model.spec.source_length)
+    elif runner.model.spec.is_encoder_decoder:
         admit.source_ids.extend([0] * source_length)
     pooling = runner.model.spec.pooling
     if pooling is not None and pooling.only:
@@ -56,7 +59,7 @@ def whole_grant(runner: Runner, admit: pb.Admit) -> pb.Grant:
         if group.kind == pb.CACHE_KIND_STATE:
             blocks = 1
         elif group.kind == pb.CACHE_KIND_SOURCE:
-            blocks = math.ceil(len(admit.source_ids) / runner.ops.block_size)
+            blocks = math.ceil(Sequence(admit).source.length / runner.ops.block_size)
         else:
             blocks = math.ceil(admit.prompt_length / runner.ops.block_size)
         grant.new_blocks.add(group=index, ids=[0] * blocks)

@@ -20,6 +20,8 @@ def load(target: Target) -> LoadedSpeculator | None:
     path = target.settings.draft_model_path
     if path is None:
         return None
+    if target.model.spec.source_length:
+        raise LaunchError("A speech model cannot have a draft model. Leave out --draft-model-id.")
     unsharded = replace(target.settings, model_path=path, rank=0, world_size=1, rope_scaling=None, rope_factor=None)
     model = load_model(unsharded, target.ops, Group(), target.loader_type)
     if model.spec.implementation == "stock":

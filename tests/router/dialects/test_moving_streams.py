@@ -61,6 +61,7 @@ async def test_every_streaming_route_has_a_case(tmp_path):
     async with serve(tmp_path) as wire:
         paths = (await wire.get("/openapi.json")).json["paths"]
     posts = {path: each["post"]["responses"]["200"]["content"] for path, each in paths.items() if "post" in each}
+    posts = {path: content for path, content in posts.items() if "/audio/" not in path}  # in tests/test_speech.py
     assert {path for path, content in posts.items() if "text/event-stream" in content} <= BODIES.keys()
 
 

@@ -43,7 +43,9 @@ async def test_every_route_that_reaches_the_model_declares_the_tenants_fields(tm
 
     bodies = {path: each["post"].get("requestBody") for path, each in document["paths"].items() if "post" in each}
     lacking = [
-        path for path, body in bodies.items() if body and not declares(body["content"]["application/json"]["schema"])
+        path
+        for path, body in bodies.items()
+        if body and not all(declares(each["schema"]) for each in body["content"].values())
     ]
     assert all("token" in path for path in lacking), lacking
     assert BODIES.keys() <= bodies.keys()

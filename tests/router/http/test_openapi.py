@@ -6,11 +6,11 @@ from tests.router.wire import serve
 async def test_the_prefilled_example_of_every_route_works(tmp_path):
     async with serve(tmp_path) as wire:
         paths = (await wire.get("/openapi.json")).json["paths"]
-        bodies = {
-            path: each["post"]["requestBody"] for path, each in paths.items() if "requestBody" in each.get("post", ())
-        }
+        bodies = {path: each.get("post", {}).get("requestBody", {}).get("content", {}) for path, each in paths.items()}
         replies = {
-            path: await wire.post(path, body["content"]["application/json"]["example"]) for path, body in bodies.items()
+            path: await wire.post(path, body["application/json"]["example"])
+            for path, body in bodies.items()
+            if "application/json" in body
         }
 
     assert len(replies) > 15

@@ -80,7 +80,7 @@ class Bodies:
         self.routes = {
             path: post["requestBody"]["content"]["application/json"]
             for path, post in posts.items()
-            if "requestBody" in post
+            if "application/json" in post.get("requestBody", {}).get("content", {})
         }
 
     def draw(self, path, draw):

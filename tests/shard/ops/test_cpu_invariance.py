@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shardline_shard.ops.cpu import CpuOps, instruction_sets
-from shardline_shard.ops.interface import Activation, Layout
+from shardline_shard.ops.interface import Activation, Layout, Weight
 from tests.shard.ops import cases
 from tests.shard.ops.cases import ints
 from tests.shard.ops.sweeps import sweep_instruction_sets
@@ -35,6 +35,17 @@ def test_linear_at_every_row_count(instruction_set, kind, dtype):
     expected = torch.cat([alone.linear(row[None], packed, activation) for row in x])
     for rows in [*range(2, 30), 49, 130]:
         assert torch.equal(together.linear(x[-rows:], packed, activation), expected[-rows:]), rows
+
+
+def test_float32_weights_that_fit_float16_take_half_the_bytes_and_give_the_same_bits(instruction_set):
+    ops, values = CpuOps(torch.float32, 1, instruction_set), (torch.randn(320, 192) ** 5 / 100).half().float()
+    unfit = values.clone()
+    unfit[-1, -1] = 1 / 3
+    narrow, wide = ops.pack(Weight(values)), ops.pack(Weight(unfit))
+    assert 2 * narrow.nbytes == wide.nbytes
+    for rows in (1, 5, 70):
+        x = torch.randn(rows, 192)
+        assert torch.equal(ops.linear(x, narrow)[:, :-1], ops.linear(x, wide)[:, :-1])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

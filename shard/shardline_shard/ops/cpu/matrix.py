@@ -14,6 +14,7 @@ from shardline_shard.ops.cpu.native import TYPES, Kernels, Type
 from shardline_shard.ops.interface import FP4, Weight
 
 PADDING = 64
+ROWS_TESTED_AT_ONCE = 256
 BITS = {Type.F32: 32, Type.BF16: 16, Type.F16: 16, Type.BF12: 12, Type.E4M3: 8, Type.INT8: 8, Type.INT4: 4}
 MOST_STRAYS = 0.002
 """The largest fraction of a matrix that may not fit in 12 bits. Beyond it, the corrections cost more than is saved."""
@@ -152,6 +153,8 @@ class Packer:
         return _Encoding(kind, BITS[kind], groups, tables, weight.values)
 
     def _encode_floats(self, values: Tensor) -> _Encoding:
+        if values.dtype is torch.float32 and _fits_float16(values):
+            values = values.half()  # The kernel widens them again, so a product has the same bits for half the bytes.
         kind = TYPES[values.dtype]
         if kind is Type.BF16:
             tables = self._bf12_tables(values)
@@ -200,6 +203,11 @@ class Packer:
         if len(table) % width:
             table = functional.pad(table, (0, 0, 0, -len(table) % width))
         return table.reshape(-1, width, table.shape[1]).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+
+
+def _fits_float16(values: Tensor) -> bool:
+    """Whether float16 loses nothing, as for a checkpoint that was trained in it and published in float32."""
+    return all(torch.equal(rows.half().float(), rows) for rows in values.split(ROWS_TESTED_AT_ONCE))
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
