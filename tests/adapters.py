@@ -32,6 +32,20 @@ def tiny_adapter(
     return Path(directory)
 
 
+@torch.no_grad()
+def trained_adapter(model: Any, directory: Path, *, seed: int = 0, **config: Any) -> Any:
+    """Add noise to all that `peft.LoraConfig(**config)` trains, and save it as a trainer would. Return peft's model."""
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        adapted = peft.get_peft_model(model, peft.LoraConfig(**({"r": 4, "lora_alpha": 8} | config)))
+        for name, parameter in adapted.named_parameters():
+            if parameter.requires_grad:
+                is_vector = parameter.dim() == 1 or "magnitude" in name
+                parameter += torch.randn_like(parameter) * (0.2 if is_vector else 0.3 * parameter[0].numel() ** -0.5)
+        adapted.save_pretrained(str(directory))
+    return adapted.eval()
+
+
 def stock_adapted(model_path: Path, adapter_path: Path) -> Any:
     """Load a checkpoint and an adapter as peft runs them, in float32."""
     with warnings.catch_warnings(action="ignore"):

@@ -237,7 +237,7 @@ class Engine:
 
         `carried` has the previous step's token ids that are still on the device, as `Runner.forward` takes them.
         """
-        model, ops = self.runner.model, self.runner.ops
+        ops = self.runner.ops
         hidden = self.runner.forward(chunks, embeddings_of(chunks, ops.device), carried)
         sampled_rows: list[int] = []
         end = rows = 0
@@ -251,7 +251,7 @@ class Engine:
             if chunk.pooled and self.sampler is not None:
                 self._pool(step.outputs[sequence], sequence, hidden[first:end])
             if chunk.scored:
-                prefill = score_prompt(model, ops, chunk, hidden[first:end], self.sampler is not None)
+                prefill = score_prompt(self.runner, chunk, hidden[first:end], self.sampler is not None)
                 if not all(math.isfinite(sample.logprob) for sample in prefill):
                     sequence.fail(NOT_FINITE)
                 elif prefill:
@@ -272,7 +272,8 @@ class Engine:
             if len(sampled_rows) < end:
                 hidden = hidden[upload(np.array(sampled_rows), ops.device)]
             step.hidden = hidden
-            step.logits = model.logits(step.hidden)
+            runs = ((chunk.sequence.adapter_slot, chunk.samples) for chunk in step.chunks)
+            step.logits = self.runner.adapter_rows.logits(hidden, runs)
 
     def _exchange_rows(self, step: Step, late: set[Sequence]) -> None:
         """Hold back the rows whose grammar masks are late, and take back the held rows whose masks have come."""
@@ -287,8 +288,7 @@ class Engine:
         step.decode_rows = 0  # Keep this step's time out of the drafter's cost model.
 
     def _pool(self, output: SequenceOutput, sequence: Sequence, states: Tensor) -> None:
-        spec = self.runner.model.spec.pooling
-        assert spec is not None
+        spec = self.runner.adapter_rows.pooling(sequence.adapter_slot)
         vector = pool(spec, states, skipped=sequence.prompt_length - len(states)).numpy()
         if np.isfinite(vector).all():
             output.vector = vector.astype("<f4").tobytes()

@@ -1,7 +1,7 @@
 """LoRA adapter slots: preallocated banks beside every linear layer, which can be filled while steps run."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +10,12 @@ from torch import Tensor
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard.execution.lora_layout import LoraLayout, common_name
+from shardline_shard.execution.lora_loading import AdapterLoader, write_affine
+from shardline_shard.layers.adapter_layers import AdapterLayers
 from shardline_shard.layers.linear import Linear, Part
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import LoraBank, Ops
+from shardline_shard.weights.peft import LoraUpdate
 
 # Loads run one at a time, because concurrent ones lose half their time to GIL handovers. A load that is stuck on a
 # slow disk delays another by at most this long.
@@ -26,6 +29,7 @@ class BankedPart:
     part: Part
     down: Tensor
     up: Tensor
+    affine: Tensor
     """As in `LoraBank`."""
 
 
@@ -38,12 +42,15 @@ class Adapters:
 
     def __init__(self, model: Model, ops: Ops, settings: ShardSettings) -> None:
         self._slots, self._max_rank = settings.max_loaded_adapters, settings.max_lora_rank
+        self._model, self._ops = model, ops
+        model.adapter_layers = self._layers = [AdapterLayers()] * (self._slots + 1)
         self._layout = LoraLayout(model, ops.dtype, settings.max_lora_rank)
         self._targets: list[BankedPart] = []
         self._turn = threading.Lock()
         # A row for each target, so that one write switches a slot in all of them.
         shape = sum(len(linear.parts) for linear in model.linears), self._slots + 1
         self._ranks = torch.zeros(shape, dtype=torch.int32, device=ops.device)
+        self._has_affine = torch.zeros_like(self._ranks)
         self._scales = torch.zeros(shape, device=ops.device)
         for matrices in sorted({linear.matrices for linear in model.linears}):
             self._add_banks(ops, [linear for linear in model.linears if linear.matrices == matrices], matrices)
@@ -56,15 +63,19 @@ class Adapters:
         widths = [width for _, parts in banked for width in parts[0].widths]
         try:
             halves = iter(ops.allocate_lora(matrices * slots, self._max_rank, widths))
+            affines = ops.allocate_lora(matrices * slots, 2, widths[1::2])
         except (OSError, RuntimeError) as error:
             raise LaunchError(
                 f"too little memory for {self._slots} adapters of rank {self._max_rank}: {error}. "
                 "Lower --max-loaded-adapters or --max-lora-rank"
             ) from error
-        for linear, parts in banked:
+        for (linear, parts), affine in zip(banked, affines, strict=True):
             rows = slice(len(self._targets), len(self._targets) + matrices)
-            bank = LoraBank(next(halves), next(halves), self._ranks[rows].flatten(), self._scales[rows].flatten())
-            self._targets += map(BankedPart, parts, bank.down.split(slots), bank.up.split(slots))
+            ranks, scales, has_affine = (
+                table[rows].flatten() for table in (self._ranks, self._scales, self._has_affine)
+            )
+            bank = LoraBank(next(halves), next(halves), ranks, scales, affine, has_affine)
+            self._targets += map(BankedPart, parts, bank.down.split(slots), bank.up.split(slots), affine.split(slots))
             start = sum(earlier.up.shape[2] for _, earlier in linear.lora)
             linear.lora.append((slice(start, start + bank.up.shape[2]), bank))
 
@@ -85,11 +96,20 @@ class Adapters:
     @torch.inference_mode()
     def _fill(self, slot: int, name: str, parts: Sequence[tuple[str, float]]) -> None:
         self._ranks[:, slot] = 0
+        self._layers[slot] = AdapterLayers()
         try:
-            updates = self._layout.read(parts)
+            loader = AdapterLoader(self._model, self._ops, self._layout, self._layout.read(parts))
+            updates, layers = loader.linear_updates(), loader.layers()
         except ValueError as error:
             raise ValueError(f"adapter {name!r} cannot be served: {error}") from error
-        ranks, scales = [0] * len(self._targets), [0.0] * len(self._targets)
+        except (MemoryError, OSError, torch.OutOfMemoryError) as error:
+            raise ValueError(f"adapter {name!r} cannot be served: too little memory for its saved modules") from error
+        self._write(slot, updates)
+        self._layers[slot] = layers
+
+    def _write(self, slot: int, updates: Mapping[str, LoraUpdate]) -> None:
+        count = len(self._targets)
+        ranks, scales, has_affine = [0] * count, [0.0] * count, [False] * count
         for index, target in enumerate(self._targets):
             update = updates.get(self._names[index])
             if update is None:
@@ -102,5 +122,9 @@ class Adapters:
             by_input[slot, :rank] = update.down[:, target.part.columns]
             # Transposing the source instead would take torch three times as long.
             by_output[slot, :rank].T.copy_(update.up[target.part.rows])
+            if not target.part.backwards:
+                adds_bias = target.part.inputs.start == 0  # As with a bias, an all-reduce must count the shift once.
+                has_affine[index] = write_affine(target.affine[slot], update, target.part.rows, adds_bias)
+        self._has_affine[:, slot] = torch.tensor(has_affine)
         self._scales[:, slot] = torch.tensor(scales)
         self._ranks[:, slot] = torch.tensor(ranks)

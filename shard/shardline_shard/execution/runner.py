@@ -10,6 +10,7 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
+from shardline_shard.execution.adapter_rows import AdapterRows
 from shardline_shard.execution.cache import Cache
 from shardline_shard.execution.sequence import Chunk
 from shardline_shard.execution.staging import BatchShape, Staging
@@ -43,9 +44,10 @@ class Runner:
         # The warm-up has more sequences than a real step, of one block each.
         table = (capacity.length + 2 * capacity.rows) // ops.block_size + 4
         blocks = len(cache.groups) * (capacity.sequences * table + 2 * capacity.rows)
-        self._staging = Staging(ops.device, max((capacity.rows, *capacity.buckets)), blocks, ops.block_size, cache)
+        most_rows = max((capacity.rows, *capacity.buckets))
+        self._staging = Staging(ops.device, most_rows, blocks, ops.block_size, cache)
         self._buckets = capacity.buckets if spec.capturable else ()
-        self._adaptable = any(linear.lora for linear in model.linears)  # a draft model is not
+        self.adapter_rows = AdapterRows(model, ops, most_rows)
         self._graphs: dict[BatchShape, Callable[[], Tensor]] = {}
         self.reader: StateReader | None = None
         """Set by a speculator that needs the hidden states of all rows, such as an MTP head."""
@@ -63,11 +65,12 @@ class Runner:
         `embeddings` replaces the token embeddings of some rows, such as an image's. When steps overlap, a chunk has the
         placeholder `ON_DEVICE` for a token that the host has not read yet, and `carried` has those tokens in order.
         """
-        shape = BatchShape.of(chunks, self._adaptable)
-        if self.reader is None:
-            hidden = self._run(chunks, shape, embeddings, carried)
-        else:
+        shape = self.adapter_rows.shape_of(chunks)
+        if self.reader is not None or shape.saved_norms:
             hidden = self._run(chunks, replace(shape, outputs=shape.rows), embeddings, carried)
+        else:
+            hidden = self._run(chunks, shape, embeddings, carried)
+        if self.reader is not None:
             self.reader(chunks, hidden, carried)
         if len(hidden) == shape.outputs:
             return hidden
@@ -79,16 +82,20 @@ class Runner:
         self, chunks: list[Chunk], shape: BatchShape, embeddings: Embeddings | None, carried: Tensor | None
     ) -> Tensor:
         """Return the hidden states of the outputs or, from a graph, those of all rows."""
-        padded = self._bucket(shape) if embeddings is None else None
+        padded = self._bucket(shape) if embeddings is None and not shape.saved_norms else None
         if padded is not None:
             replay = self._graph(padded)
-            self._staging.write(chunks, padded, carried)
-            self.staged_ns = time.perf_counter_ns()
+            self._stage(chunks, padded, carried)
             return replay()[: shape.rows]
-        self._staging.write(chunks, shape, carried)
-        self.staged_ns = time.perf_counter_ns()
+        self._stage(chunks, shape, carried)
         batch = replace(self._staging.batch(shape, embeddings), memos=[chunk.sequence.memo for chunk in chunks])
-        return self.model.forward(batch, self.cache.layers)
+        return self.model.forward(self.adapter_rows.extend(batch, shape, chunks), self.cache.layers)
+
+    def _stage(self, chunks: list[Chunk], shape: BatchShape, carried: Tensor | None) -> None:
+        self._staging.write(chunks, shape, carried)
+        if shape.updates_tokens:
+            self.adapter_rows.write_token_updates(chunks, self._staging.batch(shape).token_ids)
+        self.staged_ns = time.perf_counter_ns()
 
     def capture_graphs(self, adapters: bool) -> None:
         """Capture every shape now, and not at its first use."""
@@ -108,7 +115,7 @@ class Runner:
             return None
         rows = self._buckets[index]
         max_rows = min(length for length in self._lengths(rows) if length >= shape.max_rows)
-        return BatchShape(rows, min(rows, self.capacity.sequences), max_rows, rows, shape.adapters)
+        return replace(shape, rows=rows, sequences=min(rows, self.capacity.sequences), max_rows=max_rows, outputs=rows)
 
     def _lengths(self, rows: int) -> set[int]:
         """The longest chunk in each of a bucket's graphs: for decodes, for drafts, and for steps with prompts."""
@@ -121,6 +128,6 @@ class Runner:
         if shape not in self._graphs:
             # Capturing may run the step, so give it only padding, which advances no sequence's state.
             self._staging.write([], shape)
-            batch = self._staging.batch(shape)
+            batch = self.adapter_rows.extend(self._staging.batch(shape), shape, [])
             self._graphs[shape] = self.ops.capture(partial(self.model.forward, batch, self.cache.layers))
         return self._graphs[shape]

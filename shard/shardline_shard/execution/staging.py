@@ -34,6 +34,10 @@ class BatchShape:
     max_rows: int
     outputs: int
     adapters: bool
+    updates_tokens: bool = False
+    """An adapter changes the token embedding."""
+    saved_norms: bool = False
+    """An adapter has norms of its own. Such a step is not captured."""
 
     @classmethod
     def of(cls, chunks: list[Chunk], adaptable: bool) -> "BatchShape":

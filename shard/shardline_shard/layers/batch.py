@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardline_shard.ops.interface import Layout
+from shardline_shard.ops.interface import Layout, Ops
 from shardline_shard.ops.recurrence import StateLayout
 
 
@@ -78,6 +78,10 @@ class Batch:
     """None means every row."""
     adapters: Tensor | None = None
     """The adapter slot of each row; None if all use the base model."""
+    token_updates: Tensor | None = None
+    """`[rows, width]`: what the rows' adapters add to their token embeddings."""
+    norm_ops: Ops | None = None
+    """Applies the norms between the layers, if an adapter has saved some. There are then no `outputs`."""
     embeddings: Embeddings | None = None
     states: StateLayout | None = None
     """For a model with recurrent layers."""

@@ -1,7 +1,7 @@
 """The small layers that follow pooling. They run in float32 on the host, where the pooled vector is needed anyway."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 from torch.nn import functional
@@ -16,6 +16,8 @@ class Dense:
     activation: Projection | None = None
     residual: Projection | None = None
     """A skip connection: its result for the input is added to the output."""
+    module: str = field(default="", compare=False)
+    """Its name, if it is a module of the model, which an adapter may change."""
 
     def __call__(self, x: Tensor) -> Tensor:
         result = functional.linear(x, self.weight, self.bias)

@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
+from shardline_shard.layers.adapter_layers import HeadRows
 from shardline_shard.layers.attention import CrossAttention
 from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.cache import CacheSpec, LayerCaches
 from shardline_shard.layers.linear import FeedForward, Mlp
 from shardline_shard.layers.mixer import Mixer
-from shardline_shard.layers.vocabulary import VocabParallelEmbedding, soft_cap
+from shardline_shard.layers.vocabulary import VocabParallelEmbedding, Vocabularies, soft_cap
 from shardline_shard.models.interface import Encoding, Model, ModelSpec, Source
 from shardline_shard.models.loader import Loader
 from shardline_shard.ops.interface import Norm, Ops, Packed
@@ -32,6 +33,10 @@ class Block:
     @property
     def cache_specs(self) -> list[CacheSpec]:
         return [mixer.cache_spec for mixer in (self.mixer, self.cross_attention) if mixer is not None]
+
+    @property
+    def norms(self) -> list[Norm | None]:
+        return [self.mixer_norm, self.mixer_output_norm, self.mlp_norm, self.mlp_output_norm]
 
     @property
     def is_dense(self) -> bool:
@@ -78,6 +83,8 @@ class InputEmbedding:
         if self.positions is not None:
             positions = ops.embed(batch.positions, self.positions)
         hidden = self.tokens.embed(batch.token_ids, self.scale, positions)
+        if batch.token_updates is not None:
+            hidden = ops.add(hidden, batch.token_updates)
         if batch.embeddings is not None:
             hidden[batch.embeddings.places] = batch.embeddings.values[:, : hidden.shape[1]].to(hidden.dtype)
         if self.norm is not None:
@@ -107,7 +114,8 @@ class DerivedModel:
 
 
 class Decoder(Model):
-    encode_images: Callable[[Source], Encoding] | None = None
+    encode_images: Callable[[Source, Any], Encoding] | None = None
+    """Takes a source, and its adapter's tower or None."""
 
     def __init__(
         self,
@@ -127,6 +135,9 @@ class Decoder(Model):
         last_spec = list(dict.fromkeys(block.mixer.cache_spec for block in blocks))[-1]
         self.last_storing = next(block for block in blocks if block.mixer.cache_spec is last_spec)
         self.linears = loader.linears
+        self.vocabularies = Vocabularies(embed.tokens, embed.scale, head)
+        between_layers = {id(norm) for block in blocks for norm in block.norms} | {id(final_norm)}
+        self.norms = [named for named in loader.norms if id(named.norm) in between_layers]
         self.derived: list[DerivedModel] = []
         self.spec = ModelSpec(
             model_type=loader.checkpoint.config["model_type"],
@@ -139,12 +150,15 @@ class Decoder(Model):
         )
 
     def encode(self, source: Source, cache: LayerCaches) -> Encoding:
-        return super().encode(source, cache) if self.encode_images is None else self.encode_images(source)
+        if self.encode_images is None:
+            return super().encode(source, cache)
+        tower = self.adapter_layers[source.adapter_slot].tower if source.adapter_slot else None
+        return self.encode_images(source, tower)
 
     def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:
         if batch.spans is not None and batch.outputs is not None:  # Spans index all rows, so none can be dropped early.
             return batch.outputs.select(self.forward(replace(batch, outputs=None), cache))
-        ops = self.ops
+        ops = batch.norm_ops or self.ops
         residual = self.embed(ops, batch)
         extras = self.embed.extras(ops, batch, residual)
         x = ops.norm(residual, self.blocks[0].mixer_norm)
@@ -167,3 +181,6 @@ class Decoder(Model):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return soft_cap(self.head.logits(hidden), self.logit_cap)
+
+    def adapted_logits(self, hidden: Tensor, adapted: Sequence[HeadRows]) -> Tensor:
+        return soft_cap(self.head.logits(hidden, adapted), self.logit_cap)

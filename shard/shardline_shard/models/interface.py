@@ -1,17 +1,22 @@
 """What the engine knows of a model. A model sees tensors, and never a request or a message."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from shardline_common.identity import CheckpointIdentity
 from shardline_common.modalities import IMAGE
+from shardline_shard.layers.adapter_layers import AdapterLayers, HeadRows
 from shardline_shard.layers.batch import Batch, Embeddings, Memo
 from shardline_shard.layers.cache import CacheSpec, LayerCaches
 from shardline_shard.layers.linear import Linear
 from shardline_shard.layers.projection import Projection
+from shardline_shard.layers.vocabulary import Vocabularies
+from shardline_shard.ops.interface import Norm
+from shardline_shard.weights.peft import Change
 
 Encoding = Generator[float, None, Embeddings | None]
 """Encoder work in time slices. After each slice it yields the cost, as the rows of a forward pass that take as long."""
@@ -86,6 +91,22 @@ class Source:
     """The positions that cross-attention reads: one for each token, or those that the encoder makes of the media."""
 
 
+@dataclass(frozen=True, slots=True)
+class NamedNorm:
+    module: str = field(compare=False)
+    norm: Norm
+    offset: float
+    """What was added to the stored weight."""
+
+
+class AdaptableTower(Protocol):
+    def modules(self) -> Mapping[str, Any]:
+        """Its torch modules, under each name that an adapter may give them."""
+
+    def adapted(self, changes: Mapping[str, Change]) -> Any:
+        """Return a copy with these changes, which shares all other tensors."""
+
+
 class Model(ABC):
     """Every rank makes the same calls in the same order, since each may run collectives."""
 
@@ -93,7 +114,13 @@ class Model(ABC):
     identity: CheckpointIdentity
     """Of the checkpoint whose weights it holds. `load_model` sets it."""
     linears: Sequence[Linear] = ()
-    """Every matrix that a LoRA adapter may change."""
+    """Every matrix that a LoRA adapter may change, other than those below."""
+    vocabularies: Vocabularies | None = None
+    norms: Sequence[NamedNorm] = ()
+    """Those that an adapter may replace."""
+    tower: AdaptableTower | None = None
+    adapter_layers: Sequence[AdapterLayers] = ()
+    """For each adapter slot, or empty on a server without adapters."""
 
     def expand(self, media: Sequence[SourceMedia]) -> list[int]:
         """Return the tokens of a prompt with media, from any thread. Bad input raises ValueError."""
@@ -117,3 +144,7 @@ class Model(ABC):
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """Return float32 `[rows, vocab_size]`, which the caller may overwrite. Only rank 0 gets real values."""
+
+    def adapted_logits(self, hidden: Tensor, adapted: Sequence[HeadRows]) -> Tensor:
+        """`logits`, where some rows' adapters change the head of `vocabularies`."""
+        raise NotImplementedError(f"{self.spec.model_type} has no head that adapters can change")

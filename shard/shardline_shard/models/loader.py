@@ -17,6 +17,7 @@ from shardline_shard.layers.attention import NO_ROTATION, Attention
 from shardline_shard.layers.cache import KeysAndValues
 from shardline_shard.layers.linear import Linear, Mlp, Part
 from shardline_shard.layers.vocabulary import VocabParallelEmbedding
+from shardline_shard.models.interface import NamedNorm
 from shardline_shard.ops.interface import Activation, Heads, Norm, Ops, Packed, Rotation, Scores, Stack, Weight
 from shardline_shard.ops.reference import dense, dequantize
 from shardline_shard.ops.traits import traits_of
@@ -108,6 +109,7 @@ class Loader:
     """The text model's config, also when the checkpoint is a multimodal wrapper."""
     linears: list[Linear] = field(default_factory=list)
     """Every `Linear` built so far."""
+    norms: list[NamedNorm] = field(default_factory=list)
     is_dry: ClassVar[bool] = False
     """True in a dry run, which only finds out whether the model would be refused."""
 
@@ -125,7 +127,9 @@ class Loader:
         bias = None
         if f"{module}.bias" in self.checkpoint:
             bias = self.place(self.checkpoint.read(f"{module}.bias"))
-        return Norm(weight, eps, centered, bias)
+        norm = Norm(weight, eps, centered, bias)
+        self.norms.append(NamedNorm(module, norm, offset))
+        return norm
 
     def pack(self, parts: Sequence[Part], into: Packed | None = None) -> Packed:
         """Pack the parts as one matrix, or as a list of matrices if they differ in format. See `Ops.pack`."""
@@ -230,20 +234,21 @@ class Loader:
         tokens = range(size)[self.group.rank * tokens_per_rank :][:tokens_per_rank]
         loader = replace(self, format=self.format.for_vocabulary())
         weight = loader.pack([Part(module, (size, width), [tokens], range(width))])
-        return VocabParallelEmbedding(self.ops, self.group, weight, size, tokens)
+        return VocabParallelEmbedding(self.ops, self.group, weight, size, tokens, width, module)
 
     def vocabularies(
         self, embedding: str, head: str, size: int, width: int, *, tied: bool
     ) -> tuple[VocabParallelEmbedding, VocabParallelEmbedding]:
         """Return the token embedding and the output head, which are one matrix when tied."""
+        stored = embedding
         if tied and self.has_matrix(embedding) and self.has_matrix(head):
             # As in transformers, a stored head that differs from the embedding wins over the config.
             tied = self.are_equal(embedding, head)
         elif tied and self.has_matrix(head):
-            embedding = head
-        table = self.vocabulary(embedding, size, width)
+            stored = head
+        table = replace(self.vocabulary(stored, size, width), module=embedding)
         if tied:
-            return table, replace(table)  # two objects, so that a reload can untie them
+            return table, replace(table, module=head)  # two objects, so that a reload can untie them
         return table, self.vocabulary(head, size, width)
 
     def has_matrix(self, module: str) -> bool:

@@ -89,7 +89,7 @@ def load_classifier_layer(checkpoint: Checkpoint, module: str, activation: Proje
     bias = None
     if f"{module}.bias" in checkpoint:
         bias = checkpoint.read(f"{module}.bias").float()
-    return Dense(checkpoint.read(f"{module}.weight").float(), bias, activation)
+    return Dense(checkpoint.read(f"{module}.weight").float(), bias, activation, module=module)
 
 
 def load_logit_score(model: Model, loader: Loader, tokens: Sequence[int]) -> list[Projection]:

@@ -166,6 +166,7 @@ def load_with_family(
     generates = pooling is None or pooling.generates
     refuse_unread(checkpoint, takes_images=IMAGE in model.spec.modalities, generates=generates)
     model.identity = identity
+    model.adapter_layers = []  # An empty list is what a reload takes for run-time state.
     return LoadedModel(model, family)
 
 

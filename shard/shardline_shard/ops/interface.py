@@ -174,6 +174,10 @@ class LoraBank:
     """int32 `[slots]`: how many leading rows of `down[slot]` and `up[slot]` count."""
     scales: Tensor
     """float32 `[slots]`"""
+    affine: Tensor | None = None
+    """`[slots, 2, outputs]`: a gain less one, and a shift. DoRA and trained biases need them."""
+    has_affine: Tensor | None = None
+    """int32 `[slots]`: 1 where `affine[slot]` counts, and else 0. It never does at rank 0."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -315,7 +319,10 @@ class Ops(Protocol):
         """
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
-        """Add `scale * (x[r] @ down.T @ up)` of adapter `slots[r]` to each row of `out`, in place."""
+        """Add `scale * (x[r] @ down.T @ up)` of adapter `slots[r]` to each row of `out`, in place.
+
+        If the slot has an affine map, the row then becomes `out + out * affine[slot, 0] + affine[slot, 1]`.
+        """
 
     def embed(self, ids: Tensor, weight: Packed, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
         """`weight[ids] * scale + add`. An id outside the matrix, which another rank holds, selects zeros."""

@@ -177,6 +177,9 @@ class ReferenceOps:
                 rows = slots == slot
                 update = x[rows].float() @ bank.down[slot, :rank].float().T @ bank.up[slot, :rank].float()
                 out[rows] += (update * bank.scales[slot]).to(out.dtype)
+                if bank.affine is not None and bank.has_affine is not None and bank.has_affine[slot]:
+                    gain, shift = bank.affine[slot].float()
+                    out[rows] += (out[rows] * gain + shift).to(out.dtype)
 
     def embed(self, ids: Tensor, weight: Weight, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
         inside = ids.clamp(0, len(weight.values) - 1)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from shardline_shard.execution.generation import Sample
+from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import Chunk
 from shardline_shard.execution.transfer import Download, upload
-from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import LARGEST_LOGIT, Ops
 
 # Logits for a whole prompt would dwarf every other tensor of a step.
@@ -73,13 +73,15 @@ class PendingLogprobs:
         return samples
 
 
-def score_prompt(model: Model, ops: Ops, chunk: Chunk, hidden: Tensor, leader: bool) -> list[Sample]:
+def score_prompt(runner: Runner, chunk: Chunk, hidden: Tensor, leader: bool) -> list[Sample]:
     """Score the prompt tokens after `chunk.scored`, from its hidden states. Other ranks only help compute logits."""
+    ops = runner.ops
     samples: list[Sample] = []
     sequence, scored, scoring = chunk.sequence, chunk.scored, chunk.sequence.admit.scoring
     for offset in range(0, len(scored), PROMPT_SLICE_ROWS):
         positions = scored[offset : offset + PROMPT_SLICE_ROWS]
-        logits = model.logits(hidden[offset : offset + len(positions)])
+        states = hidden[offset : offset + len(positions)]
+        logits = runner.adapter_rows.logits(states, [(sequence.adapter_slot, len(states))])
         if leader:
             ids = upload(np.array(sequence.tokens[positions.start + 1 : positions.stop + 1], np.int32), ops.device)
             top_n = [scoring.prefill_top_n_tokens] * len(positions)

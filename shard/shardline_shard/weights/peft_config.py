@@ -9,7 +9,6 @@ from shardline_common.model_files import UnreadableFile, read_json
 
 OBEYED = (
     "alpha_pattern",
-    "bias",
     "init_lora_weights",
     "lora_alpha",
     "peft_type",
@@ -17,6 +16,8 @@ OBEYED = (
     "r",
     "rank_pattern",
     "target_parameters",
+    "trainable_token_indices",
+    "use_dora",
     "use_rslora",
 )
 HARMLESS = {
@@ -25,6 +26,10 @@ HARMLESS = {
         "exclude_modules",
         "layers_to_transform",
         "layers_pattern",
+        "modules_to_save",
+        "ensure_weight_tying",
+        "bias",
+        "lora_bias",
     ),
     "describes the base model, whose shapes are checked instead": (
         "auto_mapping",
@@ -51,7 +56,7 @@ HARMLESS = {
         "loftq_config",
         "lora_ga_config",
     ),
-    "applies only with a setting that is refused": ("ensure_weight_tying", "qalora_group_size"),
+    "applies only with a setting that is refused": ("qalora_group_size",),
     "a setting for training, from an early PEFT, ms-swift or Unsloth Studio": (
         "merge_weights",
         "lora_dtype",
@@ -67,11 +72,7 @@ UNSUPPORTED = (
     "arrow_config",
     "kasa_config",
     "layer_replication",
-    "lora_bias",
-    "modules_to_save",
-    "trainable_token_indices",
     "use_bdlora",
-    "use_dora",
     "use_qalora",
 )
 KEEP_THE_BASE = ("none", "true", "false", "eva", "gaussian", "mica", "nora", "orthogonal")
@@ -94,8 +95,6 @@ def read_config(file: Path) -> dict[str, Any]:
         if key in UNSUPPORTED:
             raise ValueError(f"it sets {key}, which is not supported")
         raise ValueError(f"it sets {key}, which is unknown; if that changes no result, remove it from {file.name}")
-    if config.get("bias", "none") != "none":
-        raise ValueError("it trains the model's biases, which is not supported")
     method = str(config.get("init_lora_weights")).lower()
     if method.startswith(CHANGE_THE_BASE):
         raise ValueError(f"it was initialised with {method}, which changes the base model; convert it to plain LoRA")

@@ -38,11 +38,7 @@ HARMLESS_WITHOUT_LOGITS = {
 
 def refuse_unread(checkpoint: Checkpoint, *, takes_images: bool = False, generates: bool = True) -> None:
     """Call this when a model has been loaded from `checkpoint`. Every rank reaches the same verdict."""
-    patterns = [*HARMLESS.values(), *_prediction_layers(checkpoint)]
-    if not takes_images:
-        patterns += HARMLESS_WITHOUT_IMAGES.values()
-    if not generates:
-        patterns += HARMLESS_WITHOUT_LOGITS.values()
+    patterns = [*harmless_patterns(takes_images, generates), *_prediction_layers(checkpoint)]
     harmless = re.compile("|".join(patterns))
     unread = sorted(name for name in checkpoint.unread if not harmless.search(name))
     if not unread:
@@ -54,6 +50,15 @@ def refuse_unread(checkpoint: Checkpoint, *, takes_images: bool = False, generat
         f"The checkpoint in {checkpoint.path} has tensors that the model in its config does not use: {names}. "
         "Answers without them could be wrong. Correct the config, or remove the tensors if they are left over."
     )
+
+
+def harmless_patterns(takes_images: bool, generates: bool) -> list[str]:
+    patterns = list(HARMLESS.values())
+    if not takes_images:
+        patterns += HARMLESS_WITHOUT_IMAGES.values()
+    if not generates:
+        patterns += HARMLESS_WITHOUT_LOGITS.values()
+    return patterns
 
 
 def _prediction_layers(checkpoint: Checkpoint) -> Iterator[str]:

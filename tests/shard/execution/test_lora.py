@@ -18,6 +18,7 @@ from tests.harness import Shards, request
 
 PROMPT = list(range(10, 45))
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
+TOKEN_ROWS = "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta"
 KINDS = {
     "all layers": {},
     "rank-stabilised, on the default layers": {"use_rslora": True, "target_modules": None, "lora_alpha": 5},
@@ -182,8 +183,13 @@ def pair(module, rank, inputs=96, outputs=96, value=0.0):
 
 BROKEN = {
     "use_dora": with_config(use_dora=True),
-    "modules_to_save": with_config(modules_to_save=["lm_head"]),
-    "biases": with_config(bias="all"),
+    "q_proj.lora_E, which": with_tensors({f"{QUERY}.lora_E": torch.zeros(4, 1)}),
+    "not of low rank, so it has rank 96": with_tensors({f"{QUERY}.weight": torch.zeros(96, 96)}),
+    "resized": with_tensors({"base_model.model.lm_head.weight": torch.zeros(261, 96)}),
+    "beyond the model's 259": with_tensors({TOKEN_ROWS: torch.zeros(1, 96)}, trainable_token_indices=[259]),
+    "no list of ids": with_tensors({TOKEN_ROWS: torch.zeros(1, 96)}),
+    "lm_head are not all finite": with_tensors({"base_model.model.lm_head.weight": torch.full((259, 96), torch.nan)}),
+    "which has no matrix": with_tensors(pair("base_model.model.model.norm", 4)),
     "IA3": with_config(peft_type="IA3"),
     "pissa": with_config(init_lora_weights="pissa_niter_4"),
     "rank 5, but": with_config(r=5),
@@ -194,11 +200,10 @@ BROKEN = {
     "for another model": with_tensors(pair(QUERY, 4, inputs=64)),
     "not all finite": with_tensors(pair(QUERY, 4, value=torch.inf)),
     "q_proj are not all finite": with_tensors({f"{QUERY}.lora_B.weight": torch.eye(96, 4).fill_diagonal_(torch.nan)}),
-    "changes lm_head": with_tensors(pair("base_model.model.lm_head", 4, outputs=259)),
     "changes model.layers.7": with_tensors(pair(QUERY.replace("0", "7"), 4)),
     "only one of": with_tensors({f"{QUERY}.lora_B.weight": None}),
-    "lora_embedding_A": with_tensors({"base_model.model.model.embed_tokens.lora_embedding_A": torch.zeros(4, 259)}),
-    "floating-point matrix": with_tensors({f"{QUERY}.lora_A.weight": torch.zeros(4)}),
+    "not a floating-point tensor": with_tensors({f"{QUERY}.lora_A.weight": torch.zeros(4, 96, dtype=torch.int32)}),
+    "is not a matrix": with_tensors({f"{QUERY}.lora_A.weight": torch.zeros(4)}),
     "adapter_config.json cannot be read": with_file("adapter_config.json", b"{"),
     "JSON object": with_file("adapter_config.json", b"[]"),
     "has neither": with_file("adapter_model.safetensors", None),

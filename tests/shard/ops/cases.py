@@ -73,11 +73,14 @@ def rotary_table(positions: int, pairs: int) -> Tensor:
 
 
 def lora_bank(ranks: Sequence[int], outputs: int, inputs: int, dtype: torch.dtype) -> LoraBank:
-    """Rows past an adapter's rank hold NaN."""
+    """Rows past an adapter's rank hold NaN. Only the last slot has an affine map."""
     down, up = (torch.randn(len(ranks), max(ranks), width) / width**0.5 for width in (inputs, outputs))
     for slot, rank in enumerate(ranks):
         down[slot, rank:] = up[slot, rank:] = torch.nan
-    return LoraBank(down.to(dtype), up.to(dtype), ints(ranks), torch.rand(len(ranks)) + 0.5)
+    affine, has_affine = 0.3 * torch.randn(len(ranks), 2, outputs), ints([0] * (len(ranks) - 1) + [1])
+    affine[:-1] = torch.nan
+    scales = torch.rand(len(ranks)) + 0.5
+    return LoraBank(down.to(dtype), up.to(dtype), ints(ranks), scales, affine.to(dtype), has_affine)
 
 
 def choice(rows: int, temperature: float = 1.0, **filters: float) -> SamplingRows:

@@ -13,6 +13,7 @@ from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.cache import KeysAndValues, LayerCaches
 from shardline_shard.layers.linear import indices
 from shardline_shard.layers.positions import distance_bias
+from shardline_shard.layers.vocabulary import Vocabularies
 from shardline_shard.models.decoder import Block
 from shardline_shard.models.interface import Model, ModelSpec
 from shardline_shard.models.loader import Loader, activation
@@ -77,6 +78,7 @@ class Bert(Model):
         prefix = next(stored, "").removesuffix(f"{TOKENS}.weight")
         self.ops, self.linears = loader.ops, loader.linears
         self.tokens = loader.vocabulary(prefix + TOKENS, config["vocab_size"], width)
+        self.vocabularies = Vocabularies(self.tokens)
         first = config.get("pad_token_id", 1) + 1 if names.shifted else 0
         self.positions, self.types = load_positions(loader, f"{prefix}embeddings", first)
         self.norm = load_norm(loader, f"{prefix}embeddings.LayerNorm")
@@ -100,7 +102,10 @@ class Bert(Model):
         if self.reads_types and all(memo.token_types for memo in batch.memos):
             types = indices(ops, chain.from_iterable(memo.token_types for memo in batch.memos))
             places = ops.embed(types, self.types, add=places)
-        x = ops.norm(self.tokens.embed(batch.token_ids, add=places), self.norm)
+        x = self.tokens.embed(batch.token_ids, add=places)
+        if batch.token_updates is not None:
+            x = ops.add(x, batch.token_updates)
+        x = ops.norm(x, self.norm)
         for block in self.blocks:
             assert block.mlp is not None and block.mlp_norm is not None
             x, _ = ops.add_norm(block.mixer(x, batch, cache[self.keys], None), x, block.mixer_norm)

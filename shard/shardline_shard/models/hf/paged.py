@@ -1,7 +1,7 @@
 """The paged lane: transformers' modules for a decoder with plain attention, on our paged attention and linears."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from shardline_shard.layers.adapter_layers import HeadRows
 from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.cache import LayerCache, LayerCaches
 from shardline_shard.layers.linear import indices
@@ -74,7 +75,7 @@ class PagedModel(Model):
         network = model.network
         self._ops = loader.ops
         self._context = ForwardContext(loader.ops)
-        shard_matrices(model, loader, self._context)
+        self.vocabularies = shard_matrices(model, loader, self._context)
         use_paged_attention(network, self._context)
         # Only a forward pass shows how many attention layers there are, and which heads they have on this rank.
         batch = probe_batch(loader.ops, torch.zeros(1, dtype=torch.int64), [range(1)])
@@ -104,8 +105,12 @@ class PagedModel(Model):
             return hidden
         return hidden.index_select(0, batch.outputs.rows)
 
-    @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
+        return self.adapted_logits(hidden, ())
+
+    @torch.no_grad()
+    def adapted_logits(self, hidden: Tensor, adapted: Sequence[HeadRows]) -> Tensor:
+        self._context.adapted_head = adapted
         return self._split.logits(hidden).float().contiguous()
 
     def probe(self, ids: Tensor) -> Tensor:

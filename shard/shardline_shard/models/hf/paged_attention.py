@@ -1,11 +1,13 @@
 """Our paged attention, registered with transformers' attention interface."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from shardline_shard.layers.adapter_layers import HeadRows
 from shardline_shard.layers.attention import NO_ROTATION
 from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.cache import CacheSpec, KeysAndValues, LayerCache, LayerCaches
@@ -24,6 +26,8 @@ class ForwardContext:
     """
 
     batch: Batch
+    adapted_head: Sequence[HeadRows] = ()
+    """For the current call of the output head."""
 
     def __init__(self, ops: Ops) -> None:
         self.ops = ops

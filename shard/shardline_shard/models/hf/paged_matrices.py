@@ -6,6 +6,7 @@ A sharded layer also needs its collective and its adapters, and has no whole mat
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardline_shard.layers.linear import Linear, Part
-from shardline_shard.layers.vocabulary import VocabParallelEmbedding
+from shardline_shard.layers.vocabulary import VocabParallelEmbedding, Vocabularies
 from shardline_shard.models.hf.internals import has_plain_experts
 from shardline_shard.models.hf.loading import HfModel, is_router, move_parameters
 from shardline_shard.models.hf.matrices import OpaqueWeight, pack_experts, set_weight
@@ -27,18 +28,19 @@ STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input")
 REPLICATED = "replicated"
 
 
-def shard_matrices(model: HfModel, loader: Loader, context: ForwardContext) -> None:
+def shard_matrices(model: HfModel, loader: Loader, context: ForwardContext) -> Vocabularies:
     """Only the small parameters are left to torch, on the device."""
     network = model.network
     plan = network.config.get_text_config().base_model_tp_plan or {}
     vocabularies = (network.get_input_embeddings(), network.get_output_embeddings())
-    shard_vocabularies(model, loader)
+    tables = shard_vocabularies(model, loader, context)
     for name, module in network.named_modules():
         if is_linear(module) and module not in vocabularies:
             shard_linear(model, loader, context, name, style_of(name, plan))
         elif has_plain_experts(module):
             pack_experts(model, loader, name)
     move_parameters(network, loader)
+    return tables
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -87,7 +89,7 @@ def run_linear(context: ForwardContext, group: Group, linear: Linear, style: str
     return out.view(*x.shape[:-1], out.shape[1])
 
 
-def shard_vocabularies(model: HfModel, loader: Loader) -> None:
+def shard_vocabularies(model: HfModel, loader: Loader, context: ForwardContext) -> Vocabularies:
     """Shard the token embedding and the output head."""
     network, ops = model.network, loader.ops
     names = {module: name for name, module in network.named_modules()}
@@ -95,21 +97,25 @@ def shard_vocabularies(model: HfModel, loader: Loader) -> None:
 
     def load(module: Any) -> VocabParallelEmbedding:
         with model.stored_name(loader, names[module]) as stored:
-            return loader.vocabulary(stored, *module.weight.shape)
+            return replace(loader.vocabulary(stored, *module.weight.shape), module=names[module])
 
     head = load(output)
-    tokens = head if embedding.weight is output.weight else load(embedding)
+    tokens = replace(head, module=names[embedding]) if embedding.weight is output.weight else load(embedding)
     scale = float(getattr(embedding, "embed_scale", 1.0))
 
     def embed(ids: Tensor) -> Tensor:
-        return tokens.embed(ids.flatten().int(), scale).view(*ids.shape, -1)
+        vectors = tokens.embed(ids.flatten().int(), scale)
+        if context.batch.token_updates is not None:
+            vectors = ops.add(vectors, context.batch.token_updates)
+        return vectors.view(*ids.shape, -1)
 
     def score(hidden: Tensor) -> Tensor:
         rows = hidden.flatten(0, -2).to(ops.activation_dtype).contiguous()
-        return head.logits(rows).view(*hidden.shape[:-1], head.size)
+        return head.logits(rows, context.adapted_head).view(*hidden.shape[:-1], head.size)
 
     replace_forward(embedding, ops, embed)
     replace_forward(output, ops, score)
+    return Vocabularies(tokens, scale, head)
 
 
 def replace_forward(module: Any, ops: Ops, forward: Callable[[Tensor], Tensor]) -> None:

@@ -59,13 +59,15 @@ class ImageEncoder:
             self._slice_flops = HOST_SLICE_FLOPS
         self._queue: list[Job] = []
 
-    def __call__(self, source: Source) -> Encoding:
+    def __call__(self, source: Source, adapted: Tower | None) -> Encoding:
+        """`adapted` is the tower of the sequence's adapter, if that changes it."""
+        tower = adapted or self._tower
         places = [self._placeholder_positions(image) for image in source.media]
         counts = [len(own) for own in places]
         values = torch.empty(sum(counts), self._width, dtype=self._tower.dtype, device=self._tower.device)
         offsets: list[Tensor] = []
         for image, rows in zip(source.media, values.split(counts), strict=True):
-            yield from self._in_turn(Job(in_lockstep(self._group, self._embed(image, rows, offsets))))
+            yield from self._in_turn(Job(in_lockstep(self._group, self._embed(tower, image, rows, offsets))))
             rows.copy_(self._group.all_reduce(rows))
         all_places = torch.tensor(list(chain.from_iterable(places)))
         return Embeddings(all_places, values, torch.cat(offsets) if offsets else None)
@@ -99,7 +101,9 @@ class ImageEncoder:
         if job.error is not None:
             raise ValueError(job.error)
 
-    def _embed(self, image: SourceMedia, rows: Tensor, offsets: list[Tensor]) -> Generator[float, None, None]:
+    def _embed(
+        self, tower: Tower, image: SourceMedia, rows: Tensor, offsets: list[Tensor]
+    ) -> Generator[float, None, None]:
         """Fill `rows` for this rank's share of the tiles, and with zeros for the rest. Tiles are independent."""
         tiles = yield from in_background(partial(self._cut, image.data, len(rows)))
         own_offsets = self._tower.offsets(tiles[0].size)
@@ -109,7 +113,7 @@ class ImageEncoder:
             self._check_memory(tiles[0].size)
         parts = rows.zero_().chunk(len(tiles))
         for index in range(self._group.rank, len(tiles), self._group.size):
-            work = partial(self._run_tower, tiles[index])
+            work = partial(_run_tower, tower, tiles[index])
             embeddings = yield from in_time_slices(work, FlopSlicer(self._slice_flops, self._tower.arithmetic()))
             parts[index].copy_(embeddings)
 
@@ -130,16 +134,18 @@ class ImageEncoder:
             raise ValueError(f"an image needs {needed} placeholders, and has {placeholders}")
         return self._processor.tiles(image)
 
-    def _run_tower(self, tile: Image) -> Tensor:
-        use_device(self._tower.device)
-        return self._tower(tile)
+
+def _run_tower(tower: Tower, tile: Image) -> Tensor:
+    use_device(tower.device)
+    return tower(tile)
 
 
 def add_tower(loader: Loader, text: Decoder, tower: type[Tower]) -> None:
     """Add a vision tower to a text model. If the tower cannot be loaded, the model serves text only."""
     try:
-        text.encode_images = ImageEncoder(loader, text, tower(loader, load_processor(loader.settings.model_path)))
+        loaded = tower(loader, load_processor(loader.settings.model_path))
     except LaunchError as error:
         logger.warning("Serving text only. %s", error)
     else:
+        text.tower, text.encode_images = loaded, ImageEncoder(loader, text, loaded)
         text.spec = replace(text.spec, modalities=(IMAGE,))

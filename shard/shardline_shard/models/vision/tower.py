@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,13 @@ from shardline_common.vision.processor import Processor
 from shardline_shard.models.hf.internals import BUILD_LOCK, no_init_weights, request_attention
 from shardline_shard.models.hf.matrices import PackedWeight, set_weight
 from shardline_shard.models.loader import Loader
+from shardline_shard.models.vision.adapters import apply_change, shallow_copy
 from shardline_shard.models.vision.arithmetic import Arithmetic, KernelArithmetic
 from shardline_shard.ops.interface import Weight
 from shardline_shard.ops.traits import traits_of
 from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.formats.plain import FLOAT_TYPES
+from shardline_shard.weights.peft import Change
 
 
 class Tower(ABC):
@@ -74,12 +76,33 @@ class Tower(ABC):
         # Colours stay last in memory, so that a convolution leaves each patch's features side by side.
         return self.embed(pixels[None].permute(0, 3, 1, 2).to(self.device, self.dtype))
 
+    def modules(self) -> dict[str, torch.nn.Module]:
+        """See `AdaptableTower`."""
+        modules = {}
+        for root in self._roots().values():
+            for prefix in root.stored_prefixes:
+                modules.update(root.named_modules(prefix=prefix))
+        return modules
+
+    def adapted(self, changes: Mapping[str, Change]) -> "Tower":
+        """See `AdaptableTower`."""
+        tower = copy.copy(self)
+        vars(tower).update({name: shallow_copy(root) for name, root in self._roots().items()})
+        modules = tower.modules()
+        for name, change in changes.items():
+            apply_change(modules[name], change)
+        return tower
+
+    def _roots(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, torch.nn.Module)}
+
     def encoder(self, loader: Loader, *prefixes: str) -> Any:
         """Return the model that transformers has for the `vision_config`."""
         return self.load_weights(transformers.AutoModel.from_config(self.config.vision_config), loader, *prefixes)
 
     def load_weights(self, module: Any, loader: Loader, *prefixes: str, rename: Callable[[str], str] = str) -> Any:
         """`prefixes` are the names under which releases of transformers store the module, after any `model.`."""
+        module.stored_prefixes = prefixes
         tensors = {}
         for name, parameter in module.state_dict().items():
             tensors[name] = _find_tensor(loader.checkpoint, prefixes, rename(name), parameter.shape)

@@ -486,6 +486,7 @@ class CpuOps:
     def _bank(self, bank: LoraBank) -> Record:
         if any(half.dtype is not self.dtype or half.stride(2) != 1 for half in (bank.down, bank.up)):
             raise TypeError(f"adapters must have dense {self.dtype} rows")
+        affine_strides = (0, 0) if bank.affine is None else bank.affine.stride()
         return self.kernels.record(
             "Bank",
             outputs=bank.up.shape[2],
@@ -499,6 +500,10 @@ class CpuOps:
             up_stride=bank.up.stride(1),
             ranks=bank.ranks,
             scales=bank.scales,
+            affine=bank.affine,
+            affine_slot_stride=affine_strides[0],
+            affine_stride=affine_strides[1],
+            has_affine=bank.has_affine,
         )
 
     def _norm(self, norm: Norm | None, width: int) -> Record | None:

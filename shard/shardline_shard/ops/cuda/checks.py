@@ -155,7 +155,10 @@ def check_lora(inputs: Inputs, slots: Sequence[int], ranks: Sequence[int], shape
     up = inputs.floats(len(ranks), most, outputs, scale=most**-0.5).to(ops.dtype)
     for slot, rank in enumerate(ranks):
         down[slot, rank:] = up[slot, rank:] = torch.nan
-    bank = LoraBank(down, up, inputs.indices(ranks), 1 + inputs.floats(len(ranks), scale=0.3))
+    affine = inputs.floats(len(ranks), 2, outputs, scale=0.3).to(ops.dtype)
+    affine[:-1] = torch.nan
+    has_affine = inputs.indices([0] * (len(ranks) - 1) + [1])
+    bank = LoraBank(down, up, inputs.indices(ranks), 1 + inputs.floats(len(ranks), scale=0.3), affine, has_affine)
     out = inputs.activations(len(slots), outputs + 16)
     ops.add_lora(out[:, :outputs], inputs.activations(len(slots), width), bank, inputs.indices(slots))
     return [out]

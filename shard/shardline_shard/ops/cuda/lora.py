@@ -51,12 +51,12 @@ def down_kernel(
     tl.store(parts + (split * count + rows) * RANKS + levels[None, :], total, served)
 
 
-@triton.jit(do_not_specialize=["slots", "ranks", "scales", "count", "splits"])
+@triton.jit(do_not_specialize=["slots", "ranks", "scales", "has_affine", "count", "splits"])
 def up_kernel(
     out, parts, up, slots, ranks, scales, count, splits, outputs, out_stride, slot_stride, rank_stride,
-    ROWS: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr,
+    affine, has_affine, ROWS: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Add `scale * sum(parts) @ up` to this program's share of the columns of `out`."""
+    """Add `scale * sum(parts) @ up` to this program's share of the columns of `out`, and apply any affine map."""
     rows, served, slot, rank = claim_rows(slots, ranks, count, ROWS)
     if rank == 0:
         return
@@ -72,13 +72,20 @@ def up_kernel(
         right = tl.load(matrix + columns, (levels < rank)[:, None] & (columns < outputs), 0.0)
         targets, inside = out + rows * out_stride + columns, served & (columns < outputs)
         update = tl.dot(left, right, input_precision="ieee") * scale
-        tl.store(targets, tl.load(targets, inside, 0.0).to(tl.float32) + update, inside)
+        values = tl.load(targets, inside, 0.0).to(tl.float32) + update
+        if affine is not None:
+            gains = affine + slot * 2 * outputs + columns
+            counted = columns < outputs * tl.load(has_affine + slot)
+            gain, shift = tl.load(gains, counted, 0.0), tl.load(gains + outputs, counted, 0.0)
+            values = tl.where(counted, values + (values * gain.to(tl.float32) + shift.to(tl.float32)), values)
+        tl.store(targets, values, inside)
 
 
 def add_lora(out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor, hardware: Hardware) -> None:
     (rows, inputs), outputs = x.shape, out.shape[1]
     if not rows:
         return
+    assert bank.affine is None or bank.affine.is_contiguous()
     slots, ranks, tiles = slots.contiguous(), padded(bank.down.shape[1]), ceil_div(rows, ROWS)
     columns = min(128, max(32, TILE_BYTES // (ranks * x.dtype.itemsize)))
     splits = hardware.splits(1 if hardware.reproducible else tiles, min(MOST_SPLITS, ceil_div(inputs, columns)))
@@ -89,5 +96,6 @@ def add_lora(out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor, hardware: Ha
     )  # fmt: skip
     up_kernel[rows, hardware.splits(tiles, ceil_div(outputs, columns))](
         out, parts, bank.up, slots, bank.ranks, bank.scales, rows, splits, outputs,
-        row_stride(out), bank.up.stride(0), row_stride(bank.up[0]), ROWS, ranks, columns, num_stages=2,
+        row_stride(out), bank.up.stride(0), row_stride(bank.up[0]), bank.affine, bank.has_affine,
+        ROWS, ranks, columns, num_stages=2,
     )  # fmt: skip

@@ -94,6 +94,9 @@ RECORD(Bank,
     Index up_slot_stride, up_stride;
     const int32_t* ranks;
     const float* scales;
+    const void* affine;
+    Index affine_slot_stride, affine_stride;
+    const int32_t* has_affine;  // null if no slot has one
 );
 
 KERNEL(AddLora,

@@ -42,6 +42,15 @@ INLINE void project_up(Rows<float> out, Rows<float> reduced, Rows<const T> up, I
     }
 }
 
+// out += out * gain + shift
+template <class T>
+void apply_affine(float* out, const T* gain, const T* shift, Index outputs) {
+    for_vectors(outputs, [&](Index i, int count) INLINED {
+        const Floats values = load(out + i, count);
+        store(out + i, values + multiply_add(values, load(gain + i, count), load(shift + i, count)), count);
+    });
+}
+
 template <class T, int R>
 void add_rows(const AddLora& call, Index first) {
     static thread_local Scratch scratch;
@@ -56,6 +65,10 @@ void add_rows(const AddLora& call, Index first) {
         project_up<T, R, BREADTH>(out, reduced, up, rank, column, LANES);
     for (; column < bank.outputs; column += LANES)
         project_up<T, R, 1>(out, reduced, up, rank, column, std::min<Index>(LANES, bank.outputs - column));
+    if (bank.has_affine && bank.has_affine[slot]) {
+        const T* gain = static_cast<const T*>(bank.affine) + slot * bank.affine_slot_stride;
+        for (int r = 0; r < R; r++) apply_affine(out[r], gain, gain + bank.affine_stride, bank.outputs);
+    }
 }
 
 }  // namespace
