@@ -9,7 +9,7 @@ equal, and every tensor and `Deferred` becomes a pending write. That covers tens
 Until `apply`, the extra memory is that of the unpacked tensors: norms, rotary tables, and on a GPU a vision tower.
 `apply` needs room for one matrix, or one stack of experts, at a time.
 
-The caller must drop what was computed from the old weights, such as cached prefixes. Adapters stay loaded.
+The caller must drop what was computed from the old weights, such as cached prefixes, and load its adapters again.
 """
 
 import logging
@@ -100,6 +100,8 @@ class Reload:
     identity: CheckpointIdentity
     tensors: list[tuple[Tensor, Tensor]]
     matrices: list[MatrixWrite]
+    leaves_speculator_stale: bool
+    """The checkpoint lacks the speculator's weights, so the speculator must not draft afterwards."""
 
     @torch.inference_mode()
     def apply(self) -> bool:
@@ -146,15 +148,18 @@ def prepare_reload(model: Model, ops: Ops, group: Group, settings: ShardSettings
     new, family = load_with_family(settings, cast(Ops, DeferringOps(ops)), group, DeferringLoader)
     comparison = Comparison(settings.model_path)
     comparison.compare_attributes(model, new, "model")
+    leaves_speculator_stale = False
     if isinstance(model, Decoder) and isinstance(new, Decoder):
         for derived in model.derived:
             try:
                 rebuilt = derived.build(family, new)
-            except LaunchError as error:  # Trainers drop a checkpoint's MTP head. Drafts cannot change an answer.
-                logger.warning("The speculator keeps its old weights: %s", error)
+            except LaunchError as error:  # Trainers drop a checkpoint's MTP head.
+                logger.warning("Only prompt lookup will draft for the new weights: %s", error)
+                leaves_speculator_stale = True
             else:
                 comparison.compare_attributes(derived.model, rebuilt, "speculator")
-    return Reload(model, new.identity, comparison.tensors, list(comparison.matrices.values()))
+    matrices = list(comparison.matrices.values())
+    return Reload(model, new.identity, comparison.tensors, matrices, leaves_speculator_stale)
 
 
 def _check_model_type(model: Model, path: str) -> None:
