@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Self
@@ -29,6 +29,12 @@ class Found:
     digest: bytes
     contents: str
     """A hash of the files' contents and the parts' weights. Unlike `digest`, it is the same on every machine."""
+    label: str = ""
+    """The version that a trainer gave it."""
+
+    @property
+    def version(self) -> str:
+        return self.label or f"{self.name}@{self.contents[:8]}"
 
     @classmethod
     def of(cls, name: str, parts: Sequence[tuple[Path, float]]) -> Self:
@@ -60,26 +66,31 @@ def fingerprint(parts: Sequence[tuple[Path, float]]) -> bytes:
 
 
 class AdapterSources:
-    """Looks in `--lora-adapters`, then in `--lora-adapter-dir`, then on the Hub if that is allowed."""
+    """Looks at what a trainer has loaded, `--lora-adapters`, `--lora-adapter-dir`, and the Hub if that is allowed."""
 
     def __init__(self, settings: RouterSettings) -> None:
+        self.registered: dict[str, Found] = {}
+        """A trainer's adapters, as their files were when it loaded them. It may be writing the next version there."""
         self.listed = {name: Path(path).resolve() for name, path in settings.lora_adapters.items()}
         self._root = Path(settings.lora_adapter_dir).resolve() if settings.lora_adapter_dir else None
         self._hub = settings.allow_hub_adapters
         self._model_id = settings.model_id
+        self._model_names = settings.model_names
         self._downloaded: dict[str, Path] = {}
-        self.any = bool(self.listed or self._root or self._hub)
+        self.any = bool(self.listed or self._root or self._hub or settings.enable_training_api)
 
     def names(self) -> list[str]:
         """Return the listed adapters, then those at the top of the directory."""
         found = sorted(config.parent.name for config in self._root.glob(f"*/{CONFIG}")) if self._root else []
-        return list(dict.fromkeys([*self.listed, *filter(self._local, found)]))
+        return list(dict.fromkeys([*self.registered, *self.listed, *filter(self._local, found)]))
 
     def knows(self, name: str) -> bool:
-        return self._local(name) is not None or self._on_hub(name) is not None
+        return name in self.registered or self._local(name) is not None or self._on_hub(name) is not None
 
     def find(self, name: str) -> Found | None:
         """Return an adapter that is on disk."""
+        if registered := self.registered.get(name):
+            return registered
         path = self._local(name) or self._downloaded.get(name)
         return None if path is None else Found.of(name, [(path, 1.0)])
 
@@ -102,6 +113,16 @@ class AdapterSources:
             raise InvalidRequest(f"adapter {name!r} could not be downloaded: {reason}", "adapter_id") from error
         self._downloaded[name] = config.parent
         return Found.of(name, [(config.parent, 1.0)])
+
+    def find_new(self, name: str, directory: str, version: str | None, replaces: bool) -> Found:
+        """Return an adapter that a trainer wants to add under this name."""
+        if name in self._model_names:
+            raise InvalidRequest(f"{name!r} is the name of the base model; give the adapter another", "lora_name")
+        if not replaces and (name in self.registered or self._local(name)):
+            raise InvalidRequest(f"adapter {name!r} is loaded already; `load_inplace` replaces it", "lora_name")
+        if not os.path.isfile(os.path.join(directory, CONFIG)):
+            raise InvalidRequest(f"{directory[:200]!r} is not a directory on the server with an {CONFIG}", "lora_path")
+        return replace(Found.of(name, [(Path(directory).resolve(), 1.0)]), label=version or "")
 
     def unknown(self, name: str) -> InvalidRequest:
         """The error names no other adapter, and is the same for one that exists and is another tenant's."""

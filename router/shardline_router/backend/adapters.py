@@ -107,6 +107,9 @@ class AdapterPool:
         self.enabled = self._sources.any
         self._load = load
         self._load_seconds = settings.step_timeout
+        self.can_load = asyncio.Event()
+        """Cleared while the shards are asleep."""
+        self.can_load.set()
         self.size = slots
         self._empty = list(range(slots, 0, -1))
         self._slots: OrderedDict[bytes, Slot] = OrderedDict()
@@ -135,6 +138,28 @@ class AdapterPool:
                 (await self.acquire(name, Tenant())).release()
             except RequestError as error:
                 raise LaunchError(error.detail) from error
+
+    async def register(self, name: str, directory: str, version: str | None, replaces: bool) -> None:
+        """Load an adapter, and serve it under this name. If that fails, the name keeps the adapter that it had."""
+        if not self.size:
+            raise InvalidRequest("there are no adapter slots; --enable-training-api makes some")
+        found = await asyncio.to_thread(self._sources.find_new, name, directory, version, replaces)
+        # It displaces any request, since those of a paused server would hold their slots for ever.
+        lease = await self._acquire(found, priority=-math.inf, tenant="")
+        self.unregister(name)
+        self._sources.registered[name] = found
+        lease.release()
+
+    def unregister(self, name: str) -> bool:
+        """Return whether `register` had given an adapter this name. Requests that use it can finish."""
+        found = self._sources.registered.pop(name, None)
+        if found is None:
+            return False
+        slot = self._slots.get(found.digest)
+        if slot is not None and not slot.leases:
+            del self._slots[found.digest]
+            self._empty.append(slot.number)
+        return True
 
     async def reload(self, load: Load) -> None:
         """Load the adapters that are in use into the same slots of new shards, with `load`, and forget the others."""
@@ -285,6 +310,7 @@ class AdapterPool:
 
     async def _fill(self, found: Found, lease: Lease) -> None:
         try:
+            await self.can_load.wait()
             await self._load(lease.slot, found.name, found.parts)
             self._slots[found.digest].written = True
             await self._check_unchanged(found)
