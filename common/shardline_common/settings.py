@@ -269,6 +269,9 @@ class ServerFlags:
     api_keys_file: str | None = flag(
         None, str, "A TOML file with a key for each tenant. It is read again when it changes."
     )
+    enable_training_api: bool = switch(
+        "Serve the routes with which a trainer pauses the server and replaces its weights and adapters.", agreed=True
+    )
     cors_allow_origin: list[str] = flag(
         [],
         comma_list,

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, Unpack
 
 from pydantic import TypeAdapter
 
+from shardline.controls import TrainingControls
 from shardline.parameters import Parameters, base_request
 from shardline.results import Completion, Embedding
 from shardline.runtime import Runtime
@@ -30,7 +31,7 @@ Messages = Sequence[Mapping[str, Any]]
 _CHAT_BODY: TypeAdapter[Any] = TypeAdapter(ChatRequest)
 
 
-class LLM:
+class LLM(TrainingControls):
     """The engine of `shardline serve`, with its shards as child processes and no port.
 
     The methods take any number of inputs, wait where the server would answer 429, and return a list in the order of
@@ -44,7 +45,7 @@ class LLM:
         Raises TypeError or ValueError for a flag that cannot be read, and LaunchError if the model cannot be served.
         """
         self._options = read_keywords({"model_id": model_id, "log_level": "warn", **flags})
-        self._runtime = Runtime(self._options)
+        super().__init__(Runtime(self._options))
         self._finalizer = weakref.finalize(self, self._runtime.close)
 
     def __enter__(self) -> Self:

@@ -77,7 +77,9 @@ def base_request(parameters: Parameters, logprobs_mode: str = "raw_logprobs") ->
     if given.get("prompt_top_n_tokens"):
         given["prompt_logprobs"] = True
     sampling, grammar = _take_sampling(given), _take_grammar(given)
-    request = Request(prompt="", sampling=sampling, grammar=grammar, cut_stop=True, prompt_ranks=True, **given)
+    request = Request(
+        prompt="", sampling=sampling, grammar=grammar, cut_stop=True, keep_aborted=True, prompt_ranks=True, **given
+    )
     return request.with_logprobs_mode(logprobs_mode)
 
 

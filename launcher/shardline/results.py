@@ -18,11 +18,11 @@ class Completion:
 
     text: str = ""
     finish_reason: str = "error"
-    """`eos_token`, `stop_sequence` or `length`; or `error`, with `keep_errors`."""
+    """`eos_token`, `stop_sequence`, `length` or `abort`; or `error`, with `keep_errors`."""
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     tokens: Sequence[Token] = field(default=(), repr=False)
-    """Each has its `id`, `text`, `logprob`, and with `top_n_tokens` its `alternatives`."""
+    """Each has its `id`, `text`, `logprob`, `weight_version`, and with `top_n_tokens` its `alternatives`."""
     prompt_token_ids: Sequence[int] = field(default=(), repr=False)
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -45,17 +45,21 @@ class Runtime:
         self._closed = False
         self._node = BackgroundNode(options, os.environ, "caller")
         try:
-            self._service = self._wait_for(self._open(self._node.ready.result()))
+            self.service = self._wait_for(self._open(self._node.ready.result()))
         except BaseException:
             self._node.close()
             raise
 
     def map(self, job: Job[Item, Value], items: Sequence[Item], fallback: Fallback[Item, Value] | None) -> list[Value]:
         """Do the job for each item. One that fails gets its `fallback`, or without that cancels the rest and raises."""
+        return self.call(lambda _: self._map(job, items, fallback))
+
+    def call(self, job: Callable[[Service], Coroutine[Any, Any, Value]]) -> Value:
+        """Do one job on the service's thread, however many requests are waiting."""
         if os.getpid() != self._process:
             raise Unavailable("this LLM belongs to the process that made it; make another after a fork")
         try:
-            return self._wait_for(self._map(job, items, fallback))
+            return self._wait_for(self._call(job))
         except CancelledError:
             raise Unavailable("this LLM was closed") from None
 
@@ -87,26 +91,29 @@ class Runtime:
             call.cancel()
         if self._calls:
             await asyncio.wait(self._calls)
-        await self._service.drain()
+        await self.service.drain()
         await self._opened.aclose()
 
-    async def _map(
-        self, job: Job[Item, Value], items: Sequence[Item], fallback: Fallback[Item, Value] | None
-    ) -> list[Value]:
+    async def _call(self, job: Callable[[Service], Coroutine[Any, Any, Value]]) -> Value:
         if self._closed:
             raise Unavailable("this LLM was closed")
         call = asyncio.current_task()
         assert call is not None
         self._calls.add(call)
         call.add_done_callback(self._calls.discard)
+        return await job(self.service)
+
+    async def _map(
+        self, job: Job[Item, Value], items: Sequence[Item], fallback: Fallback[Item, Value] | None
+    ) -> list[Value]:
         values: dict[int, Value] = {}
 
         async def handle(index: int) -> None:
             try:
                 values[index] = await self._when_there_is_room(job, items[index])
             except RequestError as error:
-                if self._service.failure:
-                    raise Unavailable(str(self._node.failure or self._service.failure)) from None
+                if self.service.failure:
+                    raise Unavailable(str(self._node.failure or self.service.failure)) from None
                 if fallback is None:
                     error.add_note(f"This was for input {index}. With keep_errors=True, the others go on.")
                     raise
@@ -119,6 +126,6 @@ class Runtime:
         async with self._room:
             while True:
                 try:
-                    return await job(self._service, item)
+                    return await job(self.service, item)
                 except Overloaded:  # Waiting images have a limit of their own.
                     await asyncio.sleep(_ROOM_RETRY_SECONDS)

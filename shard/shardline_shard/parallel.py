@@ -106,7 +106,8 @@ def join_group(settings: ShardSettings, device: torch.device, nccl: bool) -> Gro
     if settings.local_world_size == settings.world_size:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+        if not settings.enable_training_api:  # NCCL reads this once, and a trainer may be on another node.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
     advice = shared_memory_advice() if nccl else ""
     if advice:
         logger.warning(advice)

@@ -214,7 +214,7 @@ def settle(options: Options, environment: Mapping[str, str], gpus: int) -> Optio
 
 def _count_adapter_slots(options: Options) -> int:
     slots = len(options.lora_adapters)
-    if options.lora_adapter_dir is not None or options.allow_hub_adapters:
+    if options.lora_adapter_dir is not None or options.allow_hub_adapters or options.enable_training_api:
         slots += settings.ON_DEMAND_ADAPTER_SLOTS
     if slots == 0:
         return 0

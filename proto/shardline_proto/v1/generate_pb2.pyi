@@ -542,3 +542,76 @@ class WeightedAdapter(_message.Message):
 class LoadAdapterResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class ControlRequest(_message.Message):
+    __slots__ = ("update", "copy_checkpoint", "add_tensors", "tensor_bytes", "complete", "prepare", "commit", "discard", "join", "leave", "sleep", "load_weights", "start_engine")
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    COPY_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    ADD_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    PREPARE_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    DISCARD_FIELD_NUMBER: _ClassVar[int]
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
+    SLEEP_FIELD_NUMBER: _ClassVar[int]
+    LOAD_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    START_ENGINE_FIELD_NUMBER: _ClassVar[int]
+    update: str
+    copy_checkpoint: str
+    add_tensors: TensorList
+    tensor_bytes: TensorBytes
+    complete: bool
+    prepare: str
+    commit: bool
+    discard: bool
+    join: TrainerGroup
+    leave: str
+    sleep: bool
+    load_weights: bool
+    start_engine: bool
+    def __init__(self, update: _Optional[str] = ..., copy_checkpoint: _Optional[str] = ..., add_tensors: _Optional[_Union[TensorList, _Mapping]] = ..., tensor_bytes: _Optional[_Union[TensorBytes, _Mapping]] = ..., complete: bool = ..., prepare: _Optional[str] = ..., commit: bool = ..., discard: bool = ..., join: _Optional[_Union[TrainerGroup, _Mapping]] = ..., leave: _Optional[str] = ..., sleep: bool = ..., load_weights: bool = ..., start_engine: bool = ...) -> None: ...
+
+class TensorList(_message.Message):
+    __slots__ = ("tensors", "group", "flattened")
+    class Tensor(_message.Message):
+        __slots__ = ("name", "dtype", "shape")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        DTYPE_FIELD_NUMBER: _ClassVar[int]
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        dtype: str
+        shape: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    FLATTENED_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorList.Tensor]
+    group: str
+    flattened: bool
+    def __init__(self, tensors: _Optional[_Iterable[_Union[TensorList.Tensor, _Mapping]]] = ..., group: _Optional[str] = ..., flattened: bool = ...) -> None: ...
+
+class TensorBytes(_message.Message):
+    __slots__ = ("index", "data")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    data: bytes
+    def __init__(self, index: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class TrainerGroup(_message.Message):
+    __slots__ = ("name", "backend", "master_address", "master_port", "rank_offset", "world_size")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    MASTER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    MASTER_PORT_FIELD_NUMBER: _ClassVar[int]
+    RANK_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    backend: str
+    master_address: str
+    master_port: int
+    rank_offset: int
+    world_size: int
+    def __init__(self, name: _Optional[str] = ..., backend: _Optional[str] = ..., master_address: _Optional[str] = ..., master_port: _Optional[int] = ..., rank_offset: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...

@@ -59,6 +59,11 @@ class GenerateStub(object):
                 request_serializer=shardline__proto_dot_v1_dot_generate__pb2.OffloadRequest.SerializeToString,
                 response_deserializer=shardline__proto_dot_v1_dot_generate__pb2.OffloadResponse.FromString,
                 _registered_method=True)
+        self.Control = channel.unary_unary(
+                '/shardline.v1.Generate/Control',
+                request_serializer=shardline__proto_dot_v1_dot_generate__pb2.ControlRequest.SerializeToString,
+                response_deserializer=shardline__proto_dot_v1_dot_generate__pb2.InfoResponse.FromString,
+                _registered_method=True)
 
 
 class GenerateServicer(object):
@@ -105,6 +110,14 @@ class GenerateServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Control(self, request, context):
+        """Carries out one action for a trainer, and describes the rank as it is then. The router calls it on every rank, one
+        action at a time. INVALID_ARGUMENT means that the model is unchanged; after any other failure the shard exits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GenerateServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -132,6 +145,11 @@ def add_GenerateServicer_to_server(servicer, server):
                     servicer.Offload,
                     request_deserializer=shardline__proto_dot_v1_dot_generate__pb2.OffloadRequest.FromString,
                     response_serializer=shardline__proto_dot_v1_dot_generate__pb2.OffloadResponse.SerializeToString,
+            ),
+            'Control': grpc.unary_unary_rpc_method_handler(
+                    servicer.Control,
+                    request_deserializer=shardline__proto_dot_v1_dot_generate__pb2.ControlRequest.FromString,
+                    response_serializer=shardline__proto_dot_v1_dot_generate__pb2.InfoResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -269,6 +287,33 @@ class Generate(object):
             '/shardline.v1.Generate/Offload',
             shardline__proto_dot_v1_dot_generate__pb2.OffloadRequest.SerializeToString,
             shardline__proto_dot_v1_dot_generate__pb2.OffloadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Control(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Generate/Control',
+            shardline__proto_dot_v1_dot_generate__pb2.ControlRequest.SerializeToString,
+            shardline__proto_dot_v1_dot_generate__pb2.InfoResponse.FromString,
             options,
             channel_credentials,
             insecure,

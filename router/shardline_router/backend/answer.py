@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import monotonic
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.parameters import choice_seed
@@ -16,6 +17,7 @@ from shardline_router.telemetry.tracing import CallSpan
 from shardline_router.text.stops import StopStrings
 from shardline_router.text.tokenizer import Tokenizer
 
+ABORTED = "the request was aborted through the training API"
 _REASONS = {pb.FINISH_REASON_LENGTH: FinishReason.LENGTH, pb.FINISH_REASON_EOS_TOKEN: FinishReason.EOS_TOKEN}
 
 
@@ -24,6 +26,8 @@ class CallContext:
     """What the answers of one call share. Times are on the monotonic clock."""
 
     tenant: str
+    request_id: str
+    weight_version: Callable[[], str]
     tokenizer: Tokenizer
     metrics: RequestMetrics
     deliver: Callable[[Update], None]
@@ -76,6 +80,7 @@ class AnswerWriter:
             self._prefill.append(PromptToken(first, context.tokenizer.token_text(first), None))
         self._contents: list[str] = []
         """For each generated token, the text that it adds to the answer."""
+        self._last_tokens: list[Token] = []
         self._speculated = self.grammar_wait_ns = 0
         self.started = self.first_token = self._last_token = 0.0
 
@@ -117,10 +122,25 @@ class AnswerWriter:
             metrics.first_token.observe(now - self.context.arrived)
             update.prefill = self._prefill
         self._last_token = now
+        self._last_tokens = tokens
         if reason:
             update.finish = self._finish(reason, tokens, generation.vector, now)
         self.context.deliver(update)
         return reason is not None
+
+    def abort(self) -> None:
+        """End the answer now. The dispatcher has removed it."""
+        if not self._request.keep_aborted:
+            self.context.fail(GenerationFailed(ABORTED))
+            return
+        now = monotonic()
+        self.started = self.started or now
+        update = Update(*self.position, [])
+        if not self.first_token:
+            self.first_token = now
+            update.prefill = self._prefill
+        update.finish = self._finish(FinishReason.ABORT, self._last_tokens, b"", now)
+        self.context.deliver(update)
 
     def _tokens(
         self, generation: pb.Generation, reason: FinishReason | None
@@ -130,6 +150,7 @@ class AnswerWriter:
         # The scheduler has copied the ids out of the message already, and reading them there again is slower.
         ids = self.sequence.token_ids[self.sequence.prompt_length + len(self._contents) :]
         logprobs, accepted = generation.tokens.logprobs, generation.drafts_accepted
+        weight_version = self.context.weight_version()
         tokens = []
         for index, token_id in enumerate(ids):
             special = token_id in self._special_ids
@@ -146,6 +167,7 @@ class AnswerWriter:
             else:
                 content = ""
             token = Token(token_id, text, content, logprobs[index], special, index < accepted)
+            token.weight_version = weight_version
             if request.top_n_tokens:
                 token.alternatives = Alternatives(generation.top_tokens[index], self.context.tokenizer)
             if self._reader:

@@ -10,7 +10,7 @@ from collections.abc import Sequence as Listed
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.validation import Validated
-from shardline_router.backend.answer import AnswerWriter
+from shardline_router.backend.answer import ABORTED, AnswerWriter
 from shardline_router.backend.beams import Beam, BeamSet, Candidate, Choice
 from shardline_router.backend.dispatcher import Dispatcher
 from shardline_router.core.errors import GenerationFailed
@@ -54,6 +54,9 @@ class BeamWriter:
         self.alternatives = generation.top_tokens[0] if generation.top_tokens else pb.Tokens()
         self._search.beam_done(now)
         return True
+
+    def abort(self) -> None:
+        self.context.fail(GenerationFailed(ABORTED))
 
 
 class BeamSearch:

@@ -48,6 +48,8 @@ class Dispatcher:
         self._tracer = tracer
         self._step_timeout = step_timeout
         self._writers: dict[Sequence, Writer] = {}
+        self.has_no_writers = asyncio.Event()
+        self.has_no_writers.set()
         self._wake = asyncio.Event()
         self._busy_since = 0.0  # when the shards could begin the oldest step in flight
         self._after_step: deque[tuple[int, Callable[[], None]]] = deque()
@@ -92,18 +94,24 @@ class Dispatcher:
                     self._wake.set()
         raise GenerationFailed(KILLED_TWICE)
 
+    @property
+    def writers(self) -> list[Writer]:
+        """Those of the sequences that are running or queued."""
+        return list(self._writers.values())
+
     def add(self, writers: Iterable[Writer]) -> None:
         for writer in writers:
             self._writers[writer.sequence] = writer
             self._scheduler.add(writer.sequence)
+            self.has_no_writers.clear()
         self._wake.set()
 
     def remove(self, writers: Iterable[Writer]) -> list[Writer]:
         """Stop those that have not ended yet, and return them. Added again, they go on as after a preemption."""
         removed = []
         for writer in writers:
-            if self._writers.pop(writer.sequence, None):
-                self._scheduler.remove(writer.sequence)
+            if writer.sequence in self._writers:
+                self._forget(writer.sequence)
                 self._wake.set()
                 removed.append(writer)
             if writer.sequence.keep:
@@ -308,10 +316,15 @@ class Dispatcher:
                 continue
             before = writer.generated_tokens
             if writer.advance(generation, now):
-                writers.pop(sequence, None)  # A beam search that ends has removed its writers itself.
-                self._scheduler.remove(sequence)
+                self._forget(sequence)
             tokens += writer.generated_tokens - before
         return tokens
+
+    def _forget(self, sequence: Sequence) -> None:
+        self._writers.pop(sequence, None)  # A beam search that ends has removed its writers itself.
+        self._scheduler.remove(sequence)
+        if not self._writers:
+            self.has_no_writers.set()
 
     async def _watch_clock(self) -> None:
         # One timer for all steps: setting one for each would cost more than the rest of a small step's planning.
@@ -333,9 +346,7 @@ class Dispatcher:
     def _fail(self, cause: str) -> None:
         self.failure = cause
         self._count_lost_steps()
-        writers = list(self._writers.values())
-        self.remove(writers)
-        for writer in writers:
+        for writer in self.remove(self.writers):
             writer.context.fail(GenerationFailed(cause))
         self._call_all_back()
 

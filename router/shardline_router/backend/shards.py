@@ -66,6 +66,9 @@ class Shards(Protocol):
     async def offload(self, request: pb.OffloadRequest) -> list[bool]:
         """For each key, whether every rank has found it."""
 
+    async def control(self, request: pb.ControlRequest) -> pb.InfoResponse:
+        """Have every rank carry out an action, and describe them as they are then. Raises InvalidRequest if refused."""
+
 
 class GrpcShards:
     def __init__(self, channels: list[grpc.aio.Channel], info: pb.InfoResponse) -> None:
@@ -78,19 +81,14 @@ class GrpcShards:
         """Connect to rank 0, and then to the ranks that it names."""
         channels = [grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)]
         try:
-            info = await _describe(channels[0], address)
-            fingerprints = [info.fingerprint]
-            for peer in info.addresses[1:]:
+            ranks = [await _describe(channels[0], address)]
+            for peer in ranks[0].addresses[1:]:
                 channels.append(grpc.aio.insecure_channel(peer, CHANNEL_OPTIONS))
-                peer_info = await _describe(channels[-1], peer)
-                for pool, blocks in enumerate(peer_info.pool_blocks):
-                    info.pool_blocks[pool] = min(info.pool_blocks[pool], blocks)
-                fingerprints.append(peer_info.fingerprint)
-            info.fingerprint = group_fingerprint(fingerprints)
+                ranks.append(await _describe(channels[-1], peer))
         except BaseException:
             await asyncio.gather(*(channel.close() for channel in channels))
             raise
-        return cls(channels, info)
+        return cls(channels, _merge_ranks(ranks))
 
     def begin_stream(self) -> None:
         for channel in self._channels:
@@ -165,6 +163,20 @@ class GrpcShards:
             return [False] * len(request.keys)  # If a rank is gone, `watch` reports it.
         return [all(found) for found in zip(*(reply.found for reply in replies), strict=True)]
 
+    async def control(self, request: pb.ControlRequest) -> pb.InfoResponse:
+        calls = (rpc.GenerateStub(channel).Control(request, metadata=_metadata()) for channel in self._channels)
+        ranks, refusals = [], []
+        for rank, outcome in enumerate(await asyncio.gather(*calls, return_exceptions=True)):
+            if not isinstance(outcome, BaseException):
+                ranks.append(outcome)
+            elif isinstance(outcome, grpc.aio.AioRpcError) and outcome.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                refusals.append(str(outcome.details()))
+            else:
+                raise ShardFailure(f"shard {rank} is gone")
+        if refusals:
+            raise InvalidRequest(refusals[0])
+        return _merge_ranks(ranks)
+
     async def finish(self) -> None:
         """Tell the shards to exit with status 0."""
         if not self._streams:
@@ -197,6 +209,16 @@ def _check_alive(error: grpc.aio.AioRpcError, rank: int) -> None:
     """Raise ShardFailure if a call failed because its rank has died, or is shutting down after a failed step."""
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         raise ShardFailure(f"shard {rank} is gone") from None
+
+
+def _merge_ranks(ranks: Sequence[pb.InfoResponse]) -> pb.InfoResponse:
+    """Make rank 0's description that of the group, whose cache is as large as its smallest."""
+    info = ranks[0]
+    for peer in ranks[1:]:
+        for pool, blocks in enumerate(peer.pool_blocks):
+            info.pool_blocks[pool] = min(info.pool_blocks[pool], blocks)
+    info.fingerprint = group_fingerprint([rank.fingerprint for rank in ranks])
+    return info
 
 
 def _metadata() -> tuple[tuple[str, str], ...]:

@@ -45,6 +45,9 @@ class PrefixWriter:
             self.context.fail(GenerationFailed(generation.error))
         return bool(generation.finish)
 
+    def abort(self) -> None:
+        """Its answers are aborted too."""
+
 
 def shared_length(sequences: Listed[Sequence]) -> int:
     """How many leading tokens a parent can compute for all of these. It is 0 if there is nothing to gain."""

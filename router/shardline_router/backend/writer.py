@@ -22,3 +22,6 @@ class Writer(Protocol):
 
     def advance(self, generation: pb.Generation, now: float) -> bool:
         """Take what a step generated, and return whether the sequence is over."""
+
+    def abort(self) -> None:
+        """A trainer has ended its call, and the dispatcher has removed it."""

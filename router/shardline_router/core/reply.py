@@ -100,7 +100,7 @@ class Reply:
             if not self.segments:
                 self._start("text")
             # A whole call has been ended by its CallEnd, so one that is still open was cut off.
-            cut_off = finish.reason is FinishReason.LENGTH or self.segments[-1].kind == "call"
+            cut_off = finish.reason in (FinishReason.LENGTH, FinishReason.ABORT) or self.segments[-1].kind == "call"
             self._end(whole=not cut_off)
         return self._changes
 

@@ -157,6 +157,8 @@ class Request:
     min_new_tokens: int | None = None
     max_time: float | None = None
     """Seconds from the first step, after which the next token ends the answer as `length`."""
+    keep_aborted: bool = False
+    """If a trainer aborts the request, its answers end with the tokens that they have. Otherwise it fails."""
     ignore_eos: bool = False
     eos_token_ids: Sequence[int] = ()
     """In place of the model's own."""
@@ -269,12 +271,15 @@ class Token:
     alternatives: Sequence[Alternative] = ()
     events: Sequence[Event] = ()
     """What the token adds to a chat turn's reply."""
+    weight_version: str = ""
+    """The version of the weights that made it or, for a request with an adapter, the adapter's."""
 
 
 class FinishReason(StrEnum):
     LENGTH = "length"
     EOS_TOKEN = "eos_token"
     STOP_SEQUENCE = "stop_sequence"
+    ABORT = "abort"
 
 
 @dataclass(frozen=True, slots=True)
@@ -317,7 +322,7 @@ class Update:
     choice: int
     """From 0, below the request's `best_of` or else its `n`."""
     tokens: Sequence[Token]
-    """Empty only in the one update of a request with `max_new_tokens` 0."""
+    """Empty only in the one update of a request with `max_new_tokens` 0, and in the last of an aborted one."""
     prefill: Sequence[PromptToken] = ()
     """All the prompt tokens that were asked for, in an answer's first update."""
     finish: Finish | None = None

@@ -20,6 +20,7 @@ from shardline_router.dialects import (
     responses,
     status,
     token_route,
+    training,
 )
 from shardline_router.dialects.tgi import handlers as tgi
 from shardline_router.http.call import Call
@@ -48,8 +49,12 @@ def build_app(service: Service, *others: Service) -> web.Application:
         "transformers-bloom-inference": bloom.routes(),
         "LightLLM": lightllm.ROUTES,
     }
+    control_routes = training.routes(settings)
+    if settings.enable_training_api:
+        sections["Training"] = control_routes
     documented = [route for section in sections.values() for route in section]
     served = [
+        *control_routes,
         *_unversioned(documented),
         *documented,
         *embeddings.root_routes(service),

@@ -43,7 +43,7 @@ class TokenRequest(Tenancy):
     model: str | None = None
     """The model's name or an adapter's."""
     request_id: str | None = Field(None, max_length=200)
-    """Repeated in the reply."""
+    """Repeated in the reply. /abort_requests takes it in place of `x-request-id`."""
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     features: Any = None
@@ -74,7 +74,7 @@ class IdLogprobs(JsonObject):
 
 class TokenChoice(Choice):
     logprobs: IdLogprobs | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Literal["stop", "length", "abort"] | None
 
 
 class TokenReply(PromptFields):
@@ -112,6 +112,8 @@ async def generate(call: Call, body: TokenRequest) -> web.StreamResponse:
     request = replace(await shared_request(call, parameters), prompt=body.token_ids, top_n_tokens=top_n)
     envelope = TokenEnvelope(call, parameters, [request])
     envelope.request_id = body.request_id
+    if body.request_id:
+        call.caller = replace(call.caller, request_id=body.request_id)
 
     def write(index: int, part: Answer | Update) -> TokenChoice:
         choice: TokenChoice = {"index": index, "logprobs": None, "finish_reason": None}

@@ -147,6 +147,7 @@ class Call:
         """Run requests to their end, and add the timing headers."""
         with await self._queue(requests) as stream:
             results = await stream.results()
+        self.fingerprint = stream.fingerprint  # The weights may have changed meanwhile.
         self._results += results
         self.headers |= timing_headers(self._results)
         return results

@@ -28,6 +28,8 @@ class Endpoint:
         call = self._frontend.begin(http, route.errors, has_media=route.has_history or route.is_form)
         try:
             self._frontend.check_access(call, needs_key=not route.open)
+            if route.for_operator and call.tenant.name:
+                raise ApiError(403, "permission", "this route takes the key of --api-key, and not a tenant's")
         except ApiError as refusal:
             return call.fail(refusal)
         try:
@@ -68,6 +70,8 @@ class Endpoint:
         """Return the body and, if asked for, the digest that ties a stream's ids to this request."""
         limit, schema = call.body_limit, self._schema
         data = await reading.receive(call.http, call.settings, limit)
+        if not data and self._route.body_may_be_empty:
+            data = b"{}"
         encoding = call.http.headers.get("Content-Encoding", "").strip().lower()
 
         def parse() -> tuple[Any, bytes, list[str]]:

@@ -20,6 +20,8 @@ class Route:
     _: KW_ONLY
     body: Any = None
     """The type that the JSON body is checked against: a `Body`, or a union of them."""
+    body_may_be_empty: bool = False
+    """An empty body counts as `{}`."""
     reply: Any = None
     """The type of a successful JSON reply, which the handler's writer returns. See `encoding`."""
     event: Any = None
@@ -29,6 +31,8 @@ class Route:
     errors: ErrorFormat = NATIVE_ERRORS
     open: bool = False
     """Served without the API key."""
+    for_operator: bool = False
+    """Takes the key of `--api-key`, and no tenant's."""
     generates: bool = True
     """A body that is refused counts as a failed request in the metrics and the log."""
     has_history: bool = False

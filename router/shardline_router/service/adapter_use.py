@@ -17,6 +17,7 @@ class AdapterUse:
         self._dispatcher = dispatcher
         self._lease = lease
         self.contents = lease.found.contents
+        self.version = lease.found.version
         self._writers: Sequence[Writer] = ()
         self._returning: asyncio.Task[None] | None = None
 

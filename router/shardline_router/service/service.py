@@ -35,12 +35,14 @@ from shardline_router.grammar.checker import GrammarChecker
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.service.adapter_use import AdapterUse
 from shardline_router.service.chat_models import ChatModels
+from shardline_router.service.control import Control
 from shardline_router.service.embedder import Embedder
 from shardline_router.service.fingerprint import router_fingerprint
 from shardline_router.service.pacer import Pacer
 from shardline_router.service.permits import Permits
 from shardline_router.service.record import CallRecord
 from shardline_router.service.stream import Stream
+from shardline_router.service.weight_updates import WeightUpdates
 from shardline_router.telemetry.load import Load
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.tracing import Tracer
@@ -94,6 +96,8 @@ class Service:
         if settings.otlp_endpoint:
             self._tracer = Tracer(settings.otlp_endpoint, settings.otlp_service_name)
         self.dispatcher = Dispatcher(shards, scheduler, self.metrics, self._tracer, settings.step_timeout)
+        self.control = Control(self)
+        self.weights = WeightUpdates(self)
         self._pacer = Pacer()
         self._permits = Permits(settings.max_concurrent_requests)
         self.metrics.requests.permits.set_function(lambda: self._permits.taken)
@@ -165,6 +169,7 @@ class Service:
                 validated = fit_reply(validated, self.settings.max_reply_tokens)
                 record.grammar_time = sum(each.grammar_time for each in validated)
                 adapter = await self._lease_adapter(validated, caller.tenant, held, record)
+                await self.control.queue_is_open.wait()
                 return await self._enqueue(validated, caller, record, adapter, permits, held)
         except RequestError as error:
             record.refused(error)
@@ -183,14 +188,22 @@ class Service:
 
     async def use_shards(self, shards: Shards) -> None:
         """Move to new shards, while the dispatcher is paused or recovering. The caller closes the old ones."""
+        await self.weights.restore(shards)
         check_replacement(self.settings, self.info, shards.info)
         await self.adapters.reload(shards.load_adapter)
         self.dispatcher.use_shards(shards, derive_capacity(self.settings, shards.info))
         self.shards = shards
 
+    def note_new_weights(self, shards_fingerprint: str) -> None:
+        self.info.fingerprint = self.shards.info.fingerprint = shards_fingerprint
+        for stream in self._streams:
+            if not stream.complete:
+                stream.use_fingerprint(self.fingerprint)
+
     async def drain(self) -> None:
         """Refuse new calls, and return when those that were accepted have ended and the shards are idle."""
         self.draining = True
+        self.control.end_for_shutdown()
         await self._permits.all_free()
         await self.dispatcher.save_prefixes()
         self.dispatcher.stop()
@@ -288,12 +301,13 @@ class Service:
 
         requests, prompts = [each.request for each in validated], [each.prompt for each in validated]
         stream = Stream(requests, prompts, self._pacer, on_close)
-        stream.fingerprint = self.fingerprint
-        if adapter:
-            stream.fingerprint = combined_digest([self.fingerprint, adapter.contents])
+        stream.adapter_contents = adapter.contents if adapter else ""
+        stream.use_fingerprint(self.fingerprint)
         metrics = self.metrics.requests
         context = CallContext(
             tenant=caller.tenant.name,
+            request_id=caller.request_id,
+            weight_version=lambda: adapter.version if adapter else self.weights.version,
             tokenizer=self.tokenizer,
             metrics=metrics,
             deliver=stream.deliver,

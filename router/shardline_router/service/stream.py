@@ -7,6 +7,7 @@ from statistics import fmean
 from types import TracebackType
 from typing import Self
 
+from shardline_common.identity import combined_digest
 from shardline_router.core.errors import GenerationFailed
 from shardline_router.core.request import Answer, Finish, Prompt, PromptToken, Request, Result, Token, Update
 from shardline_router.service.lockstep import in_lockstep
@@ -29,7 +30,8 @@ class Stream:
         self.requests = requests
         self.prompts = prompts
         self.fingerprint = ""
-        """The service's when the call was queued, combined with the contents of the call's adapter."""
+        """The service's, combined with the contents of the call's adapter."""
+        self.adapter_contents = ""
         self.finishes: list[Finish] = []
         """In the order in which the answers ended."""
         self.error: GenerationFailed | None = None
@@ -49,6 +51,14 @@ class Stream:
     @property
     def complete(self) -> bool:
         return not self._unfinished
+
+    def use_fingerprint(self, fingerprint: str) -> None:
+        """Called again when the weights change. Answers that come from two sets of weights match no server's."""
+        if self.adapter_contents:
+            fingerprint = combined_digest([fingerprint, self.adapter_contents])
+        if self._begun:
+            fingerprint = combined_digest([self.fingerprint, fingerprint])
+        self.fingerprint = fingerprint
 
     def deliver(self, update: Update) -> None:
         """Called by the step loop: queue an update, and wake the handler now or in the pacer's next round."""

@@ -30,6 +30,8 @@ SERVER_OPTIONS = [
     ("grpc.http2.max_ping_strikes", 0),
 ]
 
+AdapterLoader = Callable[[int, str, Sequence[tuple[str, float]]], None]
+
 
 class RouterLost(Exception):
     """A stream ended without `StepRequest.end`."""
@@ -91,13 +93,25 @@ class GenerateService(rpc.GenerateServicer):
         self,
         engine: Engine,
         info: pb.InfoResponse,
-        load_adapter: Callable[[int, str, Sequence[tuple[str, float]]], None] | None = None,
+        load_adapter: AdapterLoader | None = None,
         secret: str | None = None,
     ) -> None:
-        self._engine, self.info, self._load_adapter, self._secret = engine, info, load_adapter, secret
+        self.info, self._secret = info, secret
+        self._device = engine.runner.ops.device
+        self.use(engine, load_adapter)
         self._has_router = threading.Lock()
         self.ended: Future[None] = Future()
         """Done when the rank should exit: with a result if the router said so, else with the cause."""
+
+    def use(self, engine: Engine | None, load_adapter: AdapterLoader | None) -> None:
+        """A rank that is asleep has neither."""
+        self._awake_engine, self._load_adapter = engine, load_adapter
+
+    @property
+    def _engine(self) -> Engine:
+        if self._awake_engine is None:
+            raise ValueError("the server is asleep")
+        return self._awake_engine
 
     def _enter(self, context: grpc.ServicerContext) -> None:
         """Check the caller, and point this worker thread at the rank's GPU."""
@@ -105,7 +119,7 @@ class GenerateService(rpc.GenerateServicer):
             given = dict(context.invocation_metadata()).get(SECRET_METADATA, "")
             if not hmac.compare_digest(str(given).encode(), self._secret.encode()):
                 context.abort(grpc.StatusCode.UNAUTHENTICATED, "SHARDLINE_GROUP_SECRET is missing or differs")
-        use_device(self._engine.runner.ops.device)
+        use_device(self._device)
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         self._enter(context)
@@ -124,6 +138,9 @@ class GenerateService(rpc.GenerateServicer):
         stream = StepStream(requests)
         failure: Exception | None = None
         try:
+            if self._awake_engine is None:
+                next(iter(stream), None)  # The router opens a stream to a sleeping rank only to end it.
+                return
             answers = self._engine.group.rank == 0
             for response in self._run(iter(stream)):
                 if answers:

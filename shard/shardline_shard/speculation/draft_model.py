@@ -125,6 +125,9 @@ class DraftModelSpeculator(Speculator):
         state.computed += min(correct, len(state.drafts) - 1, len(tokens) - 1)
         state.drafts = []
 
+    def drop_captures(self) -> None:
+        self.runner.drop_captures()
+
     def warm_up(self, dummy: Chunk, batch_size: int) -> None:
         runner, capacity = self.runner, self.runner.capacity
         runner.capture_graphs(adapters=False)

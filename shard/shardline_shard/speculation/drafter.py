@@ -72,6 +72,8 @@ class Drafter:
     ) -> None:
         """`prompt_lookup` takes no time to draft, and replaces `speculator` for a sequence where it gains more."""
         self.speculator = speculator
+        self.uses_speculator = True
+        """False once the model has new weights and the speculator does not."""
         self._prompt_lookup = prompt_lookup
         self._max_drafts = max_drafts
         self._costs = costs
@@ -143,7 +145,7 @@ class Drafter:
                 continue
 
             offer = []
-            if speculator.backlog(sequence) <= backlog_per_token * tokens_left:
+            if self.uses_speculator and speculator.backlog(sequence) <= backlog_per_token * tokens_left:
                 offer = speculator.acceptance_probabilities(sequence, limit)
             if prompt_lookup is not None:
                 lookup_offer = prompt_lookup.acceptance_probabilities(sequence, limit)

@@ -42,6 +42,9 @@ class Speculator(ABC):
     def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
         """Learn that a step verified `drafts` and appended `tokens`. The last was sampled from `hidden[row]`."""
 
+    def drop_captures(self) -> None:  # noqa: B027
+        """Forget the graphs of any model that was made from the target's checkpoint. See `Runner.drop_captures`."""
+
     def warm_up(self, dummy: Chunk, batch_size: int) -> None:  # noqa: B027
         """Capture graphs, and reach the peak device memory of drafting for `batch_size` copies of the row `dummy`."""
 

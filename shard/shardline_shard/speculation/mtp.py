@@ -136,6 +136,9 @@ class MtpSpeculator(Speculator):
     def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
         self._recent[sequence].acceptance.record(0, drafts, tokens)
 
+    def drop_captures(self) -> None:
+        self._runner.drop_captures()
+
     def warm_up(self, dummy: Chunk, batch_size: int) -> None:
         self._runner.capture_graphs(adapters=False)
         warm_up_decoding(self._runner, dummy, batch_size, batch_size)

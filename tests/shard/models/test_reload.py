@@ -234,7 +234,7 @@ def test_the_mtp_head_is_replaced_or_else_kept(tmp_path, caplog):
         assert (answers(shards), join_matrix(shards)) == (answers(fresh), join_matrix(fresh))
         assert reload(shards, headless, speculate=3)
         assert (answers(shards), join_matrix(shards)) == (before, join_matrix(fresh))
-    assert "keeps its old weights" in caplog.text
+    assert "Only prompt lookup will draft" in caplog.text
 
 
 def test_a_loaded_adapter_applies_to_the_new_weights(tmp_path):

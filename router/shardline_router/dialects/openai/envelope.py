@@ -22,7 +22,9 @@ from shardline_router.dialects.openai.replies import (
     Header,
     PromptFields,
     Usage,
+    VersionSpan,
 )
+from shardline_router.dialects.openai.versions import extend_spans
 from shardline_router.dialects.turns import served_name
 from shardline_router.http.call import Call
 from shardline_router.http.encoding import JsonObject
@@ -35,7 +37,9 @@ _ChunkChoice = TypeVar("_ChunkChoice", bound=Choice)
 DONE = b"data: [DONE]\n\n"
 
 
-def finish_reason(finish: Finish) -> Literal["stop", "length"]:
+def finish_reason(finish: Finish) -> Literal["stop", "length", "abort"]:
+    if finish.reason is FinishReason.ABORT:
+        return "abort"
     return "length" if finish.reason is FinishReason.LENGTH else "stop"
 
 
@@ -64,7 +68,6 @@ class Envelope(ABC, Generic[_WholeChoice, _ChunkChoice]):
     async def stream(self, write: Callable[[Update], list[_ChunkChoice]]) -> web.StreamResponse:
         """Send a chunk for each choice that `write` makes of an update."""
         with await self._call.submit(self._requests) as stream:
-            self._header["system_fingerprint"] = stream.fingerprint
             return await self._call.stream(self._write_stream(stream, write), epilogue=DONE)
 
     @abstractmethod
@@ -85,6 +88,8 @@ class Envelope(ABC, Generic[_WholeChoice, _ChunkChoice]):
                 choice = write(position, index, answer)
                 if self._body.return_token_ids:
                     choice["token_ids"] = [token.id for token in answer.tokens]
+                if self._call.settings.enable_training_api:
+                    choice["weight_versions"] = extend_spans([], answer.tokens)
                 choices.append(choice)
                 prompts.append(prompt)
             for answer in (*result.answers, *result.discarded):
@@ -105,6 +110,7 @@ class Envelope(ABC, Generic[_WholeChoice, _ChunkChoice]):
         options = self._body.stream_options
         usage = _UsageCounter(stream.prompts)
         token_ids = _StreamedTokenIds(stream.prompts)
+        versions: dict[tuple[int, int], list[VersionSpan]] = {}
 
         def events(updates: Sequence[Update]) -> bytes:
             written = []
@@ -112,6 +118,10 @@ class Envelope(ABC, Generic[_WholeChoice, _ChunkChoice]):
                 usage.add(update.request, len(update.tokens), update.finish)
                 so_far = usage.report() if options.continuous_usage_stats else None
                 choices = write(update)
+                if self._call.settings.enable_training_api:
+                    spans = extend_spans(versions.setdefault((update.request, update.choice), []), update.tokens)
+                    if update.finish:
+                        choices[-1]["weight_versions"] = spans
                 prompt: PromptFields = {}
                 if self._body.return_token_ids:
                     prompt = token_ids.attach(update, choices)
@@ -121,6 +131,7 @@ class Envelope(ABC, Generic[_WholeChoice, _ChunkChoice]):
             return b"".join(written)
 
         async for updates in stream:
+            self._header["system_fingerprint"] = stream.fingerprint
             yield await self._call.write(partial(events, updates), updates)
         if options.include_usage:
             yield event(self._chunk([], {}, usage.report()))

@@ -60,6 +60,7 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
         max_new_tokens=max_new_tokens,
         fill_context=-1 in (body.max_completion_tokens, body.max_tokens),
         min_new_tokens=body.min_tokens,
+        keep_aborted=True,
         ignore_eos=body.ignore_eos,
         extra_eos_token_ids=body.stop_token_ids,
         stop=body.stop,

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from shardline_router.http.encoding import Encoded, JsonObject
 
-ChatFinishReason = Literal["stop", "length", "tool_calls", "function_call"]
+ChatFinishReason = Literal["stop", "length", "abort", "tool_calls", "function_call"]
 
 
 class PromptTokensDetails(JsonObject):
@@ -46,8 +46,19 @@ class PromptFields(JsonObject):
     prompt_logprobs: NotRequired[Annotated[PromptLogprobs, _PROMPT_LOGPROBS]]
 
 
+class VersionSpan(JsonObject):
+    """The generated tokens from `start` up to `end` come from this version of the weights, or of the adapter."""
+
+    version: str
+    start: int
+    end: int
+
+
 class Choice(JsonObject):
     index: int
+    weight_versions: NotRequired[
+        Annotated[list[VersionSpan], Field(description="With --enable-training-api; in a stream, at the end.")]
+    ]
     token_ids: NotRequired[Annotated[list[int], Field(description="With `return_token_ids`.")]]
 
 
@@ -61,7 +72,7 @@ class CompletionLogprobs(JsonObject):
 class CompletionChoice(Choice, PromptFields):
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Literal["stop", "length", "abort"] | None
 
 
 class Completion(Header):
