@@ -22,6 +22,7 @@ from tests.adapters import tiny_adapter
 from tests.checkpoints import copied_checkpoint, shared_checkpoint, tiny_checkpoint
 from tests.comparison import random_prompts
 from tests.harness import cpu_ops, reference_ops
+from tests.in_process import count_work, serve_checkpoint
 from tests.speculators import add_prediction_head, nearby_model
 from tests.test_streams import Ranks
 from tests.vision import encoded, markup, picture, tiny_vision_checkpoint
@@ -182,6 +183,19 @@ async def test_new_shards_find_what_dead_ones_had_written(tmp_path):
         await service.use_shards(second.shards)
         service.dispatcher.resume()
         assert await ask(service) == (CACHED, cold.tokens)
+
+
+async def test_a_beam_search_starts_from_a_loaded_prefix(tmp_path, monkeypatch):
+    body = {"prompt": PROMPT, "use_beam_search": True, "n": 3, "max_tokens": 12, "return_token_ids": True}
+    work = count_work(monkeypatch)
+    beams = []
+    for _ in range(2):
+        work.rows = 0
+        async with serve_checkpoint(shared_checkpoint("qwen3_5_text"), {"state_dir": str(tmp_path)}) as wire:
+            beams.append((await wire.post("/v1/completions", body)).json["choices"])
+            await wire.service.drain()
+            await wire.service.shards.finish()
+    assert beams[0] == beams[1] and work.rows <= len(PROMPT) - CACHED + 3 * 11
 
 
 async def test_a_prediction_head_drafts_the_same_from_loaded_blocks(tmp_path, monkeypatch):

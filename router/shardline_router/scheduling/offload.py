@@ -140,6 +140,11 @@ class OffloadPolicy:
 
     # Loading
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a sequence waits for the tiers."""
+        return bool(self._finding or self._loading)
+
     def look_up(self, sequence: Sequence, prefix: int, usable: int) -> bool:
         """Whether it must wait for the tiers. Memory has `prefix` of the `usable` blocks that it could skip."""
         if sequence in self._finding or sequence in self._loading:

@@ -204,3 +204,12 @@ def test_of_an_answers_snapshots_only_the_last_is_saved():
     rig.run(sequence([1] * 3, 200))
     assert rig.engine.cache.snapshots_taken > 10
     assert sum(key[0] == 1 for key in rig.engine.tier) == 1
+
+
+def test_a_parent_is_kept_while_another_sequence_waits_for_the_disk():
+    rig = OffloadingRig()
+    parent = sequence([1] * 9, 1)
+    parent.keep = True
+    rig.run(parent)
+    rig.run(sequence([2] * 41, 1))
+    assert parent.kept_id
