@@ -127,7 +127,7 @@ class Scheduler:
             decoding = _still_running(decoding)
         if decoding and capacity.max_drafts:
             self._grant_drafts(plan, decoding)
-        if self.waiting and not (plan.rows or plan.admitted or self.in_flight):
+        if self.waiting and not (plan.rows or plan.admitted or self.in_flight or self.cache.offload.is_awaited):
             self._let_parents_go()  # Nothing can run, and their blocks may be what is missing.
         has_copies = self.cache.offload.has_saves or plan.message.HasField("load")
         if not (plan.rows or self._releases or self._discards or has_copies):
