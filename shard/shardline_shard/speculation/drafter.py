@@ -1,16 +1,18 @@
 """How many drafts each sequence gets: as many as raise the whole step's tokens per second, which may be none."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container
 
 import numpy as np
 from torch import Tensor
 
 from shardline_shard.execution.generation import Sample
+from shardline_shard.execution.runner import Capacity
 from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.speculation.costs import Costs, update_estimate
 from shardline_shard.speculation.interface import Speculator
+from shardline_shard.speculation.predicted_output import PredictedOutputSpeculator
 
 MAX_STEP_DRAFTS = 256
 """Bounds the size of a step's logits, whatever the number of sequences."""
@@ -68,14 +70,18 @@ class Drafter:
     """Rank 0's policy for drafts. The engine calls `propose` before a step, and `observe` after it."""
 
     def __init__(
-        self, speculator: Speculator, max_drafts: int, costs: Costs, prompt_lookup: Speculator | None = None
+        self, speculator: Speculator, capacity: Capacity, costs: Costs, prompt_lookup: Speculator | None = None
     ) -> None:
-        """`prompt_lookup` takes no time to draft, and replaces `speculator` for a sequence where it gains more."""
+        """Lookups take no time to draft, and replace `speculator` for a sequence where they gain more.
+
+        They are `prompt_lookup`, and the sequence's own predicted output.
+        """
         self.speculator = speculator
         self.uses_speculator = True
         """False once the model has new weights and the speculator does not."""
         self._prompt_lookup = prompt_lookup
-        self._max_drafts = max_drafts
+        self._predicted_output = PredictedOutputSpeculator()
+        self._capacity = capacity
         self._costs = costs
         self.stall = 0.0
         """The seconds that the device idles before a step with drafts, which cannot be launched ahead."""
@@ -83,8 +89,8 @@ class Drafter:
         """Whether drafts paid at the last decision."""
         self._declined = False
         """Whether drafts were on offer at the last decision, and none paid."""
-        self._quoting: set[Sequence] = set()
-        """The sequences that were given to prompt lookup at the last decision."""
+        self._lookups: dict[Sequence, Speculator] = {}
+        """The sequences that were given to a lookup at the last decision."""
         self._review_credit = 0
         self._drafting_seconds = 0.0
 
@@ -93,12 +99,10 @@ class Drafter:
         if self._declined and not self._review_is_due(chunks):
             return []
         counts = self._decide(chunks, spare_rows)
-        modelled, quoting = [], []
+        indices_of: dict[Speculator, list[int]] = defaultdict(list)
         for index in counts:
-            if chunks[index].sequence in self._quoting:
-                quoting.append(index)
-            else:
-                modelled.append(index)
+            indices_of[self._lookups.get(chunks[index].sequence, self.speculator)].append(index)
+        modelled = indices_of.pop(self.speculator, [])
 
         proposals = []
         if modelled:
@@ -108,14 +112,14 @@ class Drafter:
             depth = max([len(drafts) for _, drafts in proposals])
             if depth:
                 self._costs.record_drafting(depth, self._drafting_seconds)
-        if quoting and self._prompt_lookup is not None:
-            proposals += _draft(self._prompt_lookup, chunks, counts, quoting)
+        for lookup, indices in indices_of.items():
+            proposals += _draft(lookup, chunks, counts, indices)
         return proposals
 
     def review(self, chunks: list[Chunk]) -> None:
         """Update `wanted` after these chunks, whose next step was launched ahead and so without drafts."""
         if self._review_is_due(chunks):
-            spare_rows = [0 if chunk.sequence.finish else self._max_drafts for chunk in chunks]
+            spare_rows = [0 if chunk.sequence.finish else MAX_STEP_DRAFTS for chunk in chunks]
             self._decide(chunks, spare_rows)
 
     def _review_is_due(self, chunks: list[Chunk]) -> bool:
@@ -127,41 +131,53 @@ class Drafter:
 
     def _decide(self, chunks: list[Chunk], spare_rows: list[int]) -> Counter[int]:
         """Pick each chunk's speculator, and return its number of drafts by its index."""
-        speculator, prompt_lookup = self.speculator, self._prompt_lookup
         rows = sum([len(chunk.token_ids) for chunk in chunks])
         backlog_per_token = MAX_BACKLOG_SHARE * self._costs.free_rows / max(len(chunks), 1)
-        draft_cost = 0.0 if prompt_lookup is None else self._draft_cost(rows)
+        draft_cost = self._draft_cost(rows)
 
         offers: list[list[float]] = []  # each chunk's acceptance probabilities
-        quoting_indices = set()
-        self._quoting.clear()
+        lookup_indices = set()
+        self._lookups.clear()
         for chunk, spare in zip(chunks, spare_rows, strict=True):
             sequence = chunk.sequence
             tokens_left = sequence.room
             # The sample after the last draft is emitted too, so the last token allowed needs no draft.
-            limit = min(spare, self._max_drafts, tokens_left - 1)
-            if limit <= 0:
+            room = min(spare, tokens_left - 1)
+            if room <= 0:
                 offers.append([])
                 continue
 
             offer = []
-            if self.uses_speculator and speculator.backlog(sequence) <= backlog_per_token * tokens_left:
-                offer = speculator.acceptance_probabilities(sequence, limit)
-            if prompt_lookup is not None:
-                lookup_offer = prompt_lookup.acceptance_probabilities(sequence, limit)
-                if lookup_offer and speedup(lookup_offer) > speedup(offer, draft_cost):
-                    offer = lookup_offer
-                    quoting_indices.add(len(offers))
-                    self._quoting.add(sequence)
+            limit = min(room, self._capacity.drafts)
+            if self.uses_speculator and self.speculator.backlog(sequence) <= backlog_per_token * tokens_left:
+                offer = self.speculator.acceptance_probabilities(sequence, limit)
+            offer_cost = draft_cost
+            for lookup, most in self._lookups_for(sequence):
+                lookup_offer = lookup.acceptance_probabilities(sequence, min(room, most))
+                if lookup_offer and speedup(lookup_offer) > speedup(offer, offer_cost):
+                    offer, offer_cost = lookup_offer, 0.0
+                    lookup_indices.add(len(offers))
+                    self._lookups[sequence] = lookup
             offers.append(offer)
 
-        counts = choose_counts(offers, rows, self._costs, self.stall, free=quoting_indices)
+        counts = choose_counts(offers, rows, self._costs, self.stall, free=lookup_indices)
         self.wanted = bool(counts)
         self._declined = any(offers) and not counts
         return counts
 
+    def _lookups_for(self, sequence: Sequence) -> list[tuple[Speculator, int]]:
+        """Return the lookups that may draft for a sequence, each with its most drafts."""
+        lookups = []
+        if self._prompt_lookup is not None:
+            lookups.append((self._prompt_lookup, self._capacity.drafts))
+        if sequence.has_prediction:
+            lookups.append((self._predicted_output, self._capacity.predicted_drafts))
+        return lookups
+
     def _draft_cost(self, rows: int) -> float:
         """Return the speculator's time for one draft, as a fraction of a step of `rows` rows."""
+        if not self._costs.draft_seconds:
+            return 0.0
         (step_seconds,) = self._costs.seconds(np.array([max(rows, 1)]))
         return float(self._costs.draft_seconds / step_seconds)
 
@@ -186,12 +202,11 @@ class Drafter:
             if not sequence.finish:
                 tokens = [sample.id for sample in samples]
                 last_row = first_row + len(samples) - 1
-                model_drafts, lookup_drafts = chunk.drafts, []
-                if sequence in self._quoting:
-                    model_drafts, lookup_drafts = [], chunk.drafts
-                self.speculator.observe(sequence, model_drafts, tokens, hidden, last_row)
-                if self._prompt_lookup is not None:
-                    self._prompt_lookup.observe(sequence, lookup_drafts, tokens, hidden, last_row)
+                source = self._lookups.get(sequence, self.speculator)
+                for speculator in (self.speculator, self._prompt_lookup):
+                    if speculator is not None:
+                        own_drafts = chunk.drafts if speculator is source else []
+                        speculator.observe(sequence, own_drafts, tokens, hidden, last_row)
             first_row += chunk.samples
 
 

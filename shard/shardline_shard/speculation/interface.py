@@ -49,6 +49,21 @@ class Speculator(ABC):
         """Capture graphs, and reach the peak device memory of drafting for `batch_size` copies of the row `dummy`."""
 
 
+class NoSpeculator(Speculator):
+    """With `--speculate 0`, when only the requests' own predictions are drafted."""
+
+    name = ""
+
+    def acceptance_probabilities(self, sequence: Sequence, limit: int) -> list[float]:
+        return []
+
+    def draft(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
+        return [[] for _ in sequences]
+
+    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
+        pass
+
+
 @dataclass(frozen=True, slots=True)
 class Target:
     """The model to draft for, and what a speculator needs to load weights of its own."""
@@ -82,10 +97,10 @@ class AcceptanceRate:
 
     PRIOR_WEIGHT = 2.0
     """How many observations a prior counts as."""
-    DECAY = 0.95
     MIN_PROBABILITY = 0.05
 
-    def __init__(self, priors: tuple[float, ...]) -> None:
+    def __init__(self, priors: tuple[float, ...], decay: float = 0.95) -> None:
+        self._decay = decay
         self._rates = list(priors)
         self._weights = [self.PRIOR_WEIGHT] * len(priors)
 
@@ -105,7 +120,7 @@ class AcceptanceRate:
         """Score `drafts` against the `tokens` that came, up to the first miss. Return how many were correct."""
         for index, (draft, token) in enumerate(zip(drafts, tokens, strict=False)):
             level = min(first_level + index, len(self._rates) - 1)
-            weight = self._weights[level] * self.DECAY + 1
+            weight = self._weights[level] * self._decay + 1
             self._weights[level] = weight
             if draft != token:
                 self._rates[level] -= self._rates[level] / weight

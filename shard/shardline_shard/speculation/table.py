@@ -58,7 +58,7 @@ class Speculation:
                 runner.reader = lambda *_: None
             return None
         prompt_lookup = ngram.NgramSpeculator() if self.kind.with_prompt_lookup else None
-        return Drafter(self.loaded.build(runner), runner.capacity.drafts, costs, prompt_lookup)
+        return Drafter(self.loaded.build(runner), runner.capacity, costs, prompt_lookup)
 
 
 def choose_speculation(target: Target) -> Speculation:
