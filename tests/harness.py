@@ -186,7 +186,8 @@ class Shards:
         message = pb.StepRequest(admit=admits)
         while running := [index for index, answer in enumerate(answers) if not answer.finish]:
             for index in running:
-                count = min(rows, max(len(admits[index].token_ids) - computed[index], 1) + info.max_drafts)
+                drafts = info.max_predicted_drafts if admits[index].prediction else info.max_drafts
+                count = min(rows, max(len(admits[index].token_ids) - computed[index], 1) + drafts)
                 new = range(capacity[index], computed[index] + count, info.block_size)
                 grant = message.grants.add(request_id=index, max_rows=count)
                 for number, group in enumerate(info.cache_groups):

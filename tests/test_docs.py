@@ -23,6 +23,7 @@ TOP_FOLDERS = [
     "common",
     "deploy",
     "docs",
+    "examples",
     "integration-tests",
     "launcher",
     "proto",

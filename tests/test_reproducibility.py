@@ -87,6 +87,7 @@ def serve_together(shards, requests, rng, seen, ahead):
             step_grants=8,
             prefill_rows_beside_decodes=rng.choice([5, 37]),
             max_drafts=info.max_drafts,
+            max_predicted_drafts=info.max_predicted_drafts,
             steps_in_flight=2 if ahead else rng.choice([1, 2]),
             prefix_caching=True,
         )

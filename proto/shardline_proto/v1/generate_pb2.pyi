@@ -60,7 +60,7 @@ class InfoRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "source_length", "modalities", "block_size", "max_step_rows", "max_step_grants", "max_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "fingerprint", "cache_groups", "pool_blocks", "pool_block_bytes", "offload", "implementation", "implementation_lacks", "pooler")
+    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "source_length", "modalities", "block_size", "max_step_rows", "max_step_grants", "max_drafts", "max_predicted_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "fingerprint", "cache_groups", "pool_blocks", "pool_block_bytes", "offload", "implementation", "implementation_lacks", "pooler")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +73,7 @@ class InfoResponse(_message.Message):
     MAX_STEP_ROWS_FIELD_NUMBER: _ClassVar[int]
     MAX_STEP_GRANTS_FIELD_NUMBER: _ClassVar[int]
     MAX_DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_PREDICTED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +102,7 @@ class InfoResponse(_message.Message):
     max_step_rows: int
     max_step_grants: int
     max_drafts: int
+    max_predicted_drafts: int
     adapter_slots: int
     device: str
     device_name: str
@@ -117,7 +119,7 @@ class InfoResponse(_message.Message):
     implementation: str
     implementation_lacks: str
     pooler: Pooler
-    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., source_length: _Optional[int] = ..., modalities: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., fingerprint: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., pool_block_bytes: _Optional[_Iterable[int]] = ..., offload: _Optional[_Union[OffloadInfo, _Mapping]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., source_length: _Optional[int] = ..., modalities: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., max_predicted_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., fingerprint: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., pool_block_bytes: _Optional[_Iterable[int]] = ..., offload: _Optional[_Union[OffloadInfo, _Mapping]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ...) -> None: ...
 
 class Pooler(_message.Message):
     __slots__ = ("width", "whole_inputs", "only")
@@ -210,7 +212,7 @@ class StepRequest(_message.Message):
     def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., encoder_rows: _Optional[int] = ..., discard: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., end: _Optional[_Union[StreamEnd, str]] = ..., save: _Optional[_Union[BlockCopies, _Mapping]] = ..., load: _Optional[_Union[BlockCopies, _Mapping]] = ...) -> None: ...
 
 class Admit(_message.Message):
-    __slots__ = ("request_id", "token_ids", "prompt_length", "cached_length", "cached_blocks", "parent_id", "sampling", "limits", "constraint", "scoring", "adapter_slot", "source_ids", "media", "spans", "pooling")
+    __slots__ = ("request_id", "token_ids", "prompt_length", "cached_length", "cached_blocks", "parent_id", "sampling", "limits", "constraint", "scoring", "adapter_slot", "source_ids", "media", "spans", "pooling", "prediction")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -226,6 +228,7 @@ class Admit(_message.Message):
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    PREDICTION_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
@@ -241,7 +244,8 @@ class Admit(_message.Message):
     media: _containers.RepeatedCompositeFieldContainer[Media]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     pooling: Pooling
-    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., cached_length: _Optional[int] = ..., cached_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., parent_id: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter_slot: _Optional[int] = ..., source_ids: _Optional[_Iterable[int]] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
+    prediction: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., cached_length: _Optional[int] = ..., cached_blocks: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., parent_id: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter_slot: _Optional[int] = ..., source_ids: _Optional[_Iterable[int]] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., prediction: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Pooling(_message.Message):
     __slots__ = ("skip", "token_types")

@@ -133,6 +133,7 @@ def check_token_ids(request: Request, vocab_size: int) -> None:
     lists: list[tuple[str, Iterable[int]]] = [
         ("prompt", Parts.of(request.prompt).token_ids),
         ("continuation", request.continuation),
+        ("prediction", () if isinstance(request.prediction, str) else request.prediction),
         ("logit_bias", request.sampling.logit_bias),
         ("allowed_token_ids", request.allowed_token_ids),
         ("eos_token_ids", request.eos_token_ids),

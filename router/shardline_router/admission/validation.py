@@ -89,7 +89,8 @@ class Validator:
         if request.pooled is not None:
             validated = self._build_pooled(request, request.pooled)
         else:
-            run = self.workers.for_size(len(request.prompt) + len(request.continuation) + request.listed_ids)
+            size = len(request.prompt) + len(request.continuation) + len(request.prediction) + request.listed_ids
+            run = self.workers.for_size(size)
             validated = await run(self._build, request)
         if prepared:
             self._add_media(validated, prepared, cut)
@@ -191,6 +192,8 @@ class Validator:
         else:
             admit.scoring.raw = request.raw_logprobs
             admit.scoring.logits = request.logits
+        if request.prediction:
+            admit.prediction.extend(self._tokenize_prediction(request.prediction))
 
         admit.limits.CopyFrom(self._limits(request, max_new_tokens))
         admit.constraint.CopyFrom(
@@ -237,6 +240,15 @@ class Validator:
             rule = "{prompt} has the token {!r}, which the model has no embedding for"
             raise InvalidRequest(Phrase(rule, text), "prompt")
         return token_ids
+
+    def _tokenize_prediction(self, prediction: str | Sequence[int]) -> Sequence[int]:
+        """A prediction must not fail its request, so what the model could not write is left out."""
+        most = self.limits.max_total_tokens
+        if not isinstance(prediction, str):
+            return prediction[:most]
+        token_ids = self.tokenizer.encode(prediction[: max(8 * most, SHORT_PROMPT)], add_special_tokens=False)
+        vocab_size = self.info.vocab_size
+        return [token_id for token_id in token_ids[:most] if token_id < vocab_size]
 
     def _refuse_huge(self, text: str) -> None:
         """Refuse a text whose beginning is already too long, so that the work is bounded by the limit."""

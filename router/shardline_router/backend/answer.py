@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 
+from shardline_common.prediction import PredictionCursor
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.parameters import choice_seed
 from shardline_router.admission.validation import Validated
 from shardline_router.backend.alternatives import Alternatives
 from shardline_router.core.errors import GenerationFailed
-from shardline_router.core.request import Finish, FinishReason, PromptToken, Timings, Token, Update
+from shardline_router.core.request import Finish, FinishReason, PredictionUsage, PromptToken, Timings, Token, Update
 from shardline_router.scheduling.sequence import Sequence, new_call
 from shardline_router.telemetry.metrics import RequestMetrics
 from shardline_router.telemetry.tracing import CallSpan
@@ -71,6 +72,9 @@ class AnswerWriter:
         elif stops:
             self._stops = StopStrings(stops, cut=request.cut_stop, keep=request.keep_stop)
         self._stop_ids = [array("I", run) for run in request.stop_token_ids if run]
+        self._prediction = None
+        if self.sequence.has_prediction:
+            self._prediction = PredictionCursor(validated.admit.prediction)
 
         self._prefill = prefill
         if index:
@@ -177,6 +181,8 @@ class AnswerWriter:
                     token.events = self._reader.add(token_id, text, shown=shown)
             tokens.append(token)
             self._contents.append(content)
+            if self._prediction:
+                self._prediction.advance(token_id)
             if token.speculated:
                 self._speculated += 1
             if self._found_stop() or (self._stop_ids and self._ends_with_stop_ids()):
@@ -225,6 +231,9 @@ class AnswerWriter:
             grammar=self.grammar_wait_ns / 1e9,
         )
         self.context.metrics.observe_answer(generated, timings)
+        prediction = None
+        if self._prediction:
+            prediction = PredictionUsage(self._prediction.accepted, self._prediction.rejected)
         return Finish(
             reason=reason,
             text="".join(self._contents),
@@ -234,6 +243,7 @@ class AnswerWriter:
             seed=self.sequence.seed if self._request.sampling.temperature else None,
             timings=timings,
             stop=stop,
+            prediction=prediction,
             vector=vector,
         )
 

@@ -33,6 +33,7 @@ class ShardCapacity:
     prefill_rows_beside_decodes: int
     """Keeps steps short while a client is waiting for its next token."""
     max_drafts: int
+    max_predicted_drafts: int = 0
     steps_in_flight: int
     prefix_caching: bool
     block_bytes: Sequence[int] = ()
@@ -120,6 +121,7 @@ def derive_capacity(settings: RouterSettings, info: pb.InfoResponse) -> ShardCap
         step_grants=info.max_step_grants,
         prefill_rows_beside_decodes=prefill_rows,
         max_drafts=info.max_drafts,
+        max_predicted_drafts=info.max_predicted_drafts,
         steps_in_flight=settings.steps_in_flight or steps_in_flight,
         prefix_caching=settings.prefix_caching,
         block_bytes=list(info.pool_block_bytes),

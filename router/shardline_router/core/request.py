@@ -142,6 +142,8 @@ class Request:
     forced_eos_token_id: int | None = None
     """The last token of an answer that reaches `max_new_tokens`."""
     reasoning_budget: ReasoningBudget | None = None
+    prediction: str | Sequence[int] = ""
+    """What the answer is expected to be, as text or ids. It supplies drafts, and cannot change the answer."""
     n: int = 1
     best_of: int | None = None
     """Generate this many candidates, at least `n`, and keep the `n` with the best mean logprob."""
@@ -297,6 +299,14 @@ class Timings:
 
 
 @dataclass(frozen=True, slots=True)
+class PredictionUsage:
+    """How many of a prediction's tokens appeared in the answer, and how many did not."""
+
+    accepted: int
+    rejected: int
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
     reason: FinishReason
     text: str
@@ -309,6 +319,7 @@ class Finish:
     timings: Timings
     stop: str | None = None
     """The stop string that ended the answer."""
+    prediction: PredictionUsage | None = None
     vector: bytes = b""
     """The result of a pooling request, as little-endian float32."""
 

@@ -126,7 +126,10 @@ class Scheduler:
         if plan.preempted:
             decoding = _still_running(decoding)
         if decoding and capacity.max_drafts:
-            self._grant_drafts(plan, decoding)
+            self._grant_drafts(plan, decoding, capacity.max_drafts * len(decoding))
+        predicted = [sequence for sequence in decoding if sequence.has_prediction]
+        if predicted and not plan.prefills:  # Predictions are read like prompts, so they get a prompt's budget.
+            self._grant_drafts(plan, predicted, min(budget, capacity.max_predicted_drafts * len(predicted)))
         if self.waiting and not (plan.rows or plan.admitted or self.in_flight or self.cache.offload.is_awaited):
             self._let_parents_go()  # Nothing can run, and their blocks may be what is missing.
         has_copies = self.cache.offload.has_saves or plan.message.HasField("load")
@@ -292,13 +295,13 @@ class Scheduler:
         plan.rows[sequence] = stop - start
         return stop - start
 
-    def _grant_drafts(self, plan: Plan, decoding: list[Sequence]) -> None:
-        """Share out the rows and blocks that nothing else needs. The shards decide how many to use."""
+    def _grant_drafts(self, plan: Plan, decoding: list[Sequence], most_rows: int) -> None:
+        """Share out rows and blocks that nothing else needs. The shards decide how many to use."""
         capacity = self.capacity
         spare_rows = capacity.step_rows - sum(plan.rows.values())
-        share, remainder = divmod(min(spare_rows, capacity.max_drafts * len(decoding)), len(decoding))
+        share, remainder = divmod(min(spare_rows, most_rows), len(decoding))
         for index, sequence in enumerate(decoding):
-            start = sequence.horizon + 1
+            start = sequence.horizon + plan.rows[sequence]
             drafts = share + 1 if index < remainder else share
             # Stop short of the limit by a row for each further step in flight, so that it gets a grant in those too.
             stop = min(start + drafts, sequence.row_limit - capacity.steps_in_flight + 1)

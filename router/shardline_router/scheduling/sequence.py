@@ -73,6 +73,7 @@ class Sequence:
         self.spans_end = max((span.stop for span in self.spans), default=0)
         # The last token of an answer is never computed.
         self.row_limit = self.prompt_length + max(admit.limits.max_new_tokens - 1, 0)
+        self.has_prediction = bool(admit.prediction)
         self.unscored = self.prompt_length
         """The first prompt token whose logprob is still owed."""
         if admit.scoring.HasField("prefill_from"):

@@ -30,6 +30,8 @@ class Capacity:
     rows: int
     sequences: int
     drafts: int
+    predicted_drafts: int = 0
+    """In place of `drafts`, for a sequence whose drafts come from its predicted output."""
     length: int
     """Tokens in one sequence."""
     buckets: tuple[int, ...] = ()

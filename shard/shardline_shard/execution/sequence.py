@@ -50,6 +50,7 @@ class Sequence:
         self.prompt_length = admit.prompt_length
         self.max_length = admit.prompt_length + admit.limits.max_new_tokens
         self.adapter_slot = admit.adapter_slot
+        self.has_prediction = bool(admit.prediction)
         self.eos = frozenset(() if admit.limits.ignore_eos else admit.limits.eos_token_ids)
         self._scored_from: int | None = None
         """The first row whose logits give a prompt logprob."""
@@ -142,7 +143,7 @@ class Sequence:
         )
         bias = admit.sampling.logit_bias
         highest_biased = np.array(bias.token_ids, np.int64).max(initial=0)  # It may name the whole vocabulary.
-        named = [int(highest_biased)], constrained, admit.limits.eos_token_ids
+        named = [int(highest_biased)], constrained, admit.limits.eos_token_ids, admit.prediction
         highest = max(chain(self.tokens, self.source.token_ids, *named))
         if highest >= vocabulary:
             self.fail(f"token id {highest} is outside the vocabulary of {vocabulary}")

@@ -41,8 +41,8 @@ def require_silu(config: Mapping[str, Any], key: str) -> None:
 
 
 def state_for(loader: Loader, convolution: Convolution, rule: Recurrence | None) -> RecurrentState:
-    drafts = loader.settings.speculate
-    return RecurrentState(convolution, rule, DEFAULT_DRAFTS if drafts is None else drafts)
+    drafts = loader.settings.speculate or DEFAULT_DRAFTS  # Predicted outputs are drafted under --speculate 0 too.
+    return RecurrentState(convolution, rule, drafts)
 
 
 def load_short_convolution(loader: Loader, module: str, width: int) -> ShortConvolution:

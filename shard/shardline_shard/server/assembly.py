@@ -18,7 +18,8 @@ from shardline_shard.parallel import Group
 from shardline_shard.sampling.sampler import Sampler
 from shardline_shard.server.cache_plan import MIN_STATES, CachePlan, can_verify_drafts, step_capacity
 from shardline_shard.speculation.costs import Costs
-from shardline_shard.speculation.interface import Target
+from shardline_shard.speculation.drafter import Drafter
+from shardline_shard.speculation.interface import NoSpeculator, Target
 from shardline_shard.speculation.table import Speculation, choose_speculation
 
 logger = logging.getLogger(__name__)
@@ -49,9 +50,12 @@ class Assembly:
         sampler = None
         if self.group.rank == 0:
             sampler = Sampler(self.ops, self.model.spec.vocab_size, self.settings.tokenizer_path)
+        costs = costs or Costs(self.traits.free_rows)
         drafter = None
         if self._speculation is not None:
-            drafter = self._speculation.attach(runner, costs or Costs(self.traits.free_rows))
+            drafter = self._speculation.attach(runner, costs)
+        elif self.group.rank == 0 and plan.capacity.predicted_drafts:
+            drafter = Drafter(NoSpeculator(), plan.capacity, costs)
         engine = Engine(runner, self.group, sampler, drafter)
         if self.block_store is not None:
             engine.offloader = Offloader(cache, self.ops, self.group, self.block_store)

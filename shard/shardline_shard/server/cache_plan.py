@@ -14,6 +14,7 @@ from shardline_shard.layers.cache import CacheSpec
 from shardline_shard.models.interface import ModelSpec
 from shardline_shard.ops.interface import Ops
 from shardline_shard.ops.traits import Traits
+from shardline_shard.speculation.drafter import MAX_STEP_DRAFTS
 
 logger = logging.getLogger(__name__)
 
@@ -46,20 +47,21 @@ def step_capacity(settings: ShardSettings, spec: ModelSpec, traits: Traits) -> C
     rows = settings.max_batch_prefill_tokens or default_rows
     if spec.max_positions:  # The router refuses a larger --max-total-tokens, but only after the warm-up.
         length = min(length, spec.max_positions)
-    drafts = _max_drafts(settings, spec)
+    drafts = _max_drafts(spec, DEFAULT_DRAFTS if settings.speculate is None else settings.speculate)
     return Capacity(
         rows=rows,
         sequences=min(settings.max_batch_size, rows),
         drafts=drafts,
+        predicted_drafts=_max_drafts(spec, MAX_STEP_DRAFTS),
         length=length,
         buckets=_graph_sizes(settings, traits, drafts),
     )
 
 
-def _max_drafts(settings: ShardSettings, spec: ModelSpec) -> int:
+def _max_drafts(spec: ModelSpec, wanted: int) -> int:
     if not can_verify_drafts(spec):
         return 0
-    drafts = DEFAULT_DRAFTS if settings.speculate is None else settings.speculate
+    drafts = wanted
     for cache in spec.caches:
         if cache.max_drafts is not None:
             drafts = min(drafts, cache.max_drafts)

@@ -60,7 +60,7 @@ def host_room(assembly: Assembly) -> int:
 
 def host_share(free: int, settings: ShardSettings, spec: ModelSpec, capacity: Capacity) -> int:
     """Return one rank's share of the host's `free` bytes, after the reserve and the logits of the largest step."""
-    logits_bytes = BYTES_PER_LOGIT * spec.vocab_size * warmup.most_samples(capacity.sequences, capacity.drafts)
+    logits_bytes = BYTES_PER_LOGIT * spec.vocab_size * warmup.most_samples(capacity)
     reserved = HOST_RESERVE + logits_bytes + (settings.max_host_cache_bytes or 0)
     return int(HOST_SHARE * (free - reserved) / settings.local_world_size)
 

@@ -74,6 +74,7 @@ def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
         max_step_rows=capacity.rows,
         max_step_grants=capacity.sequences,
         max_drafts=capacity.drafts,
+        max_predicted_drafts=capacity.predicted_drafts,
         adapter_slots=adapter_slots,
         device=ops.device.type,
         device_name=device_name(ops.device),

@@ -17,7 +17,7 @@ from shardline_shard.ops import cpu, select
 from shardline_shard.parallel import Group
 from shardline_shard.server import memory, warmup
 from shardline_shard.server.assembly import Assembly
-from shardline_shard.server.cache_plan import DEFAULT_DRAFTS
+from shardline_shard.speculation.drafter import MAX_STEP_DRAFTS
 from tests.checkpoints import tiny_checkpoint
 from tests.harness import Shards, cpu_ops, reference_ops, request
 from tests.speculators import constant_medusa, write_medusa
@@ -74,7 +74,7 @@ def test_a_gpus_cache_gets_what_the_worst_step_leaves(checkpoint, monkeypatch):
     assembly.settings = ShardSettings(**vars(assembly.settings) | {"cuda_memory_fraction": 0.75})
 
     assert memory.gpu_room(assembly) == 3.5 * 2**30 - memory.GPU_RESERVE
-    assert sampled[-1] == 8 + 8 * DEFAULT_DRAFTS
+    assert sampled[-1] == 8 + MAX_STEP_DRAFTS
 
 
 @pytest.mark.parametrize(("family", "medusa"), [("llama", False), ("llama", True), ("t5", False)])

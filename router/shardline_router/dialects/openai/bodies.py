@@ -34,6 +34,23 @@ class StreamOptions(Body):
     """Put the usage so far in every chunk."""
 
 
+class PredictedText(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Body):
+    type: Literal["content"] = "content"
+    content: str | Annotated[list[PredictedText], Field(fail_fast=True)] | TokenIds
+    """Text, parts of text, or token ids as `return_token_ids` reports them."""
+
+    def text_or_ids(self) -> str | list[int]:
+        if isinstance(self.content, str):
+            return self.content
+        text = "".join(part.text for part in self.content if isinstance(part, PredictedText))
+        return text or [part for part in self.content if isinstance(part, int)]
+
+
 class GenerationBody(OpenAiSampling, Guidance, Tenancy):
     """What chat and completions share."""
 
@@ -52,6 +69,8 @@ class GenerationBody(OpenAiSampling, Guidance, Tenancy):
     n: Integer = 1
     best_of: Integer | None = None
     """Generate this many candidates and return the `n` with the best mean logprob."""
+    prediction: Prediction | None = None
+    """What most of the answer is expected to be. It can make the answer faster, and cannot change it."""
 
     logit_bias: LogitBias | list[Any] | None = None
     """Token ids and what to add to their logits, from -100 to 100. A list, as TGI takes, is ignored."""

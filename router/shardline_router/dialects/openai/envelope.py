@@ -7,7 +7,7 @@ from typing import Generic, Literal, TypeVar
 
 from aiohttp import web
 
-from shardline_router.core.request import Answer, Finish, FinishReason, Prompt, Request, Result, Update
+from shardline_router.core.request import Answer, Finish, FinishReason, PredictionUsage, Prompt, Request, Result, Update
 from shardline_router.dialects.openai.bodies import GenerationBody
 from shardline_router.dialects.openai.logprobs import prompt_logprobs
 from shardline_router.dialects.openai.replies import (
@@ -193,17 +193,26 @@ class _UsageCounter:
         self._prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         self._completion_tokens = 0
         self._cached: dict[int, int] = {}
+        self._predictions: list[PredictionUsage] = []
 
     def add(self, request: int, tokens: int, finish: Finish | None) -> None:
         self._completion_tokens += tokens
         if finish is not None:
             # Later choices find in the cache what the first one computed, which does not count as a hit.
             self._cached[request] = min(finish.cached_tokens, self._cached.get(request, finish.cached_tokens))
+            if finish.prediction:
+                self._predictions.append(finish.prediction)
 
     def report(self) -> Usage:
-        return {
+        usage: Usage = {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
         }
+        if self._predictions:
+            usage["completion_tokens_details"] = {
+                "accepted_prediction_tokens": sum(each.accepted for each in self._predictions),
+                "rejected_prediction_tokens": sum(each.rejected for each in self._predictions),
+            }
+        return usage

@@ -54,6 +54,7 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
         bad_words=body.bad_words,
         no_repeat_ngram_size=body.no_repeat_ngram_size,
         forced_bos_token_id=body.forced_bos_token_id,
+        prediction=body.prediction.text_or_ids() if body.prediction else "",
         n=body.n,
         best_of=body.best_of,
         beams=_beams(body),

@@ -13,11 +13,20 @@ class PromptTokensDetails(JsonObject):
     cached_tokens: int
 
 
+class CompletionTokensDetails(JsonObject):
+    accepted_prediction_tokens: int
+    """The tokens of `prediction` that appeared in the answer."""
+    rejected_prediction_tokens: int
+    """Those that did not. They do not count in `completion_tokens`."""
+
+
 class Usage(JsonObject):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: NotRequired[CompletionTokensDetails]
+    """With `prediction`, summed over the answers that have ended."""
 
 
 class Header(JsonObject):
