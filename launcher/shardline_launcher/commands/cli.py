@@ -17,6 +17,7 @@ from shardline_common.settings import Options, RouterSettings
 from shardline_common.tenants import read_api_keys
 from shardline_launcher.commands import batch, bench, check, compare
 from shardline_launcher.config import host
+from shardline_launcher.config.model_set import read_model_set, settle_models
 from shardline_launcher.config.options import (
     ALL_ADDRESSES,
     DEFAULT_HOSTNAME_VARIABLE,
@@ -97,6 +98,8 @@ def _refuse_unrecognized(parser: argparse.ArgumentParser, words: Sequence[str]) 
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, environment: Mapping[str, str]) -> int:
+    if "models" in arguments and "model_id" in arguments:
+        parser.error("--models names the models, each in its table; drop the model id")
     try:
         options, notices = read_options(arguments, environment)
     except UsageError as error:
@@ -126,23 +129,26 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, environ
 
 def _download(options: Options, environment: Mapping[str, str]) -> None:
     # The machine that downloads need not be the one that serves, so its hardware and its group do not count.
-    options = settle(replace(options, nnodes=1, sharded=None), environment, gpus=0)
-    with supervising(options, environment, gpus=0) as supervisor:
+    models = read_model_set(options) if options.models else [options]
+    models = [settle(replace(model, nnodes=1, sharded=None), environment, gpus=0) for model in models]
+    with supervising(models, environment, gpus=0) as supervisor:
         supervisor.handle_signals()
         supervisor.download()
-    logger.info("%s is ready to be served", options.model_id)
+    for model in models:
+        logger.info("%s is ready to be served", model.model_id)
 
 
 def _serve(options: Options, environment: Mapping[str, str]) -> None:
-    gpus = host.gpus_for(options, environment)
     if options.env:
-        logger.info("Runtime environment", extra=host.describe(gpus))
-    options = settle(options, environment, gpus)
-    if options.node_rank == 0:
+        logger.info("Runtime environment", extra=host.describe(host.gpus_for(options, environment)))
+    models = settle_models(options, environment)
+    if models[0].node_rank == 0:
         if options.api_keys_file:
             read_api_keys(Path(options.api_keys_file))  # So that a bad file stops the launch before the download.
-        options = replace(options, port=host.check_port(options.hostname, options.port, "--port"))
-    with supervising(options, environment, gpus) as supervisor:
+        port = host.check_port(options.hostname, options.port, "--port")
+        models = [replace(model, port=port) for model in models]
+    gpus = max(host.gpus_for(model, environment) for model in models)
+    with supervising(models, environment, gpus) as supervisor:
         supervisor.handle_signals()
         supervisor.serve(on_ready=_announce)
     logger.info("Stopped")
@@ -151,6 +157,10 @@ def _serve(options: Options, environment: Mapping[str, str]) -> None:
 def _announce(settings: RouterSettings) -> None:
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.hostname, settings.hostname)
     url = f"http://{host.authority(address, settings.port)}"
+    if settings.models:
+        logger.info("Serving the models of %s at %s", settings.models, url)
+        logger.info("Try %s/playground, or list them at %s/v1/models", url, url)
+        return
     page, route, body = _example(settings.model_path)
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.needs_key else ""
     curl = f"curl {url}{route}{key} -H 'Content-Type: application/json' -d '{json.dumps(body)}'"
@@ -166,4 +176,6 @@ def _example(model_path: str) -> tuple[str, str, dict[str, object]]:
     if pooling.reranks:
         documents = ["Bees dance.", "The ferry leaves at noon."]
         return "/docs", "/v1/rerank", {"query": "When is the boat?", "documents": documents}
+    if pooling.labels:
+        return "/docs", "/predict", {"inputs": "The crossing was lovely."}
     return "/docs", "/v1/embeddings", {"input": "The ferry leaves at noon."}

@@ -24,6 +24,10 @@ def gpus_for(options: Options, environment: Mapping[str, str]) -> int:
     return 0 if options.device == "cpu" else count_gpus(environment)
 
 
+def runs_on_cpu(options: Options, gpus: int) -> bool:
+    return options.device == "cpu" or (gpus == 0 and options.device != "cuda")
+
+
 def check_port(address: str, port: int, flag: str) -> int:
     """Return `port` if it is free, or a free one for 0. It is closed again, so that probes fail while a model loads."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -18,6 +18,7 @@ from shardline_common.settings import (
 )
 
 PREPARED_FILE = "prepared.json"
+MODEL_SET_FILE = "models.json"
 CONTROL_SOCKET = "launcher"
 SHARD_MODULE = "shardline_shard"
 # Which command wants a model's files.
@@ -82,15 +83,19 @@ def shard_commands(options: Options, prepared: Prepared, directory: Path, rendez
             rendezvous=rendezvous,
             cache_size_file=str(directory / f"cache-size-{rank}"),
         )
-        commands.append(Command(f"shard {rank}", SHARD_MODULE, settings.to_environment()))
+        name = f"shard {rank} of {options.model_names[0]}" if options.models else f"shard {rank}"
+        commands.append(Command(name, SHARD_MODULE, settings.to_environment()))
     return commands
 
 
 def router_settings(options: Options, prepared: Prepared, directory: Path, front: Front = "port") -> RouterSettings:
+    """`directory` is the model's: the server's own or, with `--models`, one within that."""
+    server_directory = directory.parent if options.models else directory
     settings = RouterSettings(
         **_settings(asdict(options), prepared),
         shard_address=_socket(directory, 0),
-        launcher_socket=str(directory / CONTROL_SOCKET),
+        model_set_file=str(server_directory / MODEL_SET_FILE) if options.models else "",
+        launcher_socket=str(server_directory / CONTROL_SOCKET),
     )
     if front == "port":
         return settings

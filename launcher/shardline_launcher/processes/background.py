@@ -18,6 +18,8 @@ class BackgroundNode:
     """It touches no signal, and its children log to standard error: standard output is the caller's."""
 
     def __init__(self, options: Options, environment: Mapping[str, str], front: Front) -> None:
+        if options.models:
+            raise LaunchError("Offline work runs one model. Name it with --model-id, and drop --models.")
         gpus = gpus_for(options, environment)
         options = settle(options, environment, gpus)
         if options.node_rank > 0:
@@ -27,7 +29,7 @@ class BackgroundNode:
         self.ready.set_running_or_notify_cancel()  # A waiter that gives up cannot cancel it for the thread.
         self.failure: BaseException | None = None
         self._cleanup = ExitStack()
-        self._supervisor = self._cleanup.enter_context(supervising(options, environment, gpus, STANDARD_ERROR))
+        self._supervisor = self._cleanup.enter_context(supervising([options], environment, gpus, STANDARD_ERROR))
         # The children live as long as the thread that starts them, so it is one of ours and not the caller's.
         self._thread = threading.Thread(target=self._run, args=(front,), name="shardline-node", daemon=True)
         self._thread.start()

@@ -93,7 +93,7 @@ class Children:
 
 def describe_exit(event: Exited) -> str:
     name = event.command.name
-    subject = name.capitalize() if name.startswith("shard") else f"The {name}"
+    subject = "S" + name[1:] if name.startswith("shard") else f"The {name}"
     if event.status == -signal.SIGKILL:
         return f"{subject} was killed (SIGKILL). Unless someone did that, the machine or container ran out of memory."
     if event.status < 0:

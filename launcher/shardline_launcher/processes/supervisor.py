@@ -8,8 +8,9 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from queue import Empty
@@ -19,6 +20,7 @@ from shardline_common.process.inherited import stop_signals
 from shardline_common.process.logs import STANDARD_OUTPUT
 from shardline_common.settings import Options, Prepared, RouterSettings
 from shardline_launcher.config import host, plan
+from shardline_launcher.config.memory_plan import Demand, plan_memory
 from shardline_launcher.config.options import SECRET_VARIABLE
 from shardline_launcher.processes.children import EXIT_GRACE_SECONDS, Children, describe_exit
 from shardline_launcher.processes.control import Control
@@ -38,36 +40,38 @@ class _Stopped(Exception):
 
 @contextmanager
 def supervising(
-    options: Options, environment: Mapping[str, str], gpus: int, log_descriptor: int = STANDARD_OUTPUT
+    models: Sequence[Options], environment: Mapping[str, str], gpus: int, log_descriptor: int = STANDARD_OUTPUT
 ) -> Iterator["Supervisor"]:
-    """A supervisor for settled options, with a runtime directory that lasts as long as the block."""
+    """A supervisor for each model's settled options, with a runtime directory that lasts as long as the block."""
+    options = models[0]
     with host.runtime_directory(options.shard_uds_path) as directory:
         inherited = host.scratch_places(directory) | plan.child_environment(options, environment)
-        if gpus and not options.disable_custom_kernels:
+        if gpus and not all(model.disable_custom_kernels for model in models):
             inherited["TRITON_CACHE_DIR"] = str(host.triton_cache(inherited, directory))
-        on_cpu = gpus == 0 and options.device != "cuda"
-        yield Supervisor(options, inherited, directory, on_cpu, log_descriptor)
+        yield Supervisor(models, inherited, directory, gpus, log_descriptor)
 
 
 class Supervisor:
     """`download` and `serve` return after a clean stop, and raise LaunchError otherwise."""
 
     def __init__(
-        self, options: Options, environment: dict[str, str], directory: Path, on_cpu: bool, log_descriptor: int
+        self, models: Sequence[Options], environment: dict[str, str], directory: Path, gpus: int, log_descriptor: int
     ) -> None:
-        self._options = options
+        self._models = models
+        self._options = models[0]
+        """For the flags that apply to the whole server."""
         self._directory = directory
-        self._on_cpu = on_cpu
+        self._gpus = gpus
         self._events = Events()
         self._children = Children(environment, self._events, log_descriptor)
-        self._nodes = Nodes(options, environment.get(SECRET_VARIABLE, ""), self._events)
+        self._nodes = Nodes(self._options, environment.get(SECRET_VARIABLE, ""), self._events)
         self._groups: dict[str, ShardGroup] = {}
         """By the name of their model. Several nodes serve only one."""
         self._starts = count()
         self._router: plan.Command | None = None
         self._ready: set[plan.Command] = set()
         """The children that have reported ready and have not exited."""
-        self._downloading = False
+        self._download: plan.Command | None = None
         self._terms: dict[int, Mapping[str, str]] = {}
         self._rendezvous_port = 0
         """Where the shards of several nodes last met."""
@@ -87,9 +91,9 @@ class Supervisor:
         """Act as on SIGTERM. Any thread may call this."""
         self._events.put(Signalled(signal.SIGTERM))
 
-    def download(self) -> Prepared:
+    def download(self) -> list[Prepared]:
         try:
-            return self._prepare("download")
+            return [self._prepare(index, "download") for index in range(len(self._models))]
         except _Stopped:
             raise LaunchError("The download was interrupted.") from None
         finally:
@@ -99,12 +103,11 @@ class Supervisor:
         """Call `on_ready` on node 0 once all children are ready."""
         try:
             self._nodes.connect()
-            group = ShardGroup(self._options, self._prepare("serve"), self._directory, self._children)
-            self._groups[self._options.model_names[0]] = group
+            self._make_groups()
             if self._options.node_rank == 0:
-                self._lead(group, on_ready, front)
+                self._lead(on_ready, front)
             else:
-                self._follow(group)
+                self._follow()
         except _Stopped:
             self._nodes.send(Note(stopped=True))
         except LaunchError as error:
@@ -116,24 +119,56 @@ class Supervisor:
         if self._leaving_node is not None and not self._signalled:
             raise LaunchError(f"Node {self._leaving_node} was stopped, and the group cannot serve without it.")
 
-    def _prepare(self, purpose: plan.Purpose) -> Prepared:
-        on_cpu = self._on_cpu and purpose == "serve"  # The machine that downloads need not be the one that serves.
-        self._children.start(plan.prepare_command(self._options, self._directory, on_cpu, purpose))
-        self._downloading = True
-        self._wait(lambda: not self._downloading)
-        return Prepared(**json.loads((self._directory / plan.PREPARED_FILE).read_text()))
+    def _directory_of(self, index: int) -> Path:
+        return self._directory / str(index) if self._options.models else self._directory
 
-    def _lead(self, group: ShardGroup, on_ready: Callable[[RouterSettings], None], front: plan.Front) -> None:
-        options = self._options
+    def _prepare(self, index: int, purpose: plan.Purpose) -> Prepared:
+        options, directory = self._models[index], self._directory_of(index)
+        directory.mkdir(exist_ok=True)
+        # The machine that downloads need not be the one that serves.
+        on_cpu = host.runs_on_cpu(options, self._gpus) and purpose == "serve"
+        self._download = plan.prepare_command(options, directory, on_cpu, purpose)
+        self._children.start(self._download)
+        try:
+            self._wait(lambda: self._download is None)
+        finally:
+            self._download = None
+        return Prepared(**json.loads((directory / plan.PREPARED_FILE).read_text()))
+
+    def _make_groups(self) -> None:
+        """Fetch each model's files, and share out the memory. A model of a set fails alone."""
+        for index, options in enumerate(self._models):
+            name = options.model_names[0]
+            try:
+                prepared = self._prepare(index, "serve")
+            except LaunchError as error:
+                if not options.models:
+                    raise
+                logger.error("The model %s is unavailable: %s", name, error)
+                prepared = Prepared(model_path="", tokenizer_path="", download_failure=str(error))
+            self._groups[name] = ShardGroup(options, prepared, self._directory_of(index), self._children)
+        if self._options.models:
+            groups = [group for group in self._groups.values() if not group.prepared.download_failure]
+            demands = [Demand.of(group.options, group.prepared, self._gpus) for group in groups]
+            for group, planned in zip(groups, plan_memory(demands), strict=True):
+                group.options = planned
+
+    def _lead(self, on_ready: Callable[[RouterSettings], None], front: plan.Front) -> None:
+        options, groups = self._options, list(self._groups.values())
         # Wait until every node has its files, so that no download counts against torch's time limit.
         self._wait(lambda: len(self._terms) == options.nnodes - 1, f"all {options.nnodes} nodes to join")
-        _check_agreement(plan.group_terms(options, group.prepared), self._terms)
-        settings = plan.router_settings(options, group.prepared, self._directory, front)
+        _check_agreement(plan.group_terms(options, groups[0].prepared), self._terms)
+        each_model = [plan.router_settings(group.options, group.prepared, group.directory, front) for group in groups]
+        settings = each_model[0]
+        if settings.model_set_file:
+            Path(settings.model_set_file).write_text(json.dumps([asdict(model) for model in each_model]))
         # It closes before the children are stopped, so the router ends its streams and waits for no restart.
         with closing(Control(self._directory / plan.CONTROL_SOCKET, self._events)):
-            self._start_shards(group)
+            for group in groups:  # The router would ask for these, but only once it has started.
+                if not group.options.loads_on_demand and not group.prepared.download_failure:
+                    self._start_shards(group)
             if front == "caller":
-                self._wait(lambda: not group.loading, "the model to load")
+                self._wait(lambda: not groups[0].loading, "the model to load")
             else:
                 self._router = plan.router_command(settings)
                 self._children.start(self._router)
@@ -141,9 +176,10 @@ class Supervisor:
             on_ready(settings)
             self._wait(lambda: False)
 
-    def _follow(self, group: ShardGroup) -> None:
+    def _follow(self) -> None:
         """Run this node's shards whenever node 0 says so."""
         options = self._options
+        (group,) = self._groups.values()
         self._nodes.send(Note(terms=Terms(values=plan.group_terms(options, group.prepared))))
         master = host.authority(options.master_addr, options.master_port)
         self._wait(lambda: bool(group.commands), f"node 0 at {master} and the rest of the group")
@@ -228,6 +264,8 @@ class Supervisor:
         if command.module == plan.SHARD_MODULE:
             self._handle_shard(command, event)
             return
+        if command not in (self._router, self._download):
+            return  # The exit of a download that has reported its failure.
         match event:
             case Ready():
                 self._ready.add(command)
@@ -240,7 +278,7 @@ class Supervisor:
                     raise LaunchError("The router stopped unasked.")
                 raise _Stopped
             case Exited():
-                self._downloading = False
+                self._download = None
 
     def _handle_shard(self, command: plan.Command, event: Ready | Failed | Exited) -> None:
         if isinstance(event, Ready):

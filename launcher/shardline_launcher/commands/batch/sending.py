@@ -45,8 +45,8 @@ def check_finished(ledger: Ledger, options: Options, environment: Mapping[str, s
     """Raise LaunchError if a complete output is another model's. That takes the model's files, but no shard."""
     options = settle(replace(options, nnodes=1, sharded=None), environment, gpus=0)
     try:
-        with supervising(options, environment, gpus=0, log_descriptor=STANDARD_ERROR) as supervisor:
-            prepared = supervisor.download()
+        with supervising([options], environment, gpus=0, log_descriptor=STANDARD_ERROR) as supervisor:
+            (prepared,) = supervisor.download()
             ledger.check_model(asyncio.run(Identity.of(options, prepared)))
     except KeyboardInterrupt:
         raise Interrupted("Interrupted.") from None

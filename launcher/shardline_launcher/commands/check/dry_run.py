@@ -8,17 +8,15 @@ import torch
 
 from shardline_common.model_files import read_config, text_config
 from shardline_common.pooling import read_pooling
-from shardline_common.process.errors import LaunchError
 from shardline_common.settings import Options, RouterSettings, ShardSettings
 from shardline_common.tenants import read_api_keys
 from shardline_launcher.commands.check import memory
 from shardline_launcher.commands.check.findings import Findings
 from shardline_launcher.commands.check.headers import with_headers
 from shardline_launcher.config import host
-from shardline_launcher.config.options import settle
 from shardline_launcher.config.plan import router_settings, shard_settings
 from shardline_launcher.prepare import checks, sizes
-from shardline_launcher.prepare.download import ADAPTER_WEIGHTS, Repository
+from shardline_launcher.prepare.download import ADAPTER_WEIGHTS
 from shardline_launcher.prepare.tokenizer import read_tokenizer
 from shardline_router.admission.input_template import load_input_template
 from shardline_router.text.tokenizer import Tokenizer
@@ -30,19 +28,13 @@ from shardline_shard.ops.select import DTYPES, select_dtype, uses_gpu
 
 
 def dry_run(options: Options, environment: Mapping[str, str], findings: Findings) -> None:
-    """Fill `findings`. Raise LaunchError for a refusal that makes the later checks impossible."""
+    """Fill `findings` for settled options. Raise LaunchError for a refusal that makes the later checks impossible."""
     gpus = host.gpus_for(options, environment)
-    options = settle(options, environment, gpus)
-    if options.node_rank == 0:
-        try:
-            host.check_port(options.hostname, options.port, "--port")
-        except LaunchError as error:  # Only a notice, since the server that is being replaced may hold the port.
-            findings.notices.append(str(error))
     with host.runtime_directory(options.shard_uds_path) as directory:
         if gpus and not options.disable_custom_kernels:
             with findings.refusing():
                 host.triton_cache(environment, directory)
-        resolved = checks.resolve(options, directory, on_cpu=gpus == 0 and options.device != "cuda")
+        resolved = checks.resolve(options, directory, host.runs_on_cpu(options, gpus))
         commit = f", commit {resolved.prepared.model_sha[:12]}" if resolved.prepared.model_sha else ""
         findings.facts["Model"] = f"{options.model_id} ({read_config(resolved.model.path)['model_type']}){commit}"
         lane = checks.choose_lane(resolved, options)
@@ -104,11 +96,6 @@ def _device(settings: ShardSettings) -> torch.device:
     return torch.device("cuda" if uses_gpu(settings) else "cpu")
 
 
-def _weight_bytes(repository: Repository, options: Options) -> int:
-    stored_bytes = repository.count_bytes(repository.weights())
-    return sizes.weight_bytes(stored_bytes, text_config(read_config(repository.path)), options)
-
-
 def _plan(resolved: checks.Resolved, options: Options, dry_model: memory.DryRun | None, findings: Findings) -> None:
     settings = shard_settings(options, resolved.prepared)
     missing = sum(each.count_bytes(each.missing(each.weights(formats))) for each, formats in resolved.weights())
@@ -121,9 +108,9 @@ def _plan(resolved: checks.Resolved, options: Options, dry_model: memory.DryRun 
     findings.facts["Shards"] = f"{settings.world_size} on {device.type}, in {dtype_name}"
 
     as_held = replace(options, dtype=dtype_name)
-    on_rank_0 = _weight_bytes(resolved.model, as_held) // settings.world_size
+    on_rank_0 = checks.weight_bytes(resolved.model, as_held) // settings.world_size
     if resolved.draft:
-        on_rank_0 += _weight_bytes(resolved.draft, as_held)  # The draft model is not sharded.
+        on_rank_0 += checks.weight_bytes(resolved.draft, as_held)  # The draft model is not sharded.
     plan = memory.plan(settings, device, dtype, on_rank_0, dry_model)
     findings.facts |= plan.describe()
     plan.check(settings)

@@ -14,6 +14,12 @@ class Findings(logging.Handler):
         self.facts: dict[str, str] = {}
         self.notices = list(notices)
         self.refusals: list[str] = []
+        self.models: dict[str, Findings] = {}
+        """With `--models`, what was found about each."""
+
+    @property
+    def failing_models(self) -> list[str]:
+        return [name for name, own in self.models.items() if own.refusals]
 
     @contextmanager
     def refusing(self) -> Iterator[None]:
@@ -36,12 +42,32 @@ class Findings(logging.Handler):
             self.notices.append(record.getMessage())
 
     def to_text(self) -> str:
-        rows = [*self.facts.items()]
-        rows += [("Notice", text) for text in self.notices]
-        rows += [("Refused", text) for text in self.refusals]
-        verdict = "The launch would fail." if self.refusals else "Nothing here would stop the launch."
-        return "\n".join([*(f"{label:<10}{text}" for label, text in rows), "", verdict])
+        lines = self._lines()
+        for name, own in self.models.items():
+            lines += ["", f"[{name}]", *own._lines()]
+        verdict = "Nothing here would stop the launch."
+        if self.refusals:
+            verdict = "The launch would fail."
+        elif self.failing_models:
+            verdict = f"These models would fail: {', '.join(self.failing_models)}."
+        return "\n".join([*lines, "", verdict])
 
     def to_json(self) -> str:
+        fields = self._fields()
+        if self.models:
+            fields["tables"] = {name: own._fields() for name, own in self.models.items()}
+        return json.dumps(fields)
+
+    def _own_notices(self) -> list[str]:
+        """A warning about one model reaches the set's findings too."""
+        return [text for text in self.notices if not any(text in own.notices for own in self.models.values())]
+
+    def _lines(self) -> list[str]:
+        rows = [*self.facts.items()]
+        rows += [("Notice", text) for text in self._own_notices()]
+        rows += [("Refused", text) for text in self.refusals]
+        return [f"{label:<10}{text}" for label, text in rows]
+
+    def _fields(self) -> dict[str, object]:
         facts = {label.lower().replace(" ", "_"): text for label, text in self.facts.items()}
-        return json.dumps({**facts, "notices": self.notices, "refusals": self.refusals})
+        return {**facts, "notices": self._own_notices(), "refusals": self.refusals}

@@ -103,6 +103,7 @@ def plan(
         free = available_memory()
         available = free // settings.local_world_size
         room = host_share(free - weights * settings.local_world_size, settings, spec, cache.capacity)
+    room = min(room, settings.max_cache_bytes or room)
     states = cache.count_states(room)
     return MemoryEstimate(available, weights, room, cache, cache.count_blocks(room, states), states, from_config)
 
