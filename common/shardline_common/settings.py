@@ -93,6 +93,21 @@ class ModelFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ModelSetFlags:
+    """Several models"""
+
+    models: str | None = flag(
+        None, str, "A TOML file with a table of flags for each model, in place of --model-id.", own_variable=False
+    )
+    max_loaded_models: int | None = flag(
+        None, positive, "Models in memory at once. They then load on first use, and the least recently used leaves."
+    )
+    model_idle_timeout: float | None = flag(
+        None, positive_number, "Seconds without a request after which a model is unloaded, until its next one."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class HardwareFlags:
     """Hardware"""
 
@@ -148,6 +163,9 @@ class BatchingFlags:
     )
     max_batch_total_tokens: int | None = flag(
         None, positive, "Tokens in the KV cache; by default what memory allows.", agreed=True
+    )
+    max_cache_bytes: int | None = flag(
+        None, positive, "Memory for each shard's KV cache; by default most of what is free, or its part of --models."
     )
     max_batch_prefill_tokens: int | None = flag(
         None, positive, "Tokens in one step; by default what suits the device. Longer prompts are chunked.", agreed=True
@@ -343,6 +361,7 @@ INERT_VARIABLES = {
 @dataclass(frozen=True, kw_only=True)
 class Options(
     ModelFlags,
+    ModelSetFlags,
     HardwareFlags,
     NodeFlags,
     BatchingFlags,
@@ -364,6 +383,11 @@ class Options(
         """What clients call the model. Replies have the first."""
         return self.served_model_name or [self.model_id]
 
+    @property
+    def loads_on_demand(self) -> bool:
+        """Whether the model is first loaded for a request, and not at the start."""
+        return bool(self.models and (self.max_loaded_models or self.model_idle_timeout))
+
 
 def groups() -> Iterator[tuple[str, dict[str, Flag]]]:
     """Each group's title and flags, in the order of `--help`."""
@@ -382,6 +406,14 @@ class Prepared:
     config_digest: str = ""
     model_sha: str | None = None
     model_pipeline_tag: str | None = None
+    weight_bytes: int = 0
+    """An estimate of the memory that the weights take on all shards together."""
+    is_encoder: bool = False
+    """It is BERT or one of its kind."""
+    max_positions: int = 0
+    """The longest sequence by the model's config, or 0 if that sets no limit."""
+    download_failure: str | None = None
+    """Why a model of `--models` has no files, and so cannot be served."""
     draft_model_path: str | None = None
     medusa_path: str | None = None
     """A directory with Medusa heads for the model in `model_path`."""
@@ -426,3 +458,5 @@ class RouterSettings(Settings):
     """A Unix socket to listen on in place of the port."""
     launcher_socket: str = ""
     """A Unix socket on which the launcher starts and stops shards."""
+    model_set_file: str = ""
+    """With `--models`: a JSON list of each model's settings."""

@@ -1,9 +1,12 @@
 """The router process: connect to the shards, serve until told to stop, drain."""
 
 import asyncio
+import json
 import logging
 import os
 from collections.abc import Awaitable
+from dataclasses import asdict
+from pathlib import Path
 
 import uvloop
 
@@ -14,44 +17,53 @@ from shardline_common.settings import RouterSettings
 from shardline_router.core.workers import favor_event_loop
 from shardline_router.dialects.app import build_app
 from shardline_router.http.server import serving
-from shardline_router.service.connect import connected
-from shardline_router.service.service import Service
+from shardline_router.service.models import Models
+from shardline_router.service.served import ServedModel
 
 logger = logging.getLogger(__name__)
 
 
 async def run(settings: RouterSettings) -> None:
-    async with connected(settings) as service:
-        await serve(service)
-    if service.failure:
-        raise LaunchError(f"The server cannot go on: {service.failure}.")
+    async with Models([ServedModel(each) for each in read_model_settings(settings)]) as models:
+        if models.failure:
+            raise LaunchError(models.failure)
+        await serve(models)
+        if models.failure:
+            raise LaunchError(f"The server cannot go on: {models.failure.removesuffix('.')}.")
 
 
-async def serve(service: Service) -> None:
+def read_model_settings(settings: RouterSettings) -> list[RouterSettings]:
+    if not settings.model_set_file:
+        return [settings]
+    path = Path(settings.model_set_file)
+    each_model = json.loads(path.read_text())
+    path.unlink()  # It has the API key.
+    return [RouterSettings(**fields) for fields in each_model]
+
+
+async def serve(models: Models) -> None:
     # Until now there was nothing to drain, and the signals had their default effect.
     stop = asyncio.Event()
 
     def on_signal() -> None:
         if stop.is_set():  # The launcher signals again when the drain's time is up.
-            service.cut_off()
+            models.cut_off()
         stop.set()
 
     for number in inherited.stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    async with serving(build_app(service), service.settings):
+    async with serving(build_app(models), models.settings):
         calm_collector()
         favor_event_loop()
         return_freed_memory_when_idle()
-        limits = service.limits
-        logger.info(
-            "Connected",
-            extra={"max_input_tokens": limits.max_input_tokens, "max_total_tokens": limits.max_total_tokens},
-        )
+        for model in models:
+            if model.service:
+                logger.info("Connected", extra={"model": model.name, **asdict(model.service.limits)})
         lifeline.report_ready()
-        await first_of(stop.wait(), service.stopped())
-        if not service.failure:
+        await first_of(stop.wait(), models.failed())
+        if not models.failure:
             logger.info("Draining: finishing the requests that were accepted")
-            await first_of(service.drain(), service.stopped())
+            await first_of(models.drain(), models.failed())
 
 
 async def first_of(*waits: Awaitable[object]) -> None:

@@ -18,7 +18,8 @@ def main() -> None:
     settings = ShardSettings.from_environment()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides when a rank stops
     lifeline.exit_with_launcher()
-    logs.configure(settings, f"shard-{settings.rank}")
+    model = f"{settings.model_names[0]}/" if settings.models else ""
+    logs.configure(settings, f"{model}shard-{settings.rank}")
     status = 1
     with lifeline.reporting_failure():
         identity = CheckpointIdentity(settings.model_path)

@@ -69,7 +69,7 @@ def test_any_words_are_taken_or_refused_with_a_reason():
 def test_a_value_means_the_same_in_a_flag_and_in_its_variable():
     draw = random.Random(1)
     for name, flag in FLAGS.items():
-        if flag.read is None or name == "hostname":  # Containers set HOSTNAME for themselves.
+        if flag.read is None or not flag.own_variable or name == "hostname":  # Containers set HOSTNAME for themselves.
             continue
         for value in (random_value(draw, flag) for _ in range(12)):
             is_set = value and not value.startswith("tcp://")

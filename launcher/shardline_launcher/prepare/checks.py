@@ -16,6 +16,7 @@ from typing import Any
 
 from shardline_common.generation_config import read_generation_config
 from shardline_common.model_files import MODEL_CONFIG, read_config, text_config
+from shardline_common.pooling import ENCODERS
 from shardline_common.process import lifeline, logs
 from shardline_common.process.errors import LaunchError
 from shardline_common.process.memory import available_memory
@@ -57,6 +58,11 @@ class Resolved:
             wanted.append((self.medusa, MEDUSA_WEIGHTS))
         return wanted
 
+    def with_sizes(self, options: Options) -> Prepared:
+        """`prepared`, with the memory that the model and its draft model take once they are loaded."""
+        total = sum(weight_bytes(each, options) for each in (self.model, self.draft) if each)
+        return replace(self.prepared, weight_bytes=total)
+
 
 def prepare(options: Options, directory: Path, on_cpu: bool, thorough: bool = False) -> Prepared:
     """Files that have to be made go in `directory`. With `on_cpu`, the weights must fit this machine's memory.
@@ -84,7 +90,7 @@ def _fetch(resolved: Resolved, options: Options, on_cpu: bool, thorough: bool) -
         check_memory(resolved.model, options)
     for repository, formats in resolved.weights():
         repository.fetch_weights(formats)
-    return resolved.prepared
+    return resolved.with_sizes(options)
 
 
 def resolve(options: Options, directory: Path, on_cpu: bool, online: bool = True) -> Resolved:
@@ -119,6 +125,8 @@ def resolve(options: Options, directory: Path, on_cpu: bool, online: bool = True
         model_sha=named.sha,
         model_pipeline_tag=model.pipeline_tag,
         config_digest=hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12],
+        is_encoder=config["model_type"] in ENCODERS,
+        max_positions=sizes.most_positions(text_config(config), options) or 0,
         draft_model_path=str(draft.path) if draft else None,
         medusa_path=str(medusa.path) if medusa else None,
         lora_adapters={name: str(adapter.path) for name, adapter in adapters.items()},
@@ -270,10 +278,14 @@ def _with_weights_from(model: Repository, weights: Path, merged: Path) -> Reposi
     return Repository(str(weights), merged, links.keys(), pipeline_tag=model.pipeline_tag)
 
 
+def weight_bytes(model: Repository, options: Options) -> int:
+    stored = model.count_bytes(model.weights())
+    return sizes.weight_bytes(stored, text_config(read_config(model.path)), options)
+
+
 def check_memory(model: Repository, options: Options) -> None:
     """Refuse weights that cannot fit, which the kernel would otherwise answer by killing a shard without a word."""
-    stored = model.count_bytes(model.weights())
-    needed = sizes.weight_bytes(stored, text_config(read_config(model.path)), options) / options.nnodes
+    needed = weight_bytes(model, options) / options.nnodes
     available = available_memory()
     if needed > available:
         raise LaunchError(

@@ -14,6 +14,8 @@ class Caller:
 
     tenant: Tenant = field(default_factory=Tenant)
     route: str = ""
+    model: str = ""
+    """On a server with several, the one that the call went to."""
     request_id: str = ""
     traceparent: str | None = None
     arrived: float = field(default_factory=time.monotonic)

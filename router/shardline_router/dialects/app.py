@@ -29,12 +29,17 @@ from shardline_router.http.errors import NATIVE_ERRORS, ApiError
 from shardline_router.http.frontend import Frontend
 from shardline_router.http.pages import page_routes
 from shardline_router.http.routes import Route
+from shardline_router.service.models import Models
+from shardline_router.service.served import ServedModel
 from shardline_router.service.service import Service
 
 
-def build_app(service: Service, *others: Service) -> web.Application:
-    """A request goes to one of `others` if its `model` names that one, and else to `service`."""
-    settings = service.settings
+def build_app(models: Models | Service) -> web.Application:
+    if isinstance(models, Service):
+        models = Models([ServedModel.of(models)])
+    settings = models.settings
+    # What `POST /` means depends on the model, so among several it always generates.
+    only = models.only_service
     sections = {
         "Generation": tgi.ROUTES,
         "OpenAI": [*openai.ROUTES, *responses.routes(settings)],
@@ -57,11 +62,11 @@ def build_app(service: Service, *others: Service) -> web.Application:
         *control_routes,
         *_unversioned(documented),
         *documented,
-        *embeddings.root_routes(service),
+        *(embeddings.root_routes(only) if only else ()),
         *_aliases(settings, sections["OpenAI"]),
     ]
     routes = {(route.method, route.path): route for route in served}
-    frontend = Frontend([service, *others])
+    frontend = Frontend(models)
 
     @web.middleware
     async def answer_unrouted(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -76,7 +81,11 @@ def build_app(service: Service, *others: Service) -> web.Application:
         except ApiError as error:
             return call.fail(error)
 
+    async def close(_: web.Application) -> None:
+        frontend.workers.close()
+
     app = web.Application(middlewares=[answer_unrouted])
+    app.on_cleanup.append(close)
     app.on_response_prepare.append(frontend.cors.add_headers)
     app.add_routes(web.route(*key, Endpoint(route, frontend).handle) for key, route in routes.items())
     app.add_routes(page_routes(sections, needs_key=settings.needs_key))

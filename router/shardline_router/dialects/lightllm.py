@@ -238,8 +238,8 @@ def _post(path: str, handler: Callable[..., Awaitable[web.StreamResponse]], summ
     return Route("POST", PREFIX + path, handler, summary, errors=ERRORS, **fields)
 
 
-def _probe(path: str, handler: Callable[[Call], Awaitable[web.Response]], summary: str) -> Route:
-    return Route("GET", PREFIX + path, handler, summary, reply=dict[str, str], errors=ERRORS, open=True)
+def _probe(path: str, handler: Callable[[Call], Awaitable[web.Response]], summary: str, **fields: Any) -> Route:
+    return Route("GET", PREFIX + path, handler, summary, reply=dict[str, str], errors=ERRORS, open=True, **fields)
 
 
 ROUTES = [
@@ -250,11 +250,13 @@ ROUTES = [
         for path in ("", "/")
     ),
     _post("/tokens", count_tokens, "Count a text's tokens", body=LightText, reply=dict[str, int], generates=False),
-    _probe("/get_model_name", model_name, "The model's id"),
-    Route("GET", f"{PREFIX}/token_load", token_load, "How full the cache is", reply=LightLoad, errors=ERRORS),
-    _probe("/health", health, "As /health"),
-    _probe("/healthz", health, "As /health"),
-    _probe("/readiness", readiness, "As /health"),
-    _probe("/liveness", liveness, "As /live"),
-    Route("GET", f"{PREFIX}/metrics", status.metrics, "As /metrics", media_type="text/plain", open=True),
+    _probe("/get_model_name", model_name, "The model's id", loads=False),
+    Route(
+        "GET", f"{PREFIX}/token_load", token_load, "How full the cache is", reply=LightLoad, errors=ERRORS, loads=False
+    ),
+    _probe("/health", health, "As /health", task=None),
+    _probe("/healthz", health, "As /health", task=None),
+    _probe("/readiness", readiness, "As /health", task=None),
+    _probe("/liveness", liveness, "As /live", task=None),
+    Route("GET", f"{PREFIX}/metrics", status.metrics, "As /metrics", media_type="text/plain", task=None, open=True),
 ]

@@ -4,14 +4,17 @@ from functools import cache
 from importlib.metadata import version
 
 from aiohttp import web
+from prometheus_client.metrics_core import Metric
 from pydantic import BaseModel, Field
 
 from shardline_common.settings import TGI_MOST_ALTERNATIVES, TGI_MOST_ANSWERS
 from shardline_router.core.limits import cache_tokens
-from shardline_router.http.call import Call
+from shardline_router.http.call import Call, unknown_model
 from shardline_router.http.errors import ApiError
 from shardline_router.http.routes import Route
-from shardline_router.telemetry.metrics import CONTENT_TYPE
+from shardline_router.service.served import ServedModel
+from shardline_router.telemetry.metrics import CONTENT_TYPE, exposition
+from shardline_router.telemetry.several import labelled, model_state
 
 TGI_VERSION = "3.3.6"
 
@@ -89,9 +92,16 @@ async def info(call: Call) -> web.Response:
 
 
 def require_health(call: Call) -> None:
-    if not call.service.healthy:
+    """A server is healthy while any of its models is, since the others must not lose their traffic."""
+    models = list(call.models)
+    name = call.http.query.get("model")
+    if name and call.settings.models:
+        models = [model for model in models if model.is_named(name)]
+        if not models:
+            raise unknown_model(name)
+    if call.models.draining or all(model.failure for model in models):
         raise ApiError(503, "healthcheck", "unhealthy")
-    if call.service.dispatcher.recovering:
+    if not any(model.ready for model in models):
         raise ApiError(503, "healthcheck", "the shards are restarting")
 
 
@@ -115,16 +125,30 @@ async def home(call: Call) -> web.Response:
 
 
 async def metrics(call: Call) -> web.Response:
-    body = call.service.metrics.render(call.tenant)
+    if call.settings.models:
+        # A histogram has up to a thousand buckets, so the text of several models is written on a thread.
+        by_model = {model.name: _families(call, model) for model in call.models}
+        body = await call.offload(lambda: exposition(labelled(by_model)))
+    else:
+        body = call.service.metrics.render(call.tenant)
     return web.Response(body=body, headers={**call.headers, "Content-Type": CONTENT_TYPE})
 
 
-HEALTH = Route("GET", "/health", health, "200 while serving; 503 when draining, restarting or broken", open=True)
+def _families(call: Call, model: ServedModel) -> list[Metric]:
+    families = list(model_state(loaded=model.loaded, failed=bool(model.failure)))
+    if model.service:
+        families += model.service.metrics.families(call.tenant)
+    return families
+
+
+HEALTH = Route(
+    "GET", "/health", health, "200 while serving; 503 when draining, restarting or broken", task=None, open=True
+)
 ROUTES = [
-    Route("GET", "/info", info, "The model, the limits and the back end", reply=Info, open=True),
+    Route("GET", "/info", info, "The model, the limits and the back end", reply=Info, loads=False, open=True),
     HEALTH,
-    Route("GET", "/ping", health, "As /health, for SageMaker", open=True),
-    Route("GET", "/", home, "As /health; a browser is sent to the playground", open=True),
-    Route("GET", "/live", live, "200 as long as the router answers", open=True),
-    Route("GET", "/metrics", metrics, "Prometheus metrics", media_type="text/plain", open=True),
+    Route("GET", "/ping", health, "As /health, for SageMaker", task=None, open=True),
+    Route("GET", "/", home, "As /health; a browser is sent to the playground", task=None, open=True),
+    Route("GET", "/live", live, "200 as long as the router answers", task=None, open=True),
+    Route("GET", "/metrics", metrics, "Prometheus metrics", media_type="text/plain", task=None, open=True),
 ]

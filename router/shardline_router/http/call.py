@@ -18,10 +18,11 @@ from shardline_common.tenants import Tenant
 from shardline_router.chat.conversation import Conversation
 from shardline_router.chat.unreadable import surplus_images
 from shardline_router.core.caller import Caller
-from shardline_router.core.errors import InvalidRequest
+from shardline_router.core.errors import InvalidRequest, Unavailable
 from shardline_router.core.request import Answer, Prompt, Request, Result, Update
 from shardline_router.core.workers import Offload
 from shardline_router.http.body_limit import BodyLimit
+from shardline_router.http.choice import model_for, model_named
 from shardline_router.http.errors import ApiError, ErrorFormat
 from shardline_router.http.headers import (
     LONGEST_NAME,
@@ -34,7 +35,9 @@ from shardline_router.http.json_reply import json_reply
 from shardline_router.http.moving import CannotResume, MovableStream
 from shardline_router.http.origin import Origin
 from shardline_router.http.sse import KEEP_ALIVE_SECONDS, SSE, STREAM_HEADERS, Framing
+from shardline_router.service.models import Models
 from shardline_router.service.record import log_refusal
+from shardline_router.service.served import Task, untagged
 from shardline_router.service.service import Service
 from shardline_router.service.stream import Stream
 
@@ -55,15 +58,20 @@ Written = TypeVar("Written")
 class Call:
     def __init__(
         self,
-        service: Service,
+        models: Models,
         http: web.Request,
         tenant: Tenant,
         errors: ErrorFormat,
         body_limit: BodyLimit,
+        offload: Offload,
         logged_names: set[str],
     ) -> None:
-        self.service = service
-        """Of the default model at first. `Endpoint` chooses again once it has read the body."""
+        self.models = models
+        self.model = models.first
+        """Until `choose_model`, only its flags for the whole server mean anything."""
+        self.held = ExitStack()
+        """Keeps the model loaded until the handler has returned."""
+        self._service = models.only_service
         self.tenant = tenant
         self.permit = ExitStack()
         """The model's permit for the work on the prompt, until `submit` takes a permit for each answer."""
@@ -85,7 +93,7 @@ class Call:
         self.headers = {"x-request-id": request_id}
         """Sent with the reply, also if that is an error."""
         self.errors = errors
-        self.offload: Offload = service.offload
+        self.offload = offload
         """Runs work that grows with the body on a thread, in the lane for this body's size."""
         self.origin = Origin.new()
         """A reply takes its ids and times from here, so that it is the same if its stream moves."""
@@ -99,7 +107,30 @@ class Call:
 
     @property
     def settings(self) -> RouterSettings:
-        return self.service.settings
+        return self.model.settings
+
+    @property
+    def service(self) -> Service:
+        if self._service is None:
+            raise Unavailable(f"Model is unavailable: {self.model.failure or 'its first request will load it'}")
+        return self._service
+
+    async def choose_model(self, name: str | None, task: Task) -> None:
+        """With `--models`, choose by the name or else by the task. With one model, `adapter_of` checks the name."""
+        if not self.settings.models:
+            return
+        if name:
+            self.model = await model_named(self.models, name, self.tenant)
+        else:
+            self.model = model_for(self.models, task)
+        self._service = self.model.service
+        self.caller = replace(self.caller, model=self.model.name)
+
+    async def load(self) -> None:
+        """Return once the call's model is loaded."""
+        self.held.enter_context(await self.models.hold(self.model))
+        self._service = self.model.service
+        self.offload = self.service.offload_for(self.body_limit.size)
 
     def ignore(self, names: Iterable[str]) -> None:
         """Report parameters that have no effect: in a header every time, and in the log the first time."""
@@ -176,10 +207,10 @@ class Call:
 
     async def adapter_of(self, model: str | None) -> str | None:
         """The adapter that a body's `model` names, or None for the base model."""
-        if not model or model in self.settings.model_names:
+        if not model or self.model.is_named(model):
             return None
-        if await self.service.adapters.knows(model, self.tenant):
-            return model
+        if await self.service.adapters.knows(untagged(model), self.tenant):
+            return untagged(model)
         # Where there are adapters, another name is most likely a misspelt one.
         may_be_misspelt = self.service.adapters.enabled and model not in PLACEHOLDER_MODELS
         if self.settings.served_model_name or may_be_misspelt:
@@ -208,8 +239,8 @@ class Call:
         if not self._requests:
             caller = replace(self.caller, status_of=lambda _: error.status)
             cause = error.cause or InvalidRequest(error.message, error.param)
-            if counted:
-                self.service.refuse(cause, caller)
+            if counted and self._service:
+                self._service.refuse(cause, caller)
             elif error.error_type != "healthcheck":
                 log_refusal(cause, caller)
         if error.status in (429, 503):

@@ -33,9 +33,11 @@ class Endpoint:
         except ApiError as refusal:
             return call.fail(refusal)
         try:
-            if route.body is None:
+            with call.held:
+                if route.body is not None:
+                    return await self._handle_body(call)
+                await self._choose_model(call, None)
                 return await route.handler(call)
-            return await self._handle_body(call)
         except ConnectionError:
             raise
         except Exception as failure:
@@ -48,18 +50,29 @@ class Endpoint:
         model's own permit can be taken only once the body has named the model.
         """
         route, frontend = self._route, self._frontend
-        await call.service.time_slices.wait()  # Spread a burst of new calls over iterations of the event loop.
+        await frontend.time_slices.wait()  # Spread a burst of new calls over iterations of the event loop.
         with frontend.take_permit(call, generates=route.generates), call.body_limit:
             last_event_id = call.http.headers.get(moving.HEADER, "") if route.event else ""
             body, digest = await self._read(call, with_digest=bool(last_event_id))
-            call.service = frontend.service_for(body)
+            call.offload = frontend.workers.for_size(call.body_limit.size)
+            await self._choose_model(call, body)
             if last_event_id:
                 call.make_movable(last_event_id, digest)
-            call.offload = call.service.offload_for(call.body_limit.size)
-            if route.generates:
+            if route.generates and route.task and route.loads:
                 call.permit = call.service.take_permits(call.tenant)
             with call.permit:
                 return await route.handler(call, body)
+
+    async def _choose_model(self, call: Call, body: object) -> None:
+        route = self._route
+        if route.task is None:
+            return
+        name = getattr(body, "model", None)
+        if not isinstance(name, str):  # A body that does not declare the field keeps whatever was sent.
+            name = None
+        await call.choose_model(call.http.query.get("model") or name, route.task)
+        if route.loads:
+            await call.load()
 
     @cached_property
     def _schema(self) -> TypeAdapter[Any]:
@@ -87,7 +100,9 @@ class Endpoint:
         if size <= LARGEST_INLINE_BODY:
             body, digest, unknown = parse()
         else:
-            body, digest, unknown = await call.service.offload_for(size)(parse)
+            body, digest, unknown = await self._frontend.workers.for_size(size)(parse)
         limit.hold(limit.size)
+        if call.settings.models and "model" in unknown:  # On any route, it chooses among several models.
+            unknown.remove("model")
         call.ignore(unknown)
         return body, digest

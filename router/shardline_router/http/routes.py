@@ -7,6 +7,7 @@ from typing import Any, Literal
 from aiohttp import web
 
 from shardline_router.http.errors import NATIVE_ERRORS, ErrorFormat
+from shardline_router.service.served import Task
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Route:
     media_type: str | None = None
     """The type of a reply that is neither JSON nor a stream."""
     errors: ErrorFormat = NATIVE_ERRORS
+    task: Task | None = "generate"
+    """A call that names no model goes to the only one that has this task. None for a route about the whole server."""
+    loads: bool = True
+    """The call's model is loaded before the handler runs. If not, the handler may use `Call.load`."""
     open: bool = False
     """Served without the API key."""
     for_operator: bool = False

@@ -1,5 +1,6 @@
 """A service over real shards, from the first connection to the last."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -14,7 +15,7 @@ from shardline_router.text.tokenizer import Tokenizer
 async def connected(settings: RouterSettings, source: ShardSource | None = None) -> AsyncIterator[Service]:
     """Shards that are lost are started again. Leaving the block tells them to exit, unless they have failed."""
     source = source or LaunchedShards(settings)
-    tokenizer = Tokenizer(settings)
+    tokenizer = await asyncio.to_thread(Tokenizer, settings)
     try:
         async with Service(settings, tokenizer, await source.start()) as service:
             service.dispatcher.recover = Restarts(service, source).recover

@@ -114,6 +114,8 @@ def log_refusal(error: RequestError, caller: Caller) -> None:
 def _caller_fields(caller: Caller) -> Fields:
     total_time = round(time.monotonic() - caller.arrived, 6)
     fields: Fields = {"route": caller.route, "request_id": caller.request_id, "total_time": total_time}
+    if caller.model:
+        fields["model"] = caller.model
     if caller.tenant.name:
         fields["tenant"] = caller.tenant.name
     return fields

@@ -204,10 +204,14 @@ class Service:
         """Refuse new calls, and return when those that were accepted have ended and the shards are idle."""
         self.draining = True
         self.control.end_for_shutdown()
-        await self._permits.all_free()
+        await self.wait_for_calls()
         await self.dispatcher.save_prefixes()
         self.dispatcher.stop()
         await self.stopped()
+
+    async def wait_for_calls(self) -> None:
+        """Return when no call has a permit."""
+        await self._permits.all_free()
 
     def cut_off(self) -> None:
         """End the answers that a drain has no more time for."""

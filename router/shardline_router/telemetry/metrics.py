@@ -211,7 +211,13 @@ class Metrics:
         ):
             registry.gauge(name, description).set_function(read)
 
+    def families(self, reader: Tenant) -> list[Metric]:
+        """Call it on the event loop, since the gauges read the scheduler."""
+        return [*self._registry.collect(), *self._load.gauges(reader)]
+
     def render(self, reader: Tenant) -> bytes:
-        """The text exposition. Call it on the event loop, since the gauges read the scheduler."""
-        families = _Families([*self._registry.collect(), *self._load.gauges(reader)])
-        return _TGI_COUNTER_SUFFIX.sub(rb"\1", prometheus_client.generate_latest(families))
+        return exposition(self.families(reader))
+
+
+def exposition(families: Sequence[Metric]) -> bytes:
+    return _TGI_COUNTER_SUFFIX.sub(rb"\1", prometheus_client.generate_latest(_Families(families)))

@@ -27,6 +27,7 @@ def start_engine(assembly: Assembly) -> Engine:
     """Size the cache, then build and warm up the engine that will serve."""
     on_gpu = assembly.traits.is_accelerator
     room = gpu_room(assembly) if on_gpu else host_room(assembly)
+    room = min(room, assembly.settings.max_cache_bytes or room)
     # The router has accepted requests for the first cache, so a restarted rank makes one of the same size.
     size_file = Path(assembly.settings.cache_size_file)
     if size_file.is_file():

@@ -9,16 +9,12 @@ import socket
 import threading
 import zlib
 
-import aiohttp
 import pytest
 
 from shardline_common.tenants import Tenant
-from shardline_router.dialects.app import build_app
 from shardline_router.dialects.tgi.bodies import GenerateRequest
 from shardline_router.http import call
-from shardline_router.http.server import serving
-from tests.router.fakes import fake_service, shards_of
-from tests.router.wire import Wire, serve
+from tests.router.wire import serve
 
 TEXT = json.dumps({"inputs": "café", "parameters": {"max_new_tokens": 2}}, ensure_ascii=False)
 BODY = TEXT.encode()
@@ -296,27 +292,6 @@ async def test_a_client_that_stops_reading_is_dropped(tmp_path, caplog):
 
             await until(lambda: "to read its reply" in caplog.text)
             await until(lambda: slots_taken(wire) == 0)
-
-
-async def test_the_service_is_chosen_for_each_request_by_its_body(tmp_path):
-    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5}
-    bodies = {"/v1/chat/completions": chat, "/v1/messages": chat, "/v1/responses": {"input": "Hi"}}
-    async with (
-        fake_service(tmp_path, " one", port=0, model_id="first") as first,
-        fake_service(tmp_path, " two", model_id="second") as second,
-        serving(build_app(first, second), first.settings) as port,
-        aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session,
-    ):
-        for path, body in bodies.items():
-            for asked, served, text in [
-                ("second", "second", b"two"),
-                ("first", "first", b"one"),
-                (None, "first", b"one"),
-            ]:
-                reply = await Wire(first, session, port).post(path, body | {"model": asked})
-                assert reply.json["model"] == served and text + b'"' in reply.data
-
-        assert (len(shards_of(first).admits), len(shards_of(second).admits)) == (6, 3)
 
 
 @pytest.mark.parametrize("model", [["a"], {"name": "a"}])

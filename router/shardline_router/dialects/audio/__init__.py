@@ -19,6 +19,7 @@ ROUTES = [
         summary,
         body=TranscriptionRequest,
         is_form=True,
+        task="transcribe",
         reply=Transcript | VerboseTranscript,
         event=TextDelta | TextDone,
         media_type="text/plain",

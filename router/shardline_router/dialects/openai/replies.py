@@ -182,6 +182,8 @@ class ModelCard(JsonObject):
     owned_by: str
     max_model_len: int
     """Tokens in a prompt and its answer together."""
+    tasks: list[str]
+    """What the model is for: `generate`, `embed`, `rerank`, `classify` or `transcribe`."""
 
 
 class ModelList(JsonObject):

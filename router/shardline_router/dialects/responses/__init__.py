@@ -40,6 +40,8 @@ def routes(settings: RouterSettings) -> list[Route]:
             errors=ERRORS,
             generates=False,
         ),
-        Route("GET", one, responses.retrieve, "Read a stored response", reply=Response, errors=ERRORS),
-        Route("DELETE", one, responses.delete, "Delete a stored response", reply=DeletedResponse, errors=ERRORS),
+        Route("GET", one, responses.retrieve, "Read a stored response", reply=Response, errors=ERRORS, task=None),
+        Route(
+            "DELETE", one, responses.delete, "Delete a stored response", reply=DeletedResponse, errors=ERRORS, task=None
+        ),
     ]

@@ -16,7 +16,7 @@ def routes(settings: RouterSettings) -> list[Route]:
     """Without the flag they are there only to name it."""
     table = [replace(route, errors=ERRORS, generates=False) for route in (*vllm.ROUTES, *sglang.ROUTES)]
     if not settings.enable_training_api:
-        return [replace(route, handler=_disabled, body=None, open=True) for route in table]
+        return [replace(route, handler=_disabled, body=None, task=None, open=True) for route in table]
     return [replace(route, for_operator=True, body_may_be_empty=True) for route in table]
 
 
