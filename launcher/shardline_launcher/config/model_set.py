@@ -17,6 +17,7 @@ from shardline_launcher.config.options import settle
 
 _SERVER_FLAGS_OF_A_MODEL = {
     "validation_workers",
+    "logprobs_mode",
     "watermark_gamma",
     "watermark_delta",
     "compute_type",
