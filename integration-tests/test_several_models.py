@@ -14,7 +14,8 @@ PARAMETERS = {"max_new_tokens": 24, "ignore_eos": True, "details": True}
 
 
 def answer(server):
-    return server.post("/generate?model=chat", {"inputs": "The tide", "parameters": PARAMETERS})["details"]["tokens"]
+    reply = server.post("/generate?model=chat", {"inputs": "The tide", "parameters": PARAMETERS})
+    return [(token["id"], token["logprob"]) for token in reply["details"]["tokens"]]
 
 
 @pytest.mark.long
