@@ -57,6 +57,12 @@ def reference_ops(dtype=torch.float32):
     return ReferenceOps(torch.device("cpu"), dtype)
 
 
+def join_threads(store, rank, ranks, timeout=timedelta(seconds=60)):
+    """Each rank's thread calls this, with one `distributed.HashStore`."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    return Group(distributed.ProcessGroupGloo(store, rank, ranks, timeout), timeout=timeout)
+
+
 def request(token_ids, max_new_tokens=8, *, eos=(), top_n=0, prefill=False, grammar="", **fields):
     """An Admit without its id. Keywords go to whichever of Admit, Sampling, Limits, Scoring and Constraint has them."""
     parts = {
@@ -130,13 +136,12 @@ class Shards:
 
     def __init__(self, model_path, ranks=1, make_ops=cpu_ops, blocks=256, states=32, budget=PATIENT, **settings):
         defaults = {"tokenizer_path": str(Path(model_path) / "tokenizer.json"), "speculate": 0, "dtype": "float32"}
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         store = distributed.HashStore()
         self._threads = ThreadPoolExecutor(ranks)
         self.adapters = [None] * ranks
 
         def join(rank):
-            return Group(distributed.ProcessGroupGloo(store, rank, ranks, timedelta(seconds=60)))
+            return join_threads(store, rank, ranks)
 
         def start(rank):
             own = ShardSettings(model_path=str(model_path), rank=rank, world_size=ranks, **(defaults | settings))

@@ -138,7 +138,8 @@ class HardwareFlags:
         agreed=True,
     )
     reproducible: bool = switch(
-        "On a GPU, give a request the same bits in any batch. The CPU kernels always do.", agreed=True
+        "On a GPU, give a request the same bits in any batch and on any number of shards. The CPU kernels always do.",
+        agreed=True,
     )
     cuda_memory_fraction: float = flag(1.0, fraction, "The share of each GPU to use.")
 

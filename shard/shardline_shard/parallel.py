@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import pairwise
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.nn import functional
 
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
@@ -35,6 +37,14 @@ def split_range(total: int, ranks: int, multiple: int = 1) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(cuts)]
 
 
+def split_width(total: int, ranks: int, multiple: int) -> list[range]:
+    """Split at multiples of `multiple`, unless that would leave a rank with nothing."""
+    shares = split_range(total, ranks, multiple)
+    if all(shares):
+        return shares
+    return split_range(total, ranks)
+
+
 def split_heads(query: int, kv: int, ranks: int) -> list[HeadShare]:
     """Split attention heads so that every key-value head of a rank serves the same number of its queries."""
     if ranks > query:
@@ -56,8 +66,12 @@ def split_heads(query: int, kv: int, ranks: int) -> list[HeadShare]:
 class Group:
     """The tensor-parallel group: the ranks that serve one model. Without a process group, a single rank."""
 
-    def __init__(self, processes: Any = None, in_rank_order: bool = True) -> None:
+    def __init__(
+        self, processes: Any = None, in_rank_order: bool = True, timeout: timedelta = COLLECTIVE_TIMEOUT
+    ) -> None:
         self._processes, self._in_rank_order = processes, in_rank_order
+        self.timeout = timeout
+        """That of `processes`, for a back end that has collectives of its own."""
         self.rank: int = 0
         self.size: int = 1
         if processes is not None:
@@ -76,11 +90,20 @@ class Group:
             total += other
         return total
 
-    def gather_columns(self, x: Tensor) -> Tensor:
-        """Return every rank's `x`, all of one shape, side by side."""
+    def gather_columns(self, x: Tensor, widths: Sequence[int] | None = None) -> Tensor:
+        """Return every rank's `x` side by side. Without `widths`, they are all equally wide."""
         if self.size == 1:
             return x
-        return torch.cat(self._gather(x), dim=-1)
+        if widths is None:
+            return torch.cat(self._gather(x), dim=-1)
+        padding = max(widths) - x.shape[1]
+        if padding:
+            x = functional.pad(x, (0, padding))
+        return torch.cat([part[:, :width] for part, width in zip(self._gather(x), widths, strict=True)], dim=1)
+
+    def exchange(self, parts: Sequence[Tensor]) -> None:
+        """Send `parts[rank]` to the other ranks, and overwrite the other parts with theirs."""
+        self._processes.allgather([list(parts)], [parts[self.rank]]).wait()
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrite `x` with rank 0's."""

@@ -14,7 +14,7 @@ from shardline_shard.layers.linear import Part
 from shardline_shard.layers.projection import Projection
 from shardline_shard.models.interface import Model
 from shardline_shard.models.loader import dense_copy
-from shardline_shard.ops.interface import LoraBank, Norm, Ops, Weight
+from shardline_shard.ops.interface import LoraBank, Norm, Ops, Packed, Unsharded, Weight
 from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.formats import weight_format
 from shardline_shard.weights.peft import Change, LoraUpdate
@@ -135,7 +135,7 @@ class AdapterLoader:
                 base = replace(base, bias=None)
             if replaces_weight(change, base):
                 base = Weight(change.saved["weight"], change.saved.get("bias", base.bias))
-                weight = ops.pack(base.map(lambda tensor: dense_copy(tensor[own])))
+                weight = self._pack_rows(base, own)
             elif "bias" in change.saved:
                 update = low_rank_update(change, base)
             if change.magnitude is not None:
@@ -149,7 +149,8 @@ class AdapterLoader:
             if places:
                 ids = torch.tensor(change.tokens.ids)[places]
                 token_ids = (ids - table.tokens.start).to(ops.device)
-                token_rows = ops.pack(Weight(change.tokens.rows[places], None if bias is None else bias[ids]))
+                trained = Weight(change.tokens.rows, None if bias is None else bias[list(change.tokens.ids)])
+                token_rows = self._pack_rows(trained, torch.tensor(places))
         elif weight is None and update is None:
             return None
 
@@ -160,6 +161,12 @@ class AdapterLoader:
         elif update is not None:
             bank = self._bank(update, own)
         return TableUpdate(ops, weight, token_ids, token_rows, bank, factors)
+
+    def _pack_rows(self, whole: Weight, rows: slice | Tensor) -> Packed:
+        own = whole.map(lambda tensor: dense_copy(tensor[rows]))
+        if self._ops.reproducible and own.shape != whole.shape:
+            own = replace(own, unsharded=Unsharded(whole.shape[0], lambda: iter([whole])))
+        return self._ops.pack(own)
 
     def _bank(self, update: LoraUpdate, rows: slice) -> LoraBank:
         """Return a bank whose only slot has these outputs of the update."""

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from shardline_shard.layers.batch import Batch, Outputs
 from shardline_shard.layers.cache import CacheSpec, LayerCache
-from shardline_shard.layers.linear import Linear
+from shardline_shard.layers.linear import Linear, OutputProjection
 from shardline_shard.ops.interface import Heads, Norm, Ops, Rotation, Scores
-from shardline_shard.parallel import Group
 
 NO_ROTATION = Rotation()
 
@@ -33,9 +32,8 @@ class Attention:
     """A `Mixer` in two stages, `store` and `attend`: every row stores its key and value, but not all need an output."""
 
     ops: Ops
-    group: Group
     qkv: Linear
-    out: Linear
+    out: OutputProjection
     heads: Heads
     scores: Scores
     rotation: Rotation
@@ -74,7 +72,7 @@ class Attention:
             mixed[spans.rows] = self.ops.attend(queries[spans.rows], self.heads, scores, layout, cache.memory)
         if gate is not None:
             mixed = self.ops.gate(mixed, gate, "sigmoid")
-        return self.group.all_reduce(self.out(mixed, batch.adapters_of(outputs)))
+        return self.out(mixed, batch.adapters_of(outputs))
 
 
 @dataclass(frozen=True, slots=True)

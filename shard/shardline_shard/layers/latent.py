@@ -6,9 +6,8 @@ from torch import Tensor
 
 from shardline_shard.layers.batch import Batch, Outputs
 from shardline_shard.layers.cache import CacheSpec, LayerCache
-from shardline_shard.layers.linear import Linear
+from shardline_shard.layers.linear import Linear, OutputProjection
 from shardline_shard.ops.interface import Heads, Norm, Ops, Rotation, Scores
-from shardline_shard.parallel import Group
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +19,6 @@ class LatentAttention:
     """
 
     ops: Ops
-    group: Group
     compress: Linear
     """Makes `[queries | key]`."""
     query: tuple[Norm, Linear] | None
@@ -29,7 +27,7 @@ class LatentAttention:
     """A stack: each head's key projection, transposed."""
     out_of_latent: Linear
     """A stack: each head's value projection."""
-    out: Linear
+    out: OutputProjection
     heads: Heads
     scores: Scores
     rotation: Rotation
@@ -53,7 +51,7 @@ class LatentAttention:
         query_rotation = replace(rotation, key_norm=None)
         queries = ops.rotate_and_store(queries, positions, slots, query_heads, query_rotation, cache.memory)
         mixed = ops.attend(queries, heads, self.scores, batch.layout_of(cache.group, outputs), cache.memory)
-        return self.group.all_reduce(self.out(self._by_head(self.out_of_latent, mixed, adapters), adapters))
+        return self.out(self._by_head(self.out_of_latent, mixed, adapters), adapters)
 
     def _by_head(self, stack: Linear, x: Tensor, adapters: Tensor | None) -> Tensor:
         if adapters is None or not stack.lora:

@@ -38,6 +38,8 @@ class Part:
     """The layer multiplies by the transpose, mapping outputs to inputs."""
     with_bias: bool = True
     """False if another rank adds the module's bias."""
+    unsharded_outputs: Sequence[range] | None = None
+    """The rows that a single shard would take, if those are not all the module's."""
 
     @property
     def name(self) -> str:
@@ -52,6 +54,10 @@ class Part:
         if len(self.outputs) == 1:
             return slice(self.outputs[0].start, self.outputs[0].stop, self.outputs[0].step)
         return torch.cat([torch.arange(span.start, span.stop, span.step) for span in self.outputs])
+
+    @property
+    def unsharded(self) -> Sequence[range]:
+        return self.unsharded_outputs or [range(self.shape[0])]
 
     @property
     def columns(self) -> slice:
@@ -100,10 +106,53 @@ class Linear:
 
 
 @dataclass(frozen=True, slots=True)
-class Mlp:
+class AllGather:
+    """Takes this rank's columns of some activations, and returns all ranks' side by side."""
+
+    ops: Ops
     group: Group
-    up: Linear
-    down: Linear
+    widths: tuple[int, ...]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.gather(x, self.widths, self.group)
+
+
+@dataclass(frozen=True, slots=True)
+class OutputProjection:
+    """The last layer of a mixer or an MLP. It takes this rank's columns of the input, and returns the whole output.
+
+    With the two gathers it is column-parallel: a rank computes some outputs from all inputs. No sum is split, so any
+    number of ranks gives the bits of one. Without them it is row-parallel, and an all-reduce adds the partial sums.
+    """
+
+    linear: Linear
+    group: Group
+    gather_inputs: AllGather | None = None
+    gather_outputs: AllGather | None = None
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        return self.group.all_reduce(self.down(self.up(x, adapters), adapters))
+        return self.combine(self.partial(x, adapters))
+
+    def partial(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        """Return this rank's part of the output. Parts of outputs of one width can be added before `combine`."""
+        if self.gather_inputs is not None:
+            x = self.gather_inputs(x)
+        return self.linear(x, adapters)
+
+    def combine(self, partial: Tensor) -> Tensor:
+        if self.gather_outputs is not None:
+            return self.gather_outputs(partial)
+        return self.group.all_reduce(partial)
+
+
+@dataclass(frozen=True, slots=True)
+class Mlp:
+    up: Linear
+    down: OutputProjection
+
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        return self.down(self.up(x, adapters), adapters)
+
+    def partial(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        """As `OutputProjection.partial`."""
+        return self.down.partial(self.up(x, adapters), adapters)

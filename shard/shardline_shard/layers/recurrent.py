@@ -8,10 +8,9 @@ from torch import Tensor
 
 from shardline_shard.layers.batch import Batch, Outputs
 from shardline_shard.layers.cache import CacheKind, CacheSpec, LayerCache
-from shardline_shard.layers.linear import Linear
+from shardline_shard.layers.linear import Linear, OutputProjection
 from shardline_shard.ops.interface import Norm, Ops
 from shardline_shard.ops.recurrence import Convolution, Recurrence
-from shardline_shard.parallel import Group
 
 
 class RecurrentState(CacheSpec):
@@ -52,11 +51,10 @@ class ShortConvolution:
     """LFM2's mixer: a short convolution between an input gate and an output gate."""
 
     ops: Ops
-    group: Group
     projection: Linear
     """To `[input gates | output gates | inputs]`."""
     convolution: Convolution
-    out: Linear
+    out: OutputProjection
     cache_spec: RecurrentState
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None) -> Tensor:
@@ -65,7 +63,7 @@ class ShortConvolution:
         _, _, rings = self.cache_spec.split(cache)
         before, after, inputs = self.projection(x, batch.adapters).chunk(3, dim=1)
         mixed = ops.convolve(ops.gate(inputs, before, None), self.convolution, batch.states, rings)
-        return _project(self.group, self.out, ops.gate(mixed, after, None), batch, outputs)
+        return _project(self.out, ops.gate(mixed, after, None), batch, outputs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +71,6 @@ class Recurrent:
     """Project, convolve, scan, then norm and gate: a gated delta net, or Mamba-2, as `rule` says."""
 
     ops: Ops
-    group: Group
     projection: Linear
     """To `[queries | keys | values | output gates]`."""
     gates: Linear
@@ -85,8 +82,8 @@ class Recurrent:
     gain: Tensor | None
     """Mamba-2 gates before the norm, and then scales each column by this, `[1, columns]`. A delta net gates after."""
     columns: slice
-    """The columns that this rank's `out` reads. Ranks that split one norm group each compute the whole group."""
-    out: Linear
+    """The columns that this rank gives to `out`. Ranks that split one norm group each compute the whole group."""
+    out: OutputProjection
     cache_spec: RecurrentState
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None) -> Tensor:
@@ -101,15 +98,15 @@ class Recurrent:
             mixed = ops.gate(self._normed(mixed), gate, "silu")
         else:
             mixed = ops.gate(self._normed(ops.gate(mixed, gate, "silu")), self.gain.expand(len(x), -1), None)
-        return _project(self.group, self.out, mixed[:, self.columns], batch, outputs)
+        return _project(self.out, mixed[:, self.columns], batch, outputs)
 
     def _normed(self, mixed: Tensor) -> Tensor:
         return self.ops.norm(mixed.view(-1, len(self.norm.weight)), self.norm).view(mixed.shape)
 
 
-def _project(group: Group, out: Linear, mixed: Tensor, batch: Batch, outputs: Outputs | None) -> Tensor:
+def _project(out: OutputProjection, mixed: Tensor, batch: Batch, outputs: Outputs | None) -> Tensor:
     if outputs is not None:
         mixed = outputs.select(mixed)
     if len(mixed) == 0:
         return mixed
-    return group.all_reduce(out(mixed, batch.adapters_of(outputs)))
+    return out(mixed, batch.adapters_of(outputs))

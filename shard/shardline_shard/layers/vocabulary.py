@@ -1,16 +1,17 @@
 """The token embedding and the output head."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from shardline_shard.layers.adapter_layers import HeadRows, TableUpdate
 from shardline_shard.ops.interface import Ops, Packed
 from shardline_shard.parallel import Group
+
+LARGEST_ID = 2**31 - 1
 
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
@@ -26,17 +27,35 @@ class VocabParallelEmbedding:
     ops: Ops
     group: Group
     weight: Packed
-    size: int
-    tokens: range
-    """The ids whose rows this rank has."""
+    shares: tuple[range, ...]
+    """For each rank, the ids whose rows it has."""
     width: int
     module: str = field(compare=False)
     """Its name in transformers, which a tied head has too."""
 
+    @property
+    def size(self) -> int:
+        return self.shares[-1].stop
+
+    @property
+    def tokens(self) -> range:
+        """The ids whose rows this rank has."""
+        return self.shares[self.group.rank]
+
     def embed(self, ids: Tensor, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
-        if self.group.rank > 0:  # Only rank 0 adds `add`, so that the all-reduce counts it once.
-            ids, add = ids - self.tokens.start, None
-        return self.group.all_reduce(self.ops.embed(ids, self.weight, scale, add))
+        """One rank computes each row and the others add zeros to it, which changes no bit."""
+        ops, group = self.ops, self.group
+        if group.size == 1:
+            return ops.embed(ids, self.weight, scale, add)
+        share = self.tokens
+        if group.rank == group.size - 1:  # An id beyond the matrix still gets `add`.
+            share = range(share.start, LARGEST_ID)
+        own = ops.embed(ids, self.weight, scale, add, share)
+        if not ops.reproducible:
+            return group.all_reduce(own)
+        width = own.shape[1]
+        gathered = ops.gather(own, [width] * group.size, group)  # Unlike an all-reduce, a CPU can capture this.
+        return reduce(ops.add, gathered.split(width, dim=1))
 
     def difference(self, ids: Tensor, update: TableUpdate) -> Tensor:
         """Return what an adapter adds to the embeddings of `ids`, before any scale."""
@@ -56,8 +75,7 @@ class VocabParallelEmbedding:
         for rows, update in adapted:
             logits[rows] = update.logits(hidden[rows], logits[rows])
         if self.group.size > 1:
-            padding = math.ceil(self.size / self.group.size) - len(self.tokens)
-            logits = self.group.gather_columns(functional.pad(logits, (0, padding)))[:, : self.size]
+            logits = self.ops.gather(logits, [len(share) for share in self.shares], self.group)
         return logits.to(torch.float32).contiguous()
 
 

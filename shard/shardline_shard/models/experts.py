@@ -9,7 +9,6 @@ from shardline_shard.layers.linear import Mlp, Part
 from shardline_shard.layers.moe import Experts, Mixture
 from shardline_shard.models.loader import Loader, shifted
 from shardline_shard.ops.interface import Activation, Routing
-from shardline_shard.parallel import Group
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +42,13 @@ def load_mixture(
     width, checkpoint = shape.width, loader.checkpoint
     scores = loader.linear([whole(f"{module}.{router}", shape.count, width, exact=True)])
     experts = load_experts(loader, f"{module}.experts", replace(shape, width=latent or width))
-    mixture = Mixture(loader.group, scores, routing, experts)
+    mixture = Mixture(scores, routing, experts)
     if latent:
         narrow = whole(f"{module}.fc1_latent_proj", latent, width)
-        # Every rank widens its own partial sum, so only one may add the bias.
+        # Where every rank widens a partial sum of its own, only one may add the bias.
         widen = replace(whole(f"{module}.fc2_latent_proj", width, latent), with_bias=loader.group.rank == 0)
-        mixture = replace(mixture, latent=(loader.linear([narrow]), loader.linear([widen])))
+        projections = loader.linear([narrow]), loader.output_projection(widen, loader.shares(latent))
+        mixture = replace(mixture, latent=projections)
     if shared_inner:
         mixture = replace(mixture, shared=load_shared_expert(loader, module, replace(shape, inner=shared_inner)))
         if f"{module}.shared_expert_gate.weight" in checkpoint:
@@ -87,22 +87,23 @@ def check_routing(routing: Routing, count: int) -> None:
 
 def load_experts(loader: Loader, module: str, shape: ExpertShape) -> Experts:
     """`module` holds either a module for each expert, or tensors with a leading dimension of experts."""
+    shares = loader.shares(shape.inner)
     if loader.checkpoint.is_stacked(f"{module}.down_proj"):
-        experts = stacked_parts(loader, module, shape)
+        experts = stacked_parts(loader, module, shape, shares[loader.group.rank])
     else:
-        experts = separate_parts(loader, module, shape)
+        experts = separate_parts(loader, module, shape, shares[loader.group.rank])
     up = loader.stacked_linear([expert.up for expert in experts], shape.activation)
-    down = loader.stacked_linear([[expert.down] for expert in experts])
+    down = loader.stacked_output_projection([expert.down for expert in experts], shares)
     return Experts(up, down)
 
 
-def separate_parts(loader: Loader, module: str, shape: ExpertShape) -> list[ExpertParts]:
+def separate_parts(loader: Loader, module: str, shape: ExpertShape, share: range) -> list[ExpertParts]:
     if loader.checkpoint.has_module(f"{module}.0.w1"):  # Mixtral's names
         gate_name, up_name, down_name = "w1", "w3", "w2"
     else:
         gate_name, up_name, down_name = "gate_proj", "up_proj", "down_proj"
     up_names = [gate_name, up_name] if shape.activation.gated else [up_name]
-    width, inner, share = shape.width, shape.inner, loader.split_inner(shape.inner)
+    width, inner = shape.width, shape.inner
     experts = []
     for expert in range(shape.count):
         up = [Part(f"{module}.{expert}.{name}", (inner, width), [share], range(width)) for name in up_names]
@@ -111,8 +112,8 @@ def separate_parts(loader: Loader, module: str, shape: ExpertShape) -> list[Expe
     return experts
 
 
-def stacked_parts(loader: Loader, module: str, shape: ExpertShape) -> list[ExpertParts]:
-    width, inner, share = shape.width, shape.inner, loader.split_inner(shape.inner)
+def stacked_parts(loader: Loader, module: str, shape: ExpertShape, share: range) -> list[ExpertParts]:
+    width, inner = shape.width, shape.inner
     if shape.activation.gated:
         halves = [share, shifted(share, inner)]
         if shape.interleaved:
@@ -142,8 +143,7 @@ def load_shared_expert(loader: Loader, module: str, shape: ExpertShape) -> Mlp:
     up = [f"{shared}.up_proj"]
     if shape.activation.gated:
         up.insert(0, f"{shared}.gate_proj")
-    mlp = loader.mlp(up, f"{shared}.down_proj", shape.width, shape.inner, shape.activation)
-    return replace(mlp, group=Group())  # No all-reduce of its own: the mixture does one for all experts.
+    return loader.mlp(up, f"{shared}.down_proj", shape.width, shape.inner, shape.activation)
 
 
 def whole(module: str, outputs: int, inputs: int, *, exact: bool = False) -> Part:

@@ -40,12 +40,15 @@ def load_latent_attention(
 
     # For each head, `kv_b_proj` has the key's rows and then the value's.
     kv_width = nope_width + value_width
+
+    def head_part(rows: range) -> Part:
+        return Part(f"{module}.kv_b_proj", (count * kv_width, latent), [rows], range(latent), unsharded_outputs=[rows])
+
     key_matrices, value_matrices = [], []
     for head in split.query:
         rows = range(head * kv_width, (head + 1) * kv_width)
-        values = Part(f"{module}.kv_b_proj", (count * kv_width, latent), [rows[nope_width:]], range(latent))
-        key_matrices.append([replace(values, outputs=[rows[:nope_width]], backwards=True, exact=True)])
-        value_matrices.append([values])
+        key_matrices.append([replace(head_part(rows[:nope_width]), backwards=True, exact=True)])
+        value_matrices.append([head_part(rows[nope_width:])])
 
     key = Part(f"{module}.kv_a_proj_with_mqa", (latent + rope_width, width), rope_first(0, latent), range(width))
     query_rank = config["q_lora_rank"]
@@ -59,12 +62,11 @@ def load_latent_attention(
     heads = Heads(query=len(split.query), kv=1, width=rope_width + latent, latent=latent)
     return LatentAttention(
         loader.ops,
-        loader.group,
         compress,
         query,
         into_latent=loader.stacked_linear(key_matrices),
         out_of_latent=loader.stacked_linear(value_matrices),
-        out=loader.linear([split.output(f"{module}.o_proj", width)]),
+        out=loader.output_projection(split.output(f"{module}.o_proj", width), split.output_shares),
         heads=heads,
         scores=scores,
         rotation=replace(rotation, key_norm=loader.norm(f"{module}.kv_a_layernorm", LATENT_EPS)),

@@ -1,9 +1,9 @@
 """Builds this rank's layers from a checkpoint's modules."""
 
-import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import ClassVar, Literal
 
@@ -15,13 +15,24 @@ from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard.layers.attention import NO_ROTATION, Attention
 from shardline_shard.layers.cache import KeysAndValues
-from shardline_shard.layers.linear import Linear, Mlp, Part
+from shardline_shard.layers.linear import AllGather, Linear, Mlp, OutputProjection, Part
 from shardline_shard.layers.vocabulary import VocabParallelEmbedding
 from shardline_shard.models.interface import NamedNorm
-from shardline_shard.ops.interface import Activation, Heads, Norm, Ops, Packed, Rotation, Scores, Stack, Weight
+from shardline_shard.ops.interface import (
+    Activation,
+    Heads,
+    Norm,
+    Ops,
+    Packed,
+    Rotation,
+    Scores,
+    Stack,
+    Unsharded,
+    Weight,
+)
 from shardline_shard.ops.reference import dense, dequantize
 from shardline_shard.ops.traits import traits_of
-from shardline_shard.parallel import Group, split_heads, split_range
+from shardline_shard.parallel import Group, split_heads, split_range, split_width
 from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.formats import WeightFormat, concatenate, runs
 from shardline_shard.weights.stacks import Expert, Tensors
@@ -36,7 +47,10 @@ ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]] = 
     "relu": "relu",
     "relu2": "relu2",
 }
-ROWS_COMPARED_AT_ONCE = 4096
+ROWS_AT_ONCE = 4096
+"""Bounds the copies that going through a whole matrix needs."""
+OUTPUT_MULTIPLE = 32
+"""The kernels are quickest on whole panels of this many outputs."""
 
 
 def activation(name: str, *, gated: bool = False) -> Activation:
@@ -67,6 +81,8 @@ class HeadSplit:
     total: Heads
     query: range
     kv: range
+    all_queries: Sequence[range]
+    """Every rank's `query`."""
 
     @property
     def local(self) -> Heads:
@@ -74,6 +90,11 @@ class HeadSplit:
 
     def columns(self, heads: range) -> range:
         return range(heads.start * self.total.width, heads.stop * self.total.width)
+
+    @property
+    def output_shares(self) -> list[range]:
+        """For each rank, the columns of the attention output that it computes."""
+        return [self.columns(heads) for heads in self.all_queries]
 
     def separate(self, query: str, key: str, value: str, inputs: int) -> list[Part]:
         """Return the parts of `[queries | keys | values]`, from three separate modules."""
@@ -118,6 +139,14 @@ class Loader:
         """Whether graph capture works for steps that consist of ops and this group's collectives."""
         return self.group.size == 1 or traits_of(self.ops).records_collectives
 
+    @property
+    def splits_only_outputs(self) -> bool:
+        """Whether every matrix is split by its outputs, so that any number of ranks gives the bits of one.
+
+        That takes twice as many collectives, so it is done only for a back end whose bits are worth keeping.
+        """
+        return self.group.size > 1 and self.ops.reproducible
+
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.ops.device, torch.float32).contiguous()
 
@@ -137,7 +166,10 @@ class Loader:
         old = into if isinstance(into, list) else [into]
         if len(old) != len(groups):
             old = [None] * len(groups)
-        packed = [self.ops.pack(joined(group), matrix) for group, matrix in zip(groups, old, strict=True)]
+        packed, remaining = [], list(parts)
+        for group, matrix in zip(groups, old, strict=True):
+            own_parts, remaining = remaining[: len(group)], remaining[len(group) :]
+            packed.append(self.ops.pack(self._with_unsharded(joined(group), own_parts), matrix))
         if all(map(operator.is_, packed, old)):
             return into
         if len(packed) == 1:
@@ -146,7 +178,20 @@ class Loader:
 
     def pack_stack(self, matrices: Sequence[Sequence[Part]], into: Stack | None = None) -> Stack:
         """Pack matrices of one shape, each given by its parts. See `Ops.pack_experts`."""
-        return self.ops.pack_experts(map(self.weight, matrices), into)
+        return self.ops.pack_experts((self._with_unsharded(self.weight(parts), parts) for parts in matrices), into)
+
+    def _with_unsharded(self, weight: Weight, parts: Sequence[Part]) -> Weight:
+        own_outputs = sum(len(span) for part in parts for span in part.outputs)
+        all_outputs = sum(len(span) for part in parts for span in part.unsharded)
+        if not self.ops.reproducible or own_outputs == all_outputs:
+            return weight
+        return replace(weight, unsharded=Unsharded(all_outputs, partial(self._read_unsharded, parts)))
+
+    def _read_unsharded(self, parts: Sequence[Part]) -> Iterator[Weight]:
+        for part in parts:
+            for span in part.unsharded:
+                for start in range(0, len(span), ROWS_AT_ONCE):
+                    yield self.read(replace(part, outputs=[span[start : start + ROWS_AT_ONCE]]))
 
     def weight(self, parts: Sequence[Part]) -> Weight:
         """Read the parts as one `Weight`, which a back end may keep."""
@@ -192,49 +237,80 @@ class Loader:
         self.linears.append(linear)
         return linear
 
+    def output_projection(self, part: Part, shares: Sequence[range]) -> OutputProjection:
+        """Load the layer that ends a mixer or an MLP.
+
+        `shares` has, for each rank, the columns of the layer's input that it computes. `part` is the row-parallel
+        slice for this rank's share.
+        """
+        return self._with_collectives(self.linear([self._output_slice(part)]), shares)
+
+    def stacked_output_projection(self, parts: Sequence[Part], shares: Sequence[range]) -> OutputProjection:
+        """The same with one matrix for each expert."""
+        return self._with_collectives(self.stacked_linear([[self._output_slice(part)] for part in parts]), shares)
+
+    def _output_slice(self, part: Part) -> Part:
+        if not self.splits_only_outputs:
+            return part
+        outputs, inputs = part.shape
+        return replace(part, outputs=[self.shares(outputs)[self.group.rank]], inputs=range(inputs), with_bias=True)
+
+    def _with_collectives(self, linear: Linear, shares: Sequence[range]) -> OutputProjection:
+        if not self.splits_only_outputs:
+            return OutputProjection(linear, self.group)
+        outputs, _ = linear.parts[0].shape
+        gather_inputs = AllGather(self.ops, self.group, tuple(map(len, shares)))
+        gather_outputs = AllGather(self.ops, self.group, tuple(map(len, self.shares(outputs))))
+        return OutputProjection(linear, self.group, gather_inputs, gather_outputs)
+
     def split_heads(self, query: int, kv: int, width: int) -> HeadSplit:
-        share = split_heads(query, kv, self.group.size)[self.group.rank]
-        return HeadSplit(Heads(query, kv, width), share.query, share.kv)
+        shares = split_heads(query, kv, self.group.size)
+        own = shares[self.group.rank]
+        return HeadSplit(Heads(query, kv, width), own.query, own.kv, [share.query for share in shares])
 
     def attention(
         self, heads: HeadSplit, qkv: Sequence[Part], out: Part, scores: Scores, rotation: Rotation = NO_ROTATION
     ) -> Attention:
         return Attention(
             ops=self.ops,
-            group=self.group,
             qkv=self.linear(qkv),
-            out=self.linear([out]),
+            out=self.output_projection(out, heads.output_shares),
             heads=heads.local,
             scores=scores,
             rotation=rotation,
             cache_spec=KeysAndValues(heads.local, scores.window),
         )
 
-    def split_inner(self, inner: int) -> range:
-        """Return this rank's share of an MLP's intermediate size, cut between quantization groups if possible."""
-        shares = split_range(inner, self.group.size, self.format.granule)
-        if not all(shares):
-            shares = split_range(inner, self.group.size)
-        return shares[self.group.rank]
+    def shares(self, total: int) -> list[range]:
+        """Split the width of some activations, such as an MLP's intermediate size, among the ranks."""
+        if self.splits_only_outputs:
+            return split_width(total, self.group.size, OUTPUT_MULTIPLE)
+        return split_width(total, self.group.size, self.format.granule)
 
     def mlp(
         self, up: Sequence[str], down: str, width: int, inner: int, activation: Activation, *, transposed: bool = False
     ) -> Mlp:
         """`up` is `[up_proj]` or, for a gated activation, `[gate_proj, up_proj]` or a fused `[gate_up_proj]`."""
-        share = self.split_inner(inner)
+        shares = self.shares(inner)
+        share = shares[self.group.rank]
         if activation.gated and len(up) == 1:
             parts = [Part(up[0], (2 * inner, width), [share, shifted(share, inner)], range(width), transposed)]
         else:
             parts = [Part(module, (inner, width), [share], range(width), transposed) for module in up]
         down_part = Part(down, (width, inner), [range(width)], share, transposed)
-        return Mlp(self.group, self.linear(parts, activation), self.linear([down_part]))
+        return Mlp(self.linear(parts, activation), self.output_projection(down_part, shares))
 
     def vocabulary(self, module: str, size: int, width: int) -> VocabParallelEmbedding:
-        tokens_per_rank = math.ceil(size / self.group.size)
-        tokens = range(size)[self.group.rank * tokens_per_rank :][:tokens_per_rank]
+        shares = split_range(size, self.group.size)
         loader = replace(self, format=self.format.for_vocabulary())
-        weight = loader.pack([Part(module, (size, width), [tokens], range(width))])
-        return VocabParallelEmbedding(self.ops, self.group, weight, size, tokens, width, module)
+        weight = loader.pack([Part(module, (size, width), [shares[self.group.rank]], range(width))])
+        return VocabParallelEmbedding(self.ops, self.group, weight, tuple(shares), width, module)
+
+    def token_rows(self, module: str, tokens: Sequence[int]) -> Tensor:
+        """Return some rows of a vocabulary's matrix as its back end has them, in float32, whichever rank holds them."""
+        weight = self.format.for_vocabulary().read(self.checkpoint, module, torch.tensor(tokens))
+        rows = weight.values.to(self.ops.dtype) if weight.scales is None else dense(weight)
+        return rows.to(self.ops.activation_dtype).float()
 
     def vocabularies(
         self, embedding: str, head: str, size: int, width: int, *, tied: bool
@@ -260,8 +336,8 @@ class Loader:
         shape = reader.shape(checkpoint, first)
         if reader.shape(checkpoint, second) != shape:
             return False
-        for start in range(0, shape[0], ROWS_COMPARED_AT_ONCE):
-            rows = slice(start, start + ROWS_COMPARED_AT_ONCE)
+        for start in range(0, shape[0], ROWS_AT_ONCE):
+            rows = slice(start, start + ROWS_AT_ONCE)
             ours, theirs = (dequantize(reader.read(checkpoint, module, rows)) for module in (first, second))
             if not torch.equal(ours, theirs):
                 return False

@@ -13,7 +13,6 @@ from torch.nn import functional
 from shardline_common.pooling import Pooling, dense_activation, lacks_causal_mask, layer_widths
 from shardline_common.pooling_modules import Module
 from shardline_common.process.errors import LaunchError
-from shardline_shard.layers.linear import indices
 from shardline_shard.layers.projection import Dense, Projection
 from shardline_shard.layers.vocabulary import soft_cap
 from shardline_shard.models.decoder import Decoder
@@ -95,7 +94,8 @@ def load_classifier_layer(checkpoint: Checkpoint, module: str, activation: Proje
 def load_logit_score(model: Model, loader: Loader, tokens: Sequence[int]) -> list[Projection]:
     """Score by the first token's logit, minus the second's if there is one. Only those rows of the head are used."""
     assert isinstance(model, Decoder)
-    rows = model.head.embed(indices(loader.ops, tokens)).float().cpu().clone()
+    stored = model.head if loader.has_matrix(model.head.module) else model.embed.tokens  # It may be tied.
+    rows = loader.token_rows(stored.module, tokens)
     bias = None
     if "lm_head.bias" in loader.checkpoint:
         bias = loader.checkpoint.view("lm_head.bias")[list(tokens)].float()

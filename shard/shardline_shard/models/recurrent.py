@@ -1,13 +1,14 @@
 """Builds this rank's share of a recurrent mixer from a checkpoint's modules. Ranks split the heads, as in attention."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardline_common.process.errors import LaunchError
-from shardline_shard.layers.linear import Part
+from shardline_shard.layers.linear import OutputProjection, Part
 from shardline_shard.layers.recurrent import Recurrent, RecurrentState, ShortConvolution
 from shardline_shard.models.loader import Loader, shifted
 from shardline_shard.ops.interface import Norm
@@ -25,6 +26,12 @@ def columns(heads: range, width: int, offset: int = 0) -> range:
 def read_rows(loader: Loader, name: str, spans: Sequence[range]) -> Tensor:
     tensor = loader.checkpoint.read(name)
     return loader.place(torch.cat([tensor[span.start : span.stop] for span in spans]))
+
+
+def read_rates(loader: Loader, module: str, heads: range) -> Tensor:
+    """All heads' are computed, since torch may round an element differently at another place in a tensor."""
+    rates = loader.place(loader.checkpoint.read(f"{module}.A_log")).exp()
+    return rates[heads.start : heads.stop].clone()
 
 
 def load_convolution(loader: Loader, module: str, channels: Sequence[range], *, silu: bool) -> Convolution:
@@ -45,15 +52,19 @@ def state_for(loader: Loader, convolution: Convolution, rule: Recurrence | None)
     return RecurrentState(convolution, rule, drafts)
 
 
+def load_out_proj(loader: Loader, module: str, shape: tuple[int, int], shares: Sequence[range]) -> OutputProjection:
+    part = Part(f"{module}.out_proj", shape, [range(shape[0])], shares[loader.group.rank])
+    return loader.output_projection(part, shares)
+
+
 def load_short_convolution(loader: Loader, module: str, width: int) -> ShortConvolution:
-    share = loader.split_inner(width)
+    shares = loader.shares(width)
+    share = shares[loader.group.rank]
     thirds = [shifted(share, third * width) for third in range(3)]
     projection = loader.linear([Part(f"{module}.in_proj", (3 * width, width), thirds, range(width))])
     convolution = load_convolution(loader, f"{module}.conv", [share], silu=False)
-    out = loader.linear([Part(f"{module}.out_proj", (width, width), [range(width)], share)])
-    return ShortConvolution(
-        loader.ops, loader.group, projection, convolution, out, state_for(loader, convolution, None)
-    )
+    out = load_out_proj(loader, module, (width, width), shares)
+    return ShortConvolution(loader.ops, projection, convolution, out, state_for(loader, convolution, None))
 
 
 def load_delta_net(loader: Loader, module: str, config: Mapping[str, Any]) -> Recurrent:
@@ -61,7 +72,8 @@ def load_delta_net(loader: Loader, module: str, config: Mapping[str, Any]) -> Re
     width = config["hidden_size"]
     key_width, value_width = config["linear_key_head_dim"], config["linear_value_head_dim"]
     key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
-    share = split_heads(heads, key_heads, loader.group.size)[loader.group.rank]
+    shares = split_heads(heads, key_heads, loader.group.size)
+    share = shares[loader.group.rank]
     keys, values = key_heads * key_width, heads * value_width
     own_keys, own_values = columns(share.kv, key_width), columns(share.query, value_width)
     channels = [own_keys, shifted(own_keys, keys), shifted(own_values, 2 * keys)]
@@ -77,12 +89,11 @@ def load_delta_net(loader: Loader, module: str, config: Mapping[str, Any]) -> Re
         projection = [part("in_proj_qkv", 2 * keys + values, channels), part("in_proj_z", values, [own_values])]
         gates = [part(name, heads, [share.query], exact=True) for name in ("in_proj_a", "in_proj_b")]
 
-    rates, step_bias = (read_rows(loader, f"{module}.{name}", [share.query]) for name in ("A_log", "dt_bias"))
-    rule = Recurrence(len(share.kv), len(share.query), key_width, value_width, rates.exp(), step_bias, skip=None)
+    rates, step_bias = read_rates(loader, module, share.query), read_rows(loader, f"{module}.dt_bias", [share.query])
+    rule = Recurrence(len(share.kv), len(share.query), key_width, value_width, rates, step_bias, skip=None)
     convolution = load_convolution(loader, f"{module}.conv1d", channels, silu=True)
     return Recurrent(
         ops=loader.ops,
-        group=loader.group,
         projection=loader.linear(projection),
         gates=loader.linear(gates),
         convolution=convolution,
@@ -90,7 +101,7 @@ def load_delta_net(loader: Loader, module: str, config: Mapping[str, Any]) -> Re
         norm=loader.norm(f"{module}.norm", config["rms_norm_eps"]),
         gain=None,
         columns=slice(None),
-        out=loader.linear([Part(f"{module}.out_proj", (width, values), [range(width)], own_values)]),
+        out=load_out_proj(loader, module, (width, values), [columns(each.query, value_width) for each in shares]),
         cache_spec=state_for(loader, convolution, rule),
     )
 
@@ -123,31 +134,35 @@ def load_mamba2(loader: Loader, module: str, config: Mapping[str, Any]) -> Recur
     require_silu(config, "mamba_hidden_act")
     width, key_width, value_width = config["hidden_size"], config["ssm_state_size"], config["mamba_head_dim"]
     groups, heads = config["n_groups"], config["mamba_num_heads"]
-    share = split_heads(heads, groups, loader.group.size)[loader.group.rank]
+    shares = split_heads(heads, groups, loader.group.size)
+    share = shares[loader.group.rank]
     own_heads = columns(share.kv, heads // groups)  # a group has one norm, so a rank runs all its heads
     keys, values = groups * key_width, heads * value_width
     own_keys, own_values = columns(share.kv, key_width), columns(own_heads, value_width)
     channels = [shifted(own_keys, values + keys), shifted(own_keys, values), own_values]
 
-    def in_proj(spans: Sequence[range], exact: bool = False) -> Part:
-        """Its rows are `[z | x | B | C | dt]`."""
-        return Part(f"{module}.in_proj", (2 * values + 2 * keys + heads, width), spans, range(width), exact=exact)
+    # The rows of `in_proj` are `[z | x | B | C | dt]`, and `dt` becomes a matrix of its own.
+    dt_rows = shifted(range(heads), 2 * values + 2 * keys)
+    spans, shape = [*(shifted(span, values) for span in channels), own_values], (dt_rows.stop, width)
+    projection = Part(f"{module}.in_proj", shape, spans, range(width), unsharded_outputs=[range(dt_rows.start)])
+    gates = replace(projection, outputs=[shifted(own_heads, dt_rows.start)], unsharded_outputs=[dt_rows], exact=True)
 
-    rates, step_bias, skip = (read_rows(loader, f"{module}.{name}", [own_heads]) for name in ("A_log", "dt_bias", "D"))
+    rates = read_rates(loader, module, own_heads)
+    step_bias, skip = (read_rows(loader, f"{module}.{name}", [own_heads]) for name in ("dt_bias", "D"))
     limits = config["time_step_limit"]
-    rule = Recurrence(len(share.kv), len(own_heads), key_width, value_width, rates.exp(), step_bias, skip, limits)
+    rule = Recurrence(len(share.kv), len(own_heads), key_width, value_width, rates, step_bias, skip, limits)
     convolution = load_convolution(loader, f"{module}.conv1d", channels, silu=True)
-    out_columns = columns(share.query, value_width)
+    out_shares = [columns(each.query, value_width) for each in shares]
+    out_columns = out_shares[loader.group.rank]
     return Recurrent(
         ops=loader.ops,
-        group=loader.group,
-        projection=loader.linear([in_proj([*(shifted(span, values) for span in channels), own_values])]),
-        gates=loader.linear([in_proj([shifted(own_heads, 2 * values + 2 * keys)], exact=True)]),
+        projection=loader.linear([projection]),
+        gates=loader.linear([gates]),
         convolution=convolution,
         rule=rule,
         norm=Norm(loader.place(torch.ones(values // groups)), config["layer_norm_epsilon"]),
         gain=read_rows(loader, f"{module}.norm.weight", [own_values])[None].to(loader.ops.activation_dtype),
         columns=slice(out_columns.start - own_values.start, out_columns.stop - own_values.start),
-        out=loader.linear([Part(f"{module}.out_proj", (width, values), [range(width)], out_columns)]),
+        out=load_out_proj(loader, module, (width, values), out_shares),
         cache_spec=state_for(loader, convolution, rule),
     )

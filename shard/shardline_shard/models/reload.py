@@ -61,10 +61,6 @@ class DeferringOps:
     def pack(self, weight: Weight) -> Deferred:
         return Deferred(partial(self.real.pack, weight))
 
-    def embed(self, ids: Tensor, weight: Deferred, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
-        """A reranker copies some rows of its output head at load."""
-        return self.real.embed(ids, weight.pack(None), scale, add)
-
 
 class DeferringLoader(Loader):
     """Checks the shape and format of each matrix now, and leaves reading it for later."""

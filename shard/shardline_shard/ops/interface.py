@@ -5,7 +5,7 @@ dimension is dense, but an input may be a slice of columns of a wider tensor. In
 result depends on no other row, except through the cache. An op returns new tensors unless it says otherwise.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
+from shardline_shard.parallel import Group
 
 GateFunction = Literal["sigmoid", "silu", "gelu", "gelu_tanh"] | None
 Packed: TypeAlias = Any
@@ -21,7 +22,21 @@ Stack: TypeAlias = Any
 """A back end's own form of several `Weight`s of one shape: a mixture's experts, or one for each attention head."""
 Cache: TypeAlias = Any
 """A back end's own form of one layer's keys and values."""
+Gather = Callable[[Tensor], Tensor]
+"""Takes this rank's columns of some activations, and returns all ranks' side by side."""
 FP4 = torch.float4_e2m1fn_x2
+
+
+@dataclass(frozen=True, slots=True)
+class Unsharded:
+    """The matrix of which a `Weight` is some rows.
+
+    A back end must choose whatever affects a result's bits from this, so that every shard count chooses alike.
+    """
+
+    outputs: int
+    read: Callable[[], Iterator["Weight"]]
+    """Yields all its rows, some at a time and in any order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +66,8 @@ class Weight:
     """float16 or float32. The groups are whole groups of `scales`."""
     super_mins: Tensor | None = None
     """In the type and shape of `super_scales`."""
+    unsharded: Unsharded | None = None
+    """Set for a reproducible back end, if this rank has only some rows of the matrix."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -261,6 +278,8 @@ class Ops(Protocol):
     activation_dtype: torch.dtype
     block_size: int
     """Tokens in a cache block. Slot `s` is position `s % block_size` of block `s // block_size`."""
+    reproducible: bool
+    """Whether an output's bits depend neither on the other rows of a step nor on the other outputs of its matrix."""
 
     def pack(self, weight: Weight, into: Packed | None = None) -> Packed:
         """Convert a weight to the back end's layout. No reference to `weight` is kept if it was copied.
@@ -298,8 +317,12 @@ class Ops(Protocol):
         down: Stack,
         activation: Activation,
         lora: ExpertLora | None = None,
+        gather: Gather | None = None,
     ) -> Tensor:
-        """Return each row's weighted sum of `down[e](activation(up[e](row)))` over its experts `e`."""
+        """Return each row's weighted sum of `down[e](activation(up[e](row)))` over its experts `e`.
+
+        With `gather`, `up` makes only this rank's columns of the activations, and `down` reads all of them.
+        """
 
     def linear_by_head(
         self, x: Tensor, stack: Stack, lora: LoraBank | None = None, slots: Tensor | None = None
@@ -324,8 +347,17 @@ class Ops(Protocol):
         If the slot has an affine map, the row then becomes `out + out * affine[slot, 0] + affine[slot, 1]`.
         """
 
-    def embed(self, ids: Tensor, weight: Packed, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
-        """`weight[ids] * scale + add`. An id outside the matrix, which another rank holds, selects zeros."""
+    def embed(
+        self, ids: Tensor, weight: Packed, scale: float = 1.0, add: Tensor | None = None, share: range | None = None
+    ) -> Tensor:
+        """`weight[ids] * scale + add`. An id outside the matrix selects zeros.
+
+        With `share`, the matrix begins at id `share.start`. Ids outside `share` are other ranks', and their results
+        are zeros, without `add`.
+        """
+
+    def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
+        """Return every rank's `x` side by side, where rank `r` has `widths[r]` columns. This is a collective."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 

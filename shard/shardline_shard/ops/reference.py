@@ -16,6 +16,7 @@ from shardline_shard.ops.interface import (
     Adjustments,
     ExpertLora,
     GateFunction,
+    Gather,
     Heads,
     Layout,
     LoraBank,
@@ -27,6 +28,7 @@ from shardline_shard.ops.interface import (
     Weight,
 )
 from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
+from shardline_shard.parallel import Group
 
 # Attention takes this many queries at a time, since the scores of a whole long prompt would not fit in memory.
 QUERY_SLICE = 64
@@ -84,10 +86,18 @@ def dense(weight: Weight) -> Tensor:
     return matrix.new_zeros(len(matrix), int(weight.order.max()) + 1).index_add_(1, weight.order, matrix)
 
 
+def within_share(ids: Tensor, add: Tensor | None, share: range) -> tuple[Tensor, Tensor | None]:
+    """Return the arguments with which `Ops.embed` needs no `share`."""
+    if add is not None:
+        add = add * ((ids >= share.start) & (ids < share.stop))[:, None]
+    return ids - share.start, add
+
+
 class ReferenceOps:
     name = "reference"
     instruction_set = "torch"
     block_size = 16
+    reproducible = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -147,8 +157,9 @@ class ReferenceOps:
         down: list[Weight],
         activation: Activation,
         lora: ExpertLora | None = None,
+        gather: Gather | None = None,
     ) -> Tensor:
-        return reference_experts.mix_experts(self, x, chosen, weights, up, down, activation, lora)
+        return reference_experts.mix_experts(self, x, chosen, weights, up, down, activation, lora, gather)
 
     def linear_by_head(
         self, x: Tensor, stack: list[Weight], lora: LoraBank | None = None, slots: Tensor | None = None
@@ -181,11 +192,18 @@ class ReferenceOps:
                     gain, shift = bank.affine[slot].float()
                     out[rows] += (out[rows] * gain + shift).to(out.dtype)
 
-    def embed(self, ids: Tensor, weight: Weight, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
+    def embed(
+        self, ids: Tensor, weight: Weight, scale: float = 1.0, add: Tensor | None = None, share: range | None = None
+    ) -> Tensor:
+        if share is not None:
+            ids, add = within_share(ids, add, share)
         inside = ids.clamp(0, len(weight.values) - 1)
         rows = weight.map(lambda tensor: tensor[inside])
         out = (dequantize(rows) * scale * (inside == ids)[:, None]).to(self.activation_dtype)
         return out if add is None else out + add
+
+    def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
+        return group.gather_columns(x, widths)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()

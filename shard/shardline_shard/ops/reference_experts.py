@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from shardline_shard.ops.interface import Activation, ExpertLora, LoraBank, Ops, Packed, Routing
+from shardline_shard.ops.interface import Activation, ExpertLora, Gather, LoraBank, Ops, Packed, Routing
 
 
 def best(keys: Tensor, count: int) -> Tensor:
@@ -46,6 +46,7 @@ def mix_experts(
     down: Sequence[Packed],
     activation: Activation,
     lora: ExpertLora | None = None,
+    gather: Gather | None = None,
 ) -> Tensor:
     """`Ops.experts`, where `up` and `down` hold a matrix of `ops` for each expert."""
 
@@ -55,12 +56,15 @@ def mix_experts(
             ops.add_lora(columns, x, bank, slots)
         return out
 
+    def gathered(inner: Tensor) -> Tensor:
+        return inner if gather is None else gather(inner)
+
     def run(expert: int, rows: Tensor) -> Tensor:
         if lora is None:
-            return ops.linear(ops.linear(x[rows], up[expert], activation), down[expert])
+            return ops.linear(gathered(ops.linear(x[rows], up[expert], activation)), down[expert])
         slots = expert * (len(lora.down.ranks) // len(up)) + lora.slots[rows]
         inner = ops.activate(adapted(x[rows], up[expert], lora.up, slots), activation)
-        return adapted(inner, down[expert], [lora.down], slots)
+        return adapted(gathered(inner), down[expert], [lora.down], slots)
 
     return for_each_expert(run, len(up), x, chosen, weights)
 
@@ -72,9 +76,10 @@ def for_each_expert(
     order = chosen.flatten().argsort(stable=True)
     sizes = chosen.flatten().bincount(minlength=count).tolist()
     groups = zip((order // chosen.shape[1]).split(sizes), weights.take(order).split(sizes), strict=True)
-    out = torch.zeros_like(x, dtype=torch.float32)
+    updates = [(rows, run(expert, rows), weight) for expert, (rows, weight) in enumerate(groups) if len(rows)]
+    width = updates[0][1].shape[1] if updates else x.shape[1]  # A rank may compute only some of the outputs.
+    out = x.new_zeros(len(x), width, dtype=torch.float32)
     # A row adds up its experts in the order of their numbers, whichever rows are beside it.
-    for expert, (rows, weight) in enumerate(groups):
-        if len(rows):
-            out.index_add_(0, rows, run(expert, rows) * weight[:, None].float())
+    for rows, update, weight in updates:
+        out.index_add_(0, rows, update * weight[:, None].float())
     return out.to(x.dtype)

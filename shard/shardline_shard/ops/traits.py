@@ -16,7 +16,7 @@ class Traits:
     is_accelerator: bool
     """Whether it has memory and a queue of its own, so that the host can prepare a step while another runs."""
     records_collectives: bool
-    """Whether `Ops.capture` can capture collectives too."""
+    """Whether `Ops.capture` can capture a native model's collectives too."""
     unpadded_graph_rows: int = 0
     """Each row count up to this has a graph of its own, where capturing is cheap and a padding row is not."""
     has_fp8_cache: bool = True
@@ -34,6 +34,7 @@ GPU = Traits(step_rows=4096, free_rows=192, is_accelerator=True, records_collect
 HOST = Traits(step_rows=512, free_rows=24, is_accelerator=False, records_collectives=False)
 CPU_KERNELS = replace(
     HOST,
+    records_collectives=True,
     unpadded_graph_rows=64,
     has_fp8_cache=False,
     gives_back_memory=True,

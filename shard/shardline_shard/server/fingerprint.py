@@ -49,7 +49,8 @@ def rank_fingerprint(model: Model, ops: Ops, settings: ShardSettings) -> str:
         packages.append("triton")
     if spec.implementation != "native" or spec.modalities:
         packages += ["transformers", "pillow"]
-    facts["shards"] = settings.world_size
+    if spec.implementation != "native" or not ops.reproducible:
+        facts["shards"] = settings.world_size
     facts["flags"] = {name: getattr(settings, name) for name in flags}
     facts["packages"] = package_versions(*packages)
     return combined_digest(facts)

@@ -1,13 +1,20 @@
 """`--reproducible`, in the interpreter. This shows the order of the sums, and not what a card's instructions do."""
 
+import threading
+from functools import partial
+
 import pytest
 import torch
 
 from tests.shard.ops.cuda_interpreter import interpreted_ops, strict_interpreter
 
 # isort: split
+from triton.runtime.interpreter import InterpretedFunction
+
 from shardline_shard.ops.cuda import Hardware, checks
 from shardline_shard.ops.interface import Heads
+from tests.checkpoints import tiny_checkpoint
+from tests.harness import Shards, request
 from tests.shard.ops.cuda_invariance import SMALL, rows_that_differ
 from tests.shard.ops.sweeps import sweep
 
@@ -28,6 +35,28 @@ def test_a_rows_bits_do_not_change_with_its_batch(name):
 @pytest.mark.parametrize("name", sweep(["products", "experts", "adapters", "attention"], ["attention"]))
 def test_without_the_flag_they_do(name):
     assert rows_that_differ(interpreted_ops(torch.float32), SMALL[name]) > 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("reproducible", [True, False])
+def test_two_shards_give_the_bits_of_one(tmp_path, monkeypatch, reproducible):
+    """At this width, a slice by itself would be summed in more segments than its matrix."""
+    turn, run = threading.Lock(), InterpretedFunction.run
+
+    def run_in_turn(*arguments, **options):
+        with turn:  # The interpreter has global state.
+            return run(*arguments, **options)
+
+    monkeypatch.setattr(InterpretedFunction, "run", run_in_turn)
+    sizes = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
+    path = tiny_checkpoint("mixtral", tmp_path, num_hidden_layers=1, num_local_experts=2, **sizes)
+    contents = []
+    for ranks in (1, 2):
+        with Shards(path, ranks, partial(interpreted_ops, reproducible=reproducible), blocks=2) as shards:
+            (answer,) = shards.generate([request([5, 200, 9], 1, prefill=True, top_n=3)])
+        assert len(answer.ids) == 1
+        contents.append(answer.content)
+    assert (contents[0] == contents[1]) == reproducible
 
 
 @pytest.mark.long

@@ -41,8 +41,9 @@ class Qwen35(Llama):
     def _half_of_queries(self, module: str, half: int) -> Part:
         """`q_proj` has each head's query (half 0) and then its output gate (half 1)."""
         total = self.heads.total
-        spans = [shifted(range(total.width), (2 * head + half) * total.width) for head in self.heads.query]
-        return Part(f"{module}.q_proj", (2 * total.query * total.width, self.width), spans, range(self.width))
+        spans = [shifted(range(total.width), (2 * head + half) * total.width) for head in range(total.query)]
+        own_spans, shape = [spans[head] for head in self.heads.query], (2 * total.query * total.width, self.width)
+        return Part(f"{module}.q_proj", shape, own_spans, range(self.width), unsharded_outputs=spans)
 
     def is_sliding(self, index: int) -> bool:
         return False

@@ -20,6 +20,7 @@ from shardline_shard.models.hf.loading import BORROWED, HfModel, is_router, move
 from shardline_shard.models.loader import Loader, shifted
 from shardline_shard.ops.interface import Activation, Ops, Packed, Weight
 from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.parallel import split_width
 
 EXPERT_STACKS = ("gate_up_proj", "down_proj")
 GATES = [Activation(function, gated=True) for function in ("silu", "gelu_tanh", "gelu", "relu")]
@@ -132,10 +133,10 @@ def pack_whole(model: HfModel, loader: Loader, name: str) -> PackedWeight:
 
 
 def pack_experts(model: HfModel, loader: Loader, name: str) -> None:
-    """Pack a stack of experts, for either lane. Each rank gets a slice of every expert, as in the native mixtures."""
+    """Pack a stack of experts, for either lane. Each rank gets a slice of every expert."""
     module, ops, group = model.network.get_submodule(name), loader.ops, loader.group
     count, width, inner = module.down_proj.shape
-    share = loader.split_inner(inner)
+    share = split_width(inner, group.size, loader.format.granule)[group.rank]
 
     def read_stack(stack: str) -> Iterator[Weight]:
         return (read_expert(model, loader, name, stack, share, expert) for expert in range(count))

@@ -11,7 +11,7 @@ from torch.nn import functional
 from shardline_shard.ops.cpu.fields import Record
 from shardline_shard.ops.cpu.memory import Arena
 from shardline_shard.ops.cpu.native import TYPES, Kernels, Type
-from shardline_shard.ops.interface import FP4, Weight
+from shardline_shard.ops.interface import FP4, Unsharded, Weight
 
 PADDING = 64
 ROWS_TESTED_AT_ONCE = 256
@@ -133,7 +133,7 @@ class Packer:
 
     def _choose_encoding(self, weight: Weight) -> _Encoding:
         if weight.scales is None:
-            return self._encode_floats(weight.values.to(self._dtype).contiguous())
+            return self._encode_floats(weight)
         inputs, groups = weight.shape[1], weight.scales.shape[1]
         if inputs % groups:
             raise ValueError(f"{inputs} inputs do not fall into {groups} equal groups")
@@ -148,16 +148,17 @@ class Packer:
                 zeros = torch.zeros(weight.scales.shape)
             zeros = zeros - 8
         tables = {"scales": self._by_panel(weight.scales.float())}
-        if zeros is not None and zeros.any():
+        if zeros is not None and (zeros.any() or _has_zeros_in_other_rows(weight)):
             tables["zeros"] = self._by_panel(zeros.float())
         return _Encoding(kind, BITS[kind], groups, tables, weight.values)
 
-    def _encode_floats(self, values: Tensor) -> _Encoding:
+    def _encode_floats(self, weight: Weight) -> _Encoding:
+        values = weight.values.to(self._dtype).contiguous()
         if values.dtype is torch.float32 and _fits_float16(values):
             values = values.half()  # The kernel widens them again, so a product has the same bits for half the bytes.
         kind = TYPES[values.dtype]
         if kind is Type.BF16:
-            tables = self._bf12_tables(values)
+            tables = self._bf12_tables(values, weight.unsharded)
             if tables is not None:
                 return _Encoding(Type.BF12, BITS[Type.BF12], 1, tables, values)
         return _Encoding(kind, BITS[kind], 0, {}, values)
@@ -178,16 +179,19 @@ class Packer:
             tables["super_mins"] = self._by_panel(weight.super_mins)
         return _Encoding(blocks.type, blocks.bits, groups, tables, weight.values, scales, weight.mins)
 
-    def _bf12_tables(self, values: Tensor) -> dict[str, Tensor] | None:
+    def _bf12_tables(self, values: Tensor, unsharded: Unsharded | None) -> dict[str, Tensor] | None:
         """Return the tables for packing bfloat16 losslessly in 12 bits, or None if the values do not suit that.
 
         A stray is a value whose exponent is too far below its row's largest. Strays are kept in a list of their own.
+        Products round differently in the two forms, so the unsharded matrix decides.
         """
-        outputs, inputs = values.shape
-        scales, counts = torch.empty(outputs, 1), torch.empty(outputs, 1, dtype=torch.int32)
-        self._kernels.call("Survey", values=values, outputs=outputs, inputs=inputs, scales=scales, strays=counts)
-        most_strays = MOST_STRAYS * values.numel()
-        if counts.sum() > most_strays or not scales.isfinite().all():
+        scales, counts = self._survey(values)
+        all_scales, all_counts = scales, counts
+        if unsharded is not None:
+            surveys = [self._survey(rows.values.to(self._dtype).contiguous()) for rows in unsharded.read()]
+            all_scales, all_counts = map(torch.cat, zip(*surveys, strict=True))
+        most_strays = MOST_STRAYS * (len(all_counts) * values.shape[1])
+        if all_counts.sum() > most_strays or not all_scales.isfinite().all():
             return None
         strays_by_panel = self._by_panel(counts).sum(dim=(1, 2))
         return {
@@ -196,6 +200,13 @@ class Packer:
             # Room for the most that any weights may have, so that a reload fits. The unused part is never touched.
             "strays": torch.empty(math.ceil(most_strays), dtype=torch.int64),
         }
+
+    def _survey(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's BF12 scale and its number of strays, both `[outputs, 1]`."""
+        outputs, inputs = values.shape
+        scales, counts = torch.empty(outputs, 1), torch.empty(outputs, 1, dtype=torch.int32)
+        self._kernels.call("Survey", values=values, outputs=outputs, inputs=inputs, scales=scales, strays=counts)
+        return scales, counts
 
     def _by_panel(self, table: Tensor) -> Tensor:
         """Map `[outputs, groups]` to a new `[panels, groups, panel width]`."""
@@ -208,6 +219,15 @@ class Packer:
 def _fits_float16(values: Tensor) -> bool:
     """Whether float16 loses nothing, as for a checkpoint that was trained in it and published in float32."""
     return all(torch.equal(rows.half().float(), rows) for rows in values.split(ROWS_TESTED_AT_ONCE))
+
+
+def _has_zeros_in_other_rows(weight: Weight) -> bool:
+    """Zero points matter even to rows without any in one case: they move int8 with one group to another kernel."""
+    if weight.unsharded is None or weight.zeros is None:
+        return False
+    if weight.values.dtype != torch.int8 or weight.zeros.shape[1] > 1:
+        return False
+    return any(rows.zeros is not None and rows.zeros.any() for rows in weight.unsharded.read())
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -14,6 +14,8 @@ from shardline_shard.ops.cpu.fields import Declaration, Record, Structs
 
 CALL_HEADER = struct.Struct("Qq")
 """A kernel's entry, and the size of the arguments that follow."""
+OUT_OF_MEMORY, RANK_LOST = 0, 2
+"""The failures among `Outcome` in `kernels/library.cpp`."""
 
 
 class KernelsMissing(Exception):
@@ -84,7 +86,7 @@ def _library(instruction_set: str) -> ctypes.CDLL:
     library.start_pool.restype = ctypes.c_void_p
     library.stop_pool.argtypes = [ctypes.c_void_p]
     library.run_program.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64]
-    library.run_program.restype = ctypes.c_bool
+    library.run_program.restype = ctypes.c_int8
     return library
 
 
@@ -117,18 +119,21 @@ class Kernels:
         weakref.finalize(self, self._library.stop_pool, self._pool).atexit = False
 
     def record(self, name: str, /, **fields: object) -> Record:
-        """Fill in a `RECORD`, to be a field of calls. The caller keeps its tensors alive."""
+        """Fill in a `RECORD`, or a `KERNEL`'s arguments. The caller keeps its tensors alive."""
         return Record(name, self._structs.pack(name, fields))
 
-    def encode(self, kernel: str, /, **fields: object) -> bytes:
-        """Fill in a `KERNEL`'s arguments. Calls can be joined into one program."""
-        arguments = self._structs.pack(kernel, fields)
-        return CALL_HEADER.pack(self._structs.declarations[kernel].entry, len(arguments)) + arguments
+    def encode(self, arguments: Record) -> bytes:
+        """Make a call of a `KERNEL`'s arguments. Calls can be joined into one program."""
+        entry = self._structs.declarations[arguments.name].entry
+        return CALL_HEADER.pack(entry, len(arguments.words)) + arguments.words
 
     def run(self, program: bytes) -> None:
         """Run encoded calls in order, without the GIL."""
-        if not self._library.run_program(self._pool, program, len(program)):
+        outcome = self._library.run_program(self._pool, program, len(program))
+        if outcome == OUT_OF_MEMORY:
             raise MemoryError("the CPU kernels ran out of memory")
+        if outcome == RANK_LOST:
+            raise ConnectionError("another shard is gone, or did not reach a gather in time")
 
     def call(self, kernel: str, /, **fields: object) -> None:
-        self.run(self.encode(kernel, **fields))
+        self.run(self.encode(self.record(kernel, **fields)))

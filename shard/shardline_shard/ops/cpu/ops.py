@@ -14,12 +14,14 @@ from shardline_shard.ops.cpu.fields import Record
 from shardline_shard.ops.cpu.matrix import Matrix, Packer
 from shardline_shard.ops.cpu.memory import Buffers, give_back, reserve
 from shardline_shard.ops.cpu.native import TYPES, Kernels
+from shardline_shard.ops.cpu.transport import Transport
 from shardline_shard.ops.interface import (
     LARGEST_LOGIT,
     Activation,
     Adjustments,
     ExpertLora,
     GateFunction,
+    Gather,
     Heads,
     Layout,
     LoraBank,
@@ -31,6 +33,7 @@ from shardline_shard.ops.interface import (
     Weight,
 )
 from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
+from shardline_shard.parallel import Group
 
 LARGEST_REUSED = 4 << 20
 """In elements. Larger results are rare, so their memory is freed and not pooled."""
@@ -81,6 +84,7 @@ class CpuOps:
     device = torch.device("cpu")
     activation_dtype = torch.float32
     block_size = 16
+    reproducible = True
 
     def __init__(self, dtype: torch.dtype, threads: int | None = None, instruction_set: str | None = None) -> None:
         self.dtype = dtype
@@ -90,6 +94,7 @@ class CpuOps:
         self._packer = Packer(self.kernels, dtype)
         self._caller = _Caller()
         self._graph_buffers = Buffers()
+        self._transports: dict[Group, Transport] = {}
 
     def pack(self, weight: Weight, into: Matrix | None = None) -> Matrix:
         return self._packer.pack(weight, into)
@@ -175,6 +180,7 @@ class CpuOps:
         down: Matrices,
         activation: Activation,
         lora: ExpertLora | None = None,
+        gather: Gather | None = None,
     ) -> Tensor:
         count, active = chosen.shape
         _expect(x, count, up.each[0].inputs)
@@ -187,7 +193,7 @@ class CpuOps:
             up_lora, down_lora = self._bank(lora.up[0]), self._bank(lora.down)
             if len(lora.up) > 1:
                 second_up_lora = self._bank(lora.up[1])
-        self._call(
+        experts = self.kernels.record(
             "Experts",
             rows=count,
             active=active,
@@ -204,6 +210,14 @@ class CpuOps:
             second_up_lora=second_up_lora,
             down_lora=down_lora,
         )
+        if gather is None:
+            self._run(experts)
+            return out
+        own_inner = self._result(count * active, up.each[0].outputs // (2 if activation.gated else 1))
+        self._call("ExpertsUp", experts=experts, inner=own_inner)
+        inner = gather(own_inner)
+        _expect(inner, count * active, down.each[0].inputs)
+        self._call("ExpertsDown", experts=experts, inner=inner)
         return out
 
     def linear_by_head(
@@ -251,13 +265,29 @@ class CpuOps:
         _expect(x, count, inputs)
         self._call("AddLora", rows=count, out=out, x=x, bank=self._bank(bank), slots=slots)
 
-    def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
+    def embed(
+        self, ids: Tensor, weight: Matrix, scale: float = 1.0, add: Tensor | None = None, share: range | None = None
+    ) -> Tensor:
         if weight.reordered:
             raise ValueError("an embedding cannot have its columns in another order")
         out = self._result(ids.shape[0], weight.inputs)
         if add is not None:
             _expect(add, *out.shape)
-        self._call("Embed", rows=ids.shape[0], out=out, ids=ids, matrix=weight.record, scale=scale, add=add)
+        embed = self.kernels.record(
+            "Embed", rows=len(ids), out=out, ids=ids, matrix=weight.record, scale=scale, add=add
+        )
+        if share is None:
+            self._run(embed)
+        else:
+            self._call("EmbedShare", embed=embed, first=share.start, end=share.stop)
+        return out
+
+    def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
+        if group not in self._transports:
+            self._transports[group] = Transport(group)
+        _expect(x, len(x), widths[group.rank])
+        out = self._result(len(x), sum(widths))
+        self._call("Gather", rows=len(x), out=out, x=x, **self._transports[group].fields(widths))
         return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -519,8 +549,11 @@ class CpuOps:
         )  # fmt: skip
 
     def _call(self, kernel: str, /, keep: tuple[Tensor, ...] = (), **fields: object) -> None:
+        self._run(self.kernels.record(kernel, **fields), keep)
+
+    def _run(self, arguments: Record, keep: tuple[Tensor, ...] = ()) -> None:
         """Run a kernel, or add it to the graph in capture. `keep` has the results that did not come from `_result`."""
-        call = self.kernels.encode(kernel, **fields)
+        call = self.kernels.encode(arguments)
         graph = self._caller.graph
         if graph is None:
             self.kernels.run(call)

@@ -20,6 +20,7 @@ from shardline_shard.ops.interface import (
     Adjustments,
     ExpertLora,
     GateFunction,
+    Gather,
     Heads,
     Layout,
     LoraBank,
@@ -31,6 +32,8 @@ from shardline_shard.ops.interface import (
     Weight,
 )
 from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
+from shardline_shard.ops.reference import within_share
+from shardline_shard.parallel import Group
 
 
 class TritonOps:
@@ -45,6 +48,7 @@ class TritonOps:
         self.device = device
         self.dtype = self.activation_dtype = dtype
         self.hardware = hardware or Hardware.of(device)
+        self.reproducible = self.hardware.reproducible
         self.hardware.refuse_unfit_kernels(dtype)
         on_gpu = device.type == "cuda"
         self.instruction_set = f"sm_{self.hardware.capability}" if on_gpu else "interpreter"
@@ -84,8 +88,9 @@ class TritonOps:
         down: Matrices,
         activation: Activation,
         lora: ExpertLora | None = None,
+        gather: Gather | None = None,
     ) -> Tensor:
-        return mix_experts(x, chosen, weights, up, down, activation, lora, self.hardware)
+        return mix_experts(x, chosen, weights, up, down, activation, lora, self.hardware, gather)
 
     def linear_by_head(
         self, x: Tensor, stack: Matrices, lora: LoraBank | None = None, slots: Tensor | None = None
@@ -101,8 +106,15 @@ class TritonOps:
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
         lora.add_lora(out, x, bank, slots, self.hardware)
 
-    def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0, add: Tensor | None = None) -> Tensor:
+    def embed(
+        self, ids: Tensor, weight: Matrix, scale: float = 1.0, add: Tensor | None = None, share: range | None = None
+    ) -> Tensor:
+        if share is not None:
+            ids, add = within_share(ids, add, share)
         return embed(ids, weight, scale, add, self.activation_dtype)
+
+    def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
+        return group.gather_columns(x, widths)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return pointwise.add_norm(x, None, norm, self.hardware)[0]

@@ -19,7 +19,7 @@ from shardline_shard.ops.cuda.lora import add_lora
 from shardline_shard.ops.cuda.matrix import Matrix, count_inputs, load_weights
 from shardline_shard.ops.cuda.pointwise import activate
 from shardline_shard.ops.cuda.tiles import Hardware, ProductTile, ceil_div, padded, row_stride, stack_tile
-from shardline_shard.ops.interface import Activation, ExpertLora, LoraBank, Weight
+from shardline_shard.ops.interface import Activation, ExpertLora, Gather, LoraBank, Weight
 from shardline_shard.ops.reference import dense
 
 logger = logging.getLogger(__name__)
@@ -165,7 +165,7 @@ def deal(chosen: Tensor, experts: int, tile: ProductTile) -> Pairs:
 
 def mix_experts(
     x: Tensor, chosen: Tensor, weights: Tensor, up: Matrices, down: Matrices, activation: Activation,
-    lora: ExpertLora | None, hardware: Hardware,
+    lora: ExpertLora | None, hardware: Hardware, gather: Gather | None = None,
 ) -> Tensor:  # fmt: skip
     (rows, active), count = chosen.shape, chosen.numel()
     out = x.new_empty(rows, down.outputs)
@@ -178,6 +178,8 @@ def mix_experts(
         for columns, bank in zip(wide.chunk(len(lora.up), dim=1), lora.up, strict=True):
             add_lora(columns, repeated.flatten(0, 1).contiguous(), bank, slots, hardware)
     inner = activate(wide, activation, hardware)
+    if gather is not None:
+        inner = gather(inner)
     updates = pairs.multiply(x.new_empty(count, down.outputs), inner.view(rows, -1), down.inputs, down)
     if lora is not None:
         add_lora(updates, inner, lora.down, slots, hardware)

@@ -56,6 +56,7 @@ class Matrix:
     order: Tensor | None
     vendor: Int4Product | Fp8Product | None
     """torch's own quantized matmul, if `--cuda-kernels` asks for it and it supports this format."""
+    unsharded_outputs: int
 
     @classmethod
     def pack(cls, weight: Weight, device: torch.device, dtype: torch.dtype, hardware: Hardware) -> Self:
@@ -111,7 +112,8 @@ class Matrix:
         if vendor is None and "torch-fp8" in hardware.kernels:
             vendor = Fp8Product.of(weight, values)
         order = None if weight.order is None else weight.order.to(device)
-        return cls(stored, weight.shape, bias, order, vendor)
+        unsharded_outputs = outputs if weight.unsharded is None else weight.unsharded.outputs
+        return cls(stored, weight.shape, bias, order, vendor, unsharded_outputs)
 
     @property
     def quantized(self) -> bool:

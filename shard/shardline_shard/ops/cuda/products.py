@@ -5,8 +5,8 @@
 - A few rows dequantize the weights tile by tile, in registers.
 - All else is left to torch.
 
-Reproducible products all take the tiles. Their inputs are cut into segments by the matrix's shape alone, and the
-segments' sums are added in order: by a second kernel for few rows, and by the program itself for many.
+Reproducible products all take the tiles. Their inputs are cut into segments by the unsharded matrix's shape alone, and
+the segments' sums are added in order: by a second kernel for few rows, and by the program itself for many.
 """
 
 import math
@@ -163,7 +163,8 @@ def multiply_tiles(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
     grid = ceil_div(rows, tile.rows), ceil_div(outputs, tile.outputs)
     # Each split's sums are written and read again, which only few rows can afford.
     if hardware.reproducible:
-        segments = hardware.splits(ceil_div(outputs, product_tile(1, x.dtype, hardware).outputs), MOST_SEGMENTS)
+        programs = ceil_div(matrix.unsharded_outputs, product_tile(1, x.dtype, hardware).outputs)
+        segments = hardware.splits(programs, MOST_SEGMENTS)
         splits = segments if rows <= FEW_PRODUCT_ROWS else 1
     else:
         segments = splits = hardware.splits(math.prod(grid), min(MOST_SPLITS, 256 // rows, inputs // step))

@@ -47,7 +47,7 @@ class Gptq(WeightFormat):
         if self._zeros_are_one_less:
             # Version 1 stores zero - 1. Adding to whole words also undoes the borrow that a zero point of 0 caused.
             zero_words = zero_words + ONE_IN_EACH_FIELD[bits]
-        zeros = unpack(zero_words, bits).T[rows]
+        zeros = unpack(zero_words, bits).T
         values = to_bytes(words.T[rows])
         if bits == 8:
             values, zeros = to_signed(values), to_signed(zeros)
@@ -61,7 +61,7 @@ class Gptq(WeightFormat):
                 raise LaunchError(
                     f"{module} has {len(scales)} groups, which `group_size` {self._group_size} does not give"
                 )
-        return GroupQuantized(values, scales.T[rows], zeros if zeros.any() else None, group_of)
+        return GroupQuantized(values, scales.T[rows], zeros[rows] if zeros.any() else None, group_of)
 
 
 def _bits(tensors: Tensors, module: str) -> int:

@@ -78,6 +78,12 @@ KERNEL(Embed,
     Rows<const float> add;
 );
 
+// For a matrix that has the rows from `first` on. An id outside [first, end) is another rank's, and gives zeros.
+KERNEL(EmbedShare,
+    Embed embed;
+    Index first, end;
+);
+
 KERNEL(Activate,
     Index rows, width;
     Rows<float> out;

@@ -14,6 +14,9 @@ struct Rows {
     T* operator[](Index row) const { return data + row * stride; }
 };
 
+// Thrown by a kernel that waited for another rank in vain.
+struct RankLost {};
+
 using Entry = void (*)(Pool&, const char* arguments);
 
 // One link of a list that is made when the library is loaded.

@@ -27,6 +27,17 @@ KERNEL(Experts,
     Bank up_lora, second_up_lora, down_lora;  // a second is for the columns after the first's
 );
 
+// `Experts` in two halves, between which the ranks gather `inner`. It has a row for each pair, in their sorted order.
+KERNEL(ExpertsUp,
+    Experts experts;
+    Rows<float> inner;
+);
+
+KERNEL(ExpertsDown,
+    Experts experts;
+    Rows<float> inner;
+);
+
 KERNEL(Add,
     Index rows, width;
     Rows<float> out;
@@ -98,14 +109,33 @@ public:
     }
 
     void run() {
-        const Index most = WAVE_PAIRS * pool.threads();
-        for (first = 0; first < call.up.count; first = end) {
-            for (end = first + 1; end < call.up.count && starts[end + 1] - starts[first] <= most;) end++;
-            run_wave();
-        }
+        static thread_local Scratch inner_memory;
+        for_waves([&] {
+            const Rows<float> inner = take(inner_memory, call.down.inputs);
+            const std::vector<int32_t> slots = adapter_slots();
+            project_up(inner, slots);
+            project_down(inner, slots);
+        });
+    }
+
+    void run_up(Rows<float> inner) {
+        for_waves([&] { project_up({inner[starts[first]], inner.stride}, adapter_slots()); });
+    }
+
+    void run_down(Rows<float> inner) {
+        for_waves([&] { project_down({inner[starts[first]], inner.stride}, adapter_slots()); });
     }
 
 private:
+    template <class Visit>
+    void for_waves(Visit visit) {
+        const Index most = WAVE_PAIRS * pool.threads();
+        for (first = 0; first < call.up.count; first = end) {
+            for (end = first + 1; end < call.up.count && starts[end + 1] - starts[first] <= most;) end++;
+            visit();
+        }
+    }
+
     Index row_at(Index place) const { return pairs[place] / call.active; }
     Index wave_size() const { return starts[end] - starts[first]; }
 
@@ -114,13 +144,10 @@ private:
         return {scratch.take<float>(wave_size() * stride), stride};
     }
 
-    void run_wave() const {
-        static thread_local Scratch wide_memory, inner_memory, update_memory, x_memory;
-        const Index outputs = call.up.matrices->outputs, width = call.down.inputs;
-        const Rows<float> inner = take(inner_memory, width), updates = take(update_memory, call.down.matrices->outputs);
+    void project_up(Rows<float> inner, const std::vector<int32_t>& slots) const {
+        static thread_local Scratch wide_memory, x_memory;
+        const Index outputs = call.up.matrices->outputs, width = call.activation.gated ? outputs / 2 : outputs;
         const auto x = [&](Index i) { return call.x[row_at(starts[first] + i)]; };
-        const std::vector<int32_t> slots = adapter_slots();
-
         if (slots.empty() && !(call.activation.gated && width % PANEL)) {
             multiply(inner, call.up, call.activation, x);
         } else {
@@ -135,6 +162,11 @@ private:
             }
             execute(pool, Activate{wave_size(), width, inner, {wide.data, wide.stride}, call.activation});
         }
+    }
+
+    void project_down(Rows<float> inner, const std::vector<int32_t>& slots) const {
+        static thread_local Scratch update_memory;
+        const Rows<float> updates = take(update_memory, call.down.matrices->outputs);
         multiply(updates, call.down, {}, [&](Index i) { return inner[i]; });
         if (!slots.empty()) add_lora(updates, inner, call.down_lora, slots);
         add_up(updates);
@@ -198,6 +230,16 @@ private:
 template <>
 void execute(Pool& pool, const Experts& call) {
     if (call.rows) Mixture(pool, call).run();
+}
+
+template <>
+void execute(Pool& pool, const ExpertsUp& call) {
+    if (call.experts.rows) Mixture(pool, call.experts).run_up(call.inner);
+}
+
+template <>
+void execute(Pool& pool, const ExpertsDown& call) {
+    if (call.experts.rows) Mixture(pool, call.experts).run_down(call.inner);
 }
 
 template <>

@@ -119,6 +119,20 @@ void unpack_as(const Matrix& matrix, Index panel, int half, float* out, Index st
     });
 }
 
+void embed_row(const Embed& call, Index row, Index id) {
+    static thread_local Scratch scratch;
+    const Matrix& matrix = call.matrix;
+    float* out = call.out[row];
+    if (id < 0 || id >= matrix.outputs) {
+        std::fill_n(out, matrix.inputs, 0.0f);
+    } else {
+        float* weights = scratch.take<float>(padded_inputs(matrix) * LANES);
+        unpack(matrix, id / PANEL, id % PANEL / LANES, weights, LANES);
+        for (Index i = 0; i < matrix.inputs; i++) out[i] = weights[i * LANES + id % LANES] * float(call.scale);
+    }
+    for (Index i = 0; call.add.data && i < matrix.inputs; i++) out[i] += call.add[row][i];
+}
+
 }  // namespace
 
 void unpack(const Matrix& matrix, Index panel, int half, float* out, Index stride) {
@@ -184,18 +198,15 @@ void execute(Pool& pool, const Pack& call) {
 
 template <>
 void execute(Pool& pool, const Embed& call) {
-    const Matrix& matrix = call.matrix;
-    pool.run(call.rows, [&](Index row) {
-        static thread_local Scratch scratch;
-        float* out = call.out[row];
-        const Index id = call.ids[row];
-        if (id < 0 || id >= matrix.outputs) {
-            std::fill_n(out, matrix.inputs, 0.0f);
-        } else {
-            float* weights = scratch.take<float>(padded_inputs(matrix) * LANES);
-            unpack(matrix, id / PANEL, id % PANEL / LANES, weights, LANES);
-            for (Index i = 0; i < matrix.inputs; i++) out[i] = weights[i * LANES + id % LANES] * float(call.scale);
-        }
-        for (Index i = 0; call.add.data && i < matrix.inputs; i++) out[i] += call.add[row][i];
+    pool.run(call.rows, [&](Index row) { embed_row(call, row, call.ids[row]); });
+}
+
+template <>
+void execute(Pool& pool, const EmbedShare& call) {
+    const Embed& embed = call.embed;
+    pool.run(embed.rows, [&](Index row) {
+        const Index id = embed.ids[row];
+        if (id >= call.first && id < call.end) embed_row(embed, row, id - call.first);
+        else std::fill_n(embed.out[row], embed.matrix.inputs, 0.0f);
     });
 }
