@@ -2,6 +2,7 @@
 
 The two take turns on the same cores and the same clips, and both are told the language. The peer is first tried in each
 of its settings, and then races in the fastest one for each workload. The first run installs it and converts the model.
+Texts can differ, since faster-whisper pads a short clip's spectrogram with zeros, and transformers pads its samples.
 """
 
 import argparse
@@ -146,7 +147,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=PRECISIONS, default="float32")
     parser.add_argument("--seconds", type=float, default=20, help="the length of each clip, up to 30")
     parser.add_argument("--recordings", type=int, nargs="+", default=list(TARGETS), help="how many at once")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options, flags = parser.parse_known_args()
     missed = []
     with (

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import groupby
 
@@ -89,7 +90,7 @@ def _read_samples(container: InputContainer, max_seconds: float) -> Samples:
 def _resampled(container: InputContainer, max_seconds: float) -> Iterator[av.AudioFrame]:
     """Files that were joined may change their rate or their channels, and a resampler takes only one kind of frame."""
     seconds = 0.0
-    for _, frames in groupby(container.decode(audio=0), lambda each: (each.format.name, each.layout.name, each.rate)):
+    for _, frames in groupby(_decoded(container), lambda each: (each.format.name, each.layout.name, each.rate)):
         resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE, frame_size=SAMPLE_RATE)
         for frame in frames:
             seconds += frame.samples / frame.rate
@@ -97,6 +98,13 @@ def _resampled(container: InputContainer, max_seconds: float) -> Iterator[av.Aud
                 raise _too_long(max_seconds)
             yield from resampler.resample(frame)
         yield from resampler.resample(None)
+
+
+def _decoded(container: InputContainer) -> Iterator[av.AudioFrame]:
+    """Skip a packet that is not valid, as players do. An MP3 often has a tag or a cut frame among its packets."""
+    for packet in container.demux(container.streams.audio[0]):
+        with suppress(av.InvalidDataError):
+            yield from packet.decode()
 
 
 def _too_long(max_seconds: float) -> InvalidRequest:

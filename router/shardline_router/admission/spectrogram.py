@@ -17,7 +17,8 @@ BLOCK_FRAMES = 500
 """Transformed at once, so that the intermediate arrays stay in the processor's cache."""
 LEAST_POWER = 1e-10
 DECADES_KEPT = 8.0
-HANN_WINDOW = np.hanning(FFT_SAMPLES + 1)[:-1].astype(np.float32)
+HANN_WINDOW = np.hanning(FFT_SAMPLES + 1)[:-1]
+"""In float64, which numpy transforms several times as fast as float32."""
 
 # Slaney's mel scale is linear up to 1 kHz, which is 15 mels, and logarithmic above.
 KNEE_HERTZ, KNEE_MELS = 1000.0, 15.0
@@ -76,7 +77,7 @@ def _samples_of_frames(samples: Floats, first: int, count: int) -> Floats:
 def _mel_power(samples: Floats, out: Spectrogram) -> None:
     frames = sliding_window_view(samples, FFT_SAMPLES)[::HOP_SAMPLES]
     spectrum = np.fft.rfft(frames * HANN_WINDOW)
-    power = np.ascontiguousarray((spectrum.real**2 + spectrum.imag**2).T)
+    power = np.ascontiguousarray((spectrum.real**2 + spectrum.imag**2).T, np.float32)
     # Not one matrix product: BLAS would start threads that spin on the shards' cores, and round by their number.
     for index, (frequencies, weights) in enumerate(mel_filters(out.shape[1])):
         out[:, index] = np.einsum("f,ft->t", weights, power[frequencies])

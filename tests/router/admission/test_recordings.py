@@ -58,6 +58,14 @@ def test_joined_files_may_change_their_rate_and_channels():
     assert len(decode(first + second, 10)) == pytest.approx(2 * RATE, rel=0.15)
 
 
+def test_a_tag_within_an_mp3_and_a_file_that_breaks_off_lose_little():
+    mp3 = encoded(tones(2), "mp3", "libmp3lame")
+    assert mp3.startswith(b"ID3")
+    assert len(decode(mp3 + mp3, 10)) == pytest.approx(4 * RATE, rel=0.1)
+    for file in (mp3, encoded(tones(2), "webm", "libopus"), encoded(tones(2), "flac", "flac"), encoded(tones(2))):
+        assert RATE < len(decode(file[: len(file) * 4 // 5], 10)) < 2 * RATE
+
+
 def test_a_small_file_of_many_hours_is_refused_without_decoding(monkeypatch):
     monkeypatch.delattr("shardline_router.admission.recording._read_samples")
     with pytest.raises(InvalidRequest, match="longer than 3600 seconds"):
