@@ -85,9 +85,9 @@ class MarkupImages(MediaLoader):
 
 def router_images(model_path, **settings):
     own = RouterSettings(model_path=str(model_path), tokenizer_path=str(model_path / "tokenizer.json"), **settings)
-    tokenizer, decoders = RouterTokenizer(own), {"image": partial(image_size, max_pixels=own.max_image_pixels)}
+    tokenizer, decoder = RouterTokenizer(own), partial(image_size, max_pixels=own.max_image_pixels)
     expander = ImageExpander(own.model_path, tokenizer, asyncio.to_thread)
-    return MarkupImages(own, tokenizer, asyncio.to_thread, decoders, expander)
+    return MarkupImages(own, tokenizer, asyncio.to_thread, decoder, expander)
 
 
 def image_prompt(model_path, text):

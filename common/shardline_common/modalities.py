@@ -1,4 +1,4 @@
-"""The kinds of media that a prompt can hold beside text, as the router and the shards name them."""
+"""The kinds of media that a model can take beside text, as the router and the shards name them."""
 
 IMAGE = "image"
 AUDIO = "audio"

@@ -1,5 +1,6 @@
 """Images in a prompt: decoding them, and the placeholders that a native family has for each."""
 
+from shardline_common.modalities import IMAGE
 from shardline_common.vision.families import load_processor
 from shardline_common.vision.images import BadImage, Size, decode
 from shardline_proto.v1 import generate_pb2 as pb
@@ -34,7 +35,7 @@ class ImageExpander:
 
     def _expand(self, prompt: Parts, files: list[MediaFile], add_special_tokens: bool, most: int | None) -> Expansion:
         image_token_id = self._processor.image_token_id
-        sizes = [(width, height) for width, height in (file.size for file in files)]
+        sizes = [file.size for file in files]
         try:
             placeholders = [self._processor.placeholders(size) for size in sizes]
         except BadImage as error:
@@ -58,9 +59,7 @@ class ImageExpander:
         for file, size, count in zip(files, sizes, counts, strict=True):
             start, stop = places[done], places[done + count - 1] + 1
             extent = self._processor.extent(size)
-            media.append(
-                pb.Media(modality=file.modality, data=file.data, start=start, length=stop - start, extent=extent)
-            )
+            media.append(pb.Media(modality=IMAGE, data=file.data, start=start, length=stop - start, extent=extent))
             done += count
         return Expansion(expanded, token_ids, media)
 

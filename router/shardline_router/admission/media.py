@@ -1,15 +1,15 @@
-"""Prompts with media of any modality: each link becomes a checked file, and placeholders among the tokens."""
+"""Prompts with images: each link becomes a checked file, and placeholders among the tokens."""
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.links import Fetcher, is_remote, read_data_link
-from shardline_router.core.errors import InvalidRequest, Overloaded, Phrase, PromptTooLong
+from shardline_router.core.errors import InvalidRequest, Overloaded, PromptTooLong
 from shardline_router.core.prompt import MAX_IMAGES, TOO_MANY_IMAGES, MediaLink, Part, Parts
 from shardline_router.core.tasks import together
 from shardline_router.core.turns import Quota, current_tenant
@@ -58,14 +58,13 @@ class MediaPrompt:
 
 @dataclass(frozen=True, slots=True)
 class MediaFile:
-    modality: str
     data: bytes
     digest: bytes
-    size: tuple[int, ...]
-    """For an image, its width and height."""
+    size: tuple[int, int]
+    """Its width and height."""
 
 
-Decoder = Callable[[bytes], tuple[int, ...]]
+Decoder = Callable[[bytes], tuple[int, int]]
 """Decodes all of a file, so that no shard meets one that it cannot. Returns its size, or raises InvalidRequest."""
 
 
@@ -93,11 +92,10 @@ class MediaLoader:
         settings: RouterSettings,
         tokenizer: Tokenizer,
         offload: Offload,
-        decoders: Mapping[str, Decoder],
+        decoder: Decoder,
         expander: Expander,
     ) -> None:
-        """`decoders` has an entry for each modality that the model takes."""
-        self._decoders = decoders
+        self._decoder = decoder
         self._expander = expander
         self.attends_both_ways = expander.attends_both_ways
         self._fetcher = Fetcher(settings.allowed_image_hosts, settings.max_image_fetch_size)
@@ -132,7 +130,7 @@ class MediaLoader:
         reservation = Reservation(self.budget)
         try:
             (data,) = await self._files([part.link], reservation)
-            await self._offload(self._check, part, data)
+            await self._offload(self._check, data)
         except InvalidRequest:
             return part.fallback
         finally:
@@ -144,7 +142,7 @@ class MediaLoader:
         try:
             contents = await self._files(prompt.links, reservation)
             # One at a time, so that other requests get their turn in between.
-            files = [await self._offload(self._check, *each) for each in zip(prompt.media, contents, strict=True)]
+            files = [await self._offload(self._check, data) for data in contents]
             expansion = await self._expander.expand(prompt, files, add_special_tokens, max_tokens)
         except BaseException:
             reservation.release()
@@ -170,8 +168,5 @@ class MediaLoader:
             raise InvalidRequest(f"Could not fetch image: it took longer than {FETCH_SECONDS:g} seconds") from None
         return [files[link] for link in links]
 
-    def _check(self, link: MediaLink, data: bytes) -> MediaFile:
-        if link.modality not in self._decoders:
-            raise InvalidRequest(Phrase("this model takes no {}, but {prompt} has some", link.modality), "prompt")
-        size = self._decoders[link.modality](data)
-        return MediaFile(link.modality, data, hashlib.sha256(data).digest(), size)
+    def _check(self, data: bytes) -> MediaFile:
+        return MediaFile(data, hashlib.sha256(data).digest(), self._decoder(data))

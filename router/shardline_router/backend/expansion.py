@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from shardline_common.modalities import IMAGE
 from shardline_common.vision.processor import escape_token_breaks, with_token_breaks
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.media import Expansion, MediaFile
@@ -34,7 +35,7 @@ class ShardExpander:
                 texts[-1] += escape_token_breaks(part)
         try:
             spans = [
-                pb.Media(modality=file.modality, data=file.data, text_before=text)
+                pb.Media(modality=IMAGE, data=file.data, text_before=text)
                 for file, text in zip(files, texts, strict=False)
             ]
             spans[0].add_special_tokens, spans[-1].text_after = add_special_tokens, texts[-1]

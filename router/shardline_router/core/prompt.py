@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from shardline_common.modalities import IMAGE
-
 MAX_IMAGES = 64
 TOO_MANY_IMAGES = f"invalid image content: a prompt may have {MAX_IMAGES} images at most"
 
@@ -23,13 +21,12 @@ class TokenIds:
 
 @dataclass(frozen=True, slots=True)
 class MediaLink:
-    """A file such as an image. It stands for its placeholders and for the tokens that the model wants around them."""
+    """An image. It stands for its placeholders and for the tokens that the model wants around them."""
 
     link: str
     """`data:`, `http:` or `https:`."""
     fallback: str | None = field(default=None, compare=False)
     """Text that takes the file's place if it cannot be fetched or decoded. Without any, the request is refused."""
-    modality: str = IMAGE
 
 
 Part = str | PlainText | TokenIds | MediaLink

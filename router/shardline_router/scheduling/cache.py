@@ -172,6 +172,9 @@ class CacheManager:
         admit.cached_length = sequence.computed
         if sequence.kept_parent is not None:
             admit.parent_id = sequence.kept_parent.kept_id
+            for file in admit.media:
+                if file.source_length:  # It reads its parent's source blocks, so each beam need not carry the audio.
+                    file.ClearField("data")
         sequence.parent = None  # After a preemption it has more tokens, and the prefix cache may have more of them.
         for index, table in enumerate(sequence.tables):
             if table.cached:

@@ -1,9 +1,8 @@
-"""Chooses the decoders and the expander for the modalities that the shards' model takes."""
+"""Chooses how the images of a prompt are expanded for the shards' model."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from shardline_common.modalities import IMAGE
 from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.admission.images import ImageExpander, image_size
@@ -20,11 +19,10 @@ def media_loader(
     expand: Callable[[list[pb.Media]], Awaitable[list[int]]],
     offload: Offload,
 ) -> MediaLoader:
-    decoders = {IMAGE: partial(image_size, max_pixels=settings.max_image_pixels)}
+    decoder = partial(image_size, max_pixels=settings.max_image_pixels)
     expander: Expander
     if info.implementation == "stock":
         expander = ShardExpander(expand, tokenizer)
     else:
         expander = ImageExpander(settings.model_path, tokenizer, offload)
-    taken = {modality: decoders[modality] for modality in info.modalities}
-    return MediaLoader(settings, tokenizer, offload, taken, expander)
+    return MediaLoader(settings, tokenizer, offload, decoder, expander)
