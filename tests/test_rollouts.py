@@ -6,8 +6,10 @@ import pytest
 import pytest_asyncio
 import torch
 
+from shardline_router.admission.parameters import choice_seed
+from shardline_router.core.sampling import Sampling
 from tests.checkpoints import shared_checkpoint, stock_model
-from tests.in_process import serve_checkpoint
+from tests.in_process import count_work, serve_checkpoint
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -133,3 +135,47 @@ async def test_a_limit_that_is_set_holds_on_every_route(path):
         native = await wire.generate(max_new_tokens=1, top_n_tokens=30, best_of=20, do_sample=True)
         statuses = [(await wire.post(COMPLETIONS, {"prompt": "a"} | x)).status for x in ({"n": 21}, {"logprobs": 31})]
     assert (native.status, statuses) == (200, [400, 400])
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("mistral", {"prefix_caching": False}),
+        ("lfm2", {}),
+        pytest.param("mamba", {}, marks=pytest.mark.long),
+    ],
+)
+async def test_the_samples_of_a_prompt_compute_it_once_and_equal_those_asked_for_alone(family, settings, monkeypatch):
+    prompts, count = [PROMPT * 2, PROMPT[:5]], 64 if family == "llama" else 5
+    body = {"max_tokens": 3, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+    async with serve_checkpoint(shared_checkpoint(family), **settings) as wire:
+        work = count_work(monkeypatch)
+        reply = await post(wire, COMPLETIONS, prompt=prompts, n=count, seed=1, **body)
+        assert work.rows == sum(len(prompt) - 1 + count * 3 for prompt in prompts)
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+
+        seed = choice_seed(Sampling(seed=1), 1, count - 1)
+        (alone,) = (await post(wire, COMPLETIONS, prompt=prompts[0], seed=seed, cache_salt="new", **body))["choices"]
+    last = reply["choices"][count - 1]
+    assert last["token_ids"] == alone["token_ids"]
+    tolerance = 1e-4 if family == "mamba" else 0  # The stock lane promises no bits.
+    assert last["logprobs"]["token_logprobs"] == pytest.approx(
+        alone["logprobs"]["token_logprobs"], abs=tolerance, rel=0
+    )
+
+
+async def test_a_scored_prompt_is_computed_once_but_for_its_last_block(path, monkeypatch):
+    async with serve_checkpoint(path) as wire:
+        work = count_work(monkeypatch)
+        reply = await post(wire, COMPLETIONS, prompt=PROMPT * 2, n=8, max_tokens=1, prompt_logprobs=0)
+    assert work.rows == 42 + (41 - 32) + 7
+    assert all(len(choice["prompt_logprobs"]) == 42 for choice in reply["choices"])
+
+
+async def test_many_prompts_are_each_computed_once_in_a_cache_that_holds_few_of_them(path, monkeypatch):
+    prompts = [[first, *PROMPT] for first in range(3, 33)]
+    async with serve_checkpoint(path, shard={"blocks": 24}) as wire:
+        work = count_work(monkeypatch)
+        await post(wire, COMPLETIONS, prompt=prompts, n=4, max_tokens=2, ignore_eos=True)
+    assert work.rows == len(prompts) * (21 + 4 * 2)

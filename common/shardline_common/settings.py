@@ -304,6 +304,7 @@ class ServerFlags:
         OneOf(("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")),
         "What OpenAI's and vLLM's routes report as logprobs. processed is after penalties, temperature and filters.",
     )
+    enable_return_routed_experts: bool = switch("Make `return_routed_experts` true by default, as vLLM's flag does.")
     watermark_gamma: float = flag(0.5, fraction, "The watermark's share of the vocabulary.")
     watermark_delta: float = flag(2.0, number, "What the watermark adds to those logits.")
     compute_type: str | None = flag(None, str, "The value of the x-compute-type header.")

@@ -62,7 +62,7 @@ class LLM(TrainingControls):
         self, prompts: str | Iterable[Prompt], *, keep_errors: bool = False, **parameters: Unpack[Parameters]
     ) -> list[Completion]:
         """Continue each prompt: a text, or a list of token ids."""
-        base = base_request(parameters, self._options.logprobs_mode)
+        base = base_request(parameters, self._options)
 
         async def job(service: Service, prompt: Prompt) -> Completion:
             return await _complete(service, replace(base, prompt=_checked(prompt)), is_chat=False)
@@ -83,7 +83,7 @@ class LLM(TrainingControls):
         **parameters: Unpack[Parameters],
     ) -> list[Completion]:
         """Answer a conversation, or each of several. Messages and tools are written as for OpenAI's API."""
-        base = base_request(parameters, self._options.logprobs_mode)
+        base = base_request(parameters, self._options)
         shared = {
             "tools": list(tools),
             "tool_choice": tool_choice,

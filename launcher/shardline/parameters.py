@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, with_config
 
+from shardline_common.settings import Options
 from shardline_router.core.errors import InvalidRequest
 from shardline_router.core.request import Choices, Grammar, JsonSchema, Lark, Regex, Request
 from shardline_router.core.sampling import FILTERS, NAMES, Sampling, SamplingKeywords
@@ -48,6 +49,8 @@ class Parameters(SamplingKeywords, total=False):
     prompt_logprobs: bool
     prompt_top_n_tokens: int
     """Alternatives for each token of the prompt. It implies `prompt_logprobs`."""
+    return_routed_experts: bool
+    routed_experts_prompt_start: int
     truncate: int | None
     add_special_tokens: bool
     skip_special_tokens: bool
@@ -61,7 +64,7 @@ _GRAMMARS: dict[str, type[Grammar]] = {"json_schema": JsonSchema, "regex": Regex
 _SAMPLING_FIELDS = {entry.name for entry in fields(Sampling)}
 
 
-def base_request(parameters: Parameters, logprobs_mode: str = "raw_logprobs") -> Request:
+def base_request(parameters: Parameters, options: Options) -> Request:
     """The request without its prompt. The service checks the ranges."""
     unknown = sorted(parameters.keys() - Parameters.__annotations__.keys())
     if unknown:
@@ -76,11 +79,14 @@ def base_request(parameters: Parameters, logprobs_mode: str = "raw_logprobs") ->
     given["extra_eos_token_ids"] = given.pop("stop_token_ids", ())
     if given.get("prompt_top_n_tokens"):
         given["prompt_logprobs"] = True
+    routes_from = given.pop("routed_experts_prompt_start", 0)
+    if given.pop("return_routed_experts", options.enable_return_routed_experts):
+        given["routes_from"] = routes_from
     sampling, grammar = _take_sampling(given), _take_grammar(given)
     request = Request(
         prompt="", sampling=sampling, grammar=grammar, cut_stop=True, keep_aborted=True, prompt_ranks=True, **given
     )
-    return request.with_logprobs_mode(logprobs_mode)
+    return request.with_logprobs_mode(options.logprobs_mode)
 
 
 def _take_sampling(given: dict[str, Any]) -> Sampling:

@@ -27,6 +27,8 @@ class Completion:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     prompt_logprobs: Sequence[PromptToken] = field(default=(), repr=False)
+    routed_experts: NDArray[np.unsignedinteger] | None = field(default=None, repr=False, compare=False)
+    """With `return_routed_experts`: `[tokens - 1, layers, experts per token]`, over the prompt and the answer."""
     seed: int | None = None
     """The seed that was used; None when greedy."""
     others: Sequence["Completion"] = ()
@@ -56,6 +58,7 @@ class Completion:
             prompt_tokens=len(result.prompt.token_ids),
             cached_tokens=answer.finish.cached_tokens,
             prompt_logprobs=[replace(token, alternatives=list(token.alternatives)) for token in answer.prefill],
+            routed_experts=None if answer.finish.routes is None else answer.finish.routes.to_array(),
             seed=answer.finish.seed,
         )
 

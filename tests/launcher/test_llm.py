@@ -15,7 +15,7 @@ import torch
 from tokenizers import Tokenizer
 
 import shardline
-from tests.checkpoints import stock_model, tiny_checkpoint
+from tests.checkpoints import shared_checkpoint, stock_model, tiny_checkpoint
 from tests.embedders import describe_pooling, tiny_embedder
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -146,3 +146,20 @@ print(llm.generate("Hi", regex="ok")[0].text, "torch" in sys.modules)"""
 
     assert (result.returncode, result.stdout) == (0, "ok False\n"), result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.long
+def test_a_rollout_has_ids_processed_logprobs_ranks_and_routed_experts():
+    path, prompt = shared_checkpoint("qwen3_moe"), [5, 6, 7, 8]
+    with shardline.LLM(path, threads=1, device="cpu", logprobs_mode="processed_logprobs") as llm:
+        parameters = {"temperature": 2, "top_k": 3, "seed": 1, "ignore_eos": True, "max_tokens": 3, "top_n_tokens": 100}
+        (first,) = llm.generate([prompt], n=64, prompt_top_n_tokens=100, return_routed_experts=True, **parameters)
+        (stopped,) = llm.generate([prompt], stop_token_ids=first.token_ids[:1], **parameters)
+
+    assert (first.prompt_token_ids, len(first.others), stopped.token_ids) == (prompt, 63, first.token_ids[:1])
+    assert [np.exp([each.logprob for each in token.alternatives]).sum() for token in first.tokens] == pytest.approx(
+        [1] * 3
+    )
+    assert all(token.rank > 0 and len(token.alternatives) == 100 for token in first.prompt_logprobs[1:])
+    assert {each.routed_experts.shape for each in (first, *first.others)} == {(6, 2, 3)}
+    assert stopped.routed_experts is None

@@ -1,5 +1,7 @@
 """The fake shard's cache. A slot or a state holds a digest of all that it depends on, and every read is checked."""
 
+import math
+
 from shardline_proto.v1 import generate_pb2 as pb
 
 
@@ -18,11 +20,11 @@ class FakeCache:
 
     def open(self, sequence):
         admit = sequence.admit
-        assert admit.cached_length % self.size == 0
+        assert admit.parent_id or admit.cached_length % self.size == 0
         cached = {each.group: each.ids for each in admit.cached_blocks}
         for index, group in enumerate(self.groups):
             blocks = list(cached.get(index, ()))
-            absent = admit.cached_length // self.size - len(blocks)
+            absent = math.ceil(admit.cached_length / self.size) - len(blocks)
             if group.kind == pb.CACHE_KIND_FULL:
                 assert absent == 0
             elif group.kind == pb.CACHE_KIND_WINDOW:
@@ -38,6 +40,10 @@ class FakeCache:
             assert all(block < self.pools[group.pool] for block in blocks)
             if group.kind == pb.CACHE_KIND_STATE and blocks and table:
                 self.held[group.pool, blocks[0], 0] = self.held.get((group.pool, table.pop(), 0))
+            elif blocks and self._ends_in_parents_block(sequence, table):
+                borrowed = table.pop()
+                for offset in range(self.size):
+                    self.held[group.pool, blocks[0], offset] = self.held.get((group.pool, borrowed, offset))
             elif checking:
                 # Its last owner may not read it any more, even before this one has written to it.
                 self.held |= {(group.pool, block, offset): None for block in blocks for offset in range(self.size)}
@@ -46,9 +52,14 @@ class FakeCache:
                 assert len(table) == 1
             elif group.kind != pb.CACHE_KIND_SOURCE:
                 assert 0 < grant.max_rows <= len(table) * self.size - sequence.computed
+        sequence.has_blocks = True
         for snapshot in grant.snapshots:
             assert snapshot.length > sequence.computed and not splits_a_span(sequence.admit, snapshot.length)
             sequence.snapshots.append(snapshot)
+
+    def _ends_in_parents_block(self, sequence, table):
+        """Before its first grant, a child's table may end in a block that is partly filled."""
+        return table and sequence.computed % self.size and not sequence.has_blocks
 
     def discard(self, blocks):
         pool = self.groups[blocks.group].pool

@@ -96,6 +96,7 @@ class _Admitted:
     encoder_steps: int = 0
     # What a correct cache holds at each position: a digest of all that the keys there depend on.
     states: list[int] = field(default_factory=list)
+    has_blocks: bool = False
     encoded: bool = False
     finished: bool = False
 
@@ -125,6 +126,7 @@ class FakeEngine:
             assert admit.request_id not in self.sequences
             assert admit.cached_length < len(admit.token_ids) and not splits_a_span(admit, admit.cached_length)
             assert not admit.scoring.HasField("prefill_from") or admit.scoring.prefill_from > admit.cached_length
+            assert not admit.parent_id or self.sequences[admit.parent_id].computed == admit.cached_length
             self.admits.append(admit)
             sequence = self.sequences[admit.request_id] = _Admitted(admit, list(admit.token_ids), admit.cached_length)
             self.cache.open(sequence)

@@ -18,6 +18,7 @@ from shardline_launcher.config.options import settle
 _SERVER_FLAGS_OF_A_MODEL = {
     "validation_workers",
     "logprobs_mode",
+    "enable_return_routed_experts",
     "watermark_gamma",
     "watermark_delta",
     "compute_type",

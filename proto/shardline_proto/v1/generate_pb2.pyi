@@ -60,7 +60,7 @@ class InfoRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "source_length", "modalities", "block_size", "max_step_rows", "max_step_grants", "max_drafts", "max_predicted_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "fingerprint", "cache_groups", "pool_blocks", "pool_block_bytes", "offload", "implementation", "implementation_lacks", "pooler")
+    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "source_length", "modalities", "block_size", "max_step_rows", "max_step_grants", "max_drafts", "max_predicted_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "fingerprint", "cache_groups", "pool_blocks", "pool_block_bytes", "offload", "implementation", "implementation_lacks", "pooler", "route_shape")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,7 @@ class InfoResponse(_message.Message):
     IMPLEMENTATION_FIELD_NUMBER: _ClassVar[int]
     IMPLEMENTATION_LACKS_FIELD_NUMBER: _ClassVar[int]
     POOLER_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_SHAPE_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     addresses: _containers.RepeatedScalarFieldContainer[str]
     model_type: str
@@ -119,7 +120,18 @@ class InfoResponse(_message.Message):
     implementation: str
     implementation_lacks: str
     pooler: Pooler
-    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., source_length: _Optional[int] = ..., modalities: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., max_predicted_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., fingerprint: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., pool_block_bytes: _Optional[_Iterable[int]] = ..., offload: _Optional[_Union[OffloadInfo, _Mapping]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ...) -> None: ...
+    route_shape: RouteShape
+    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., source_length: _Optional[int] = ..., modalities: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., max_predicted_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., fingerprint: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., pool_block_bytes: _Optional[_Iterable[int]] = ..., offload: _Optional[_Union[OffloadInfo, _Mapping]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ..., route_shape: _Optional[_Union[RouteShape, _Mapping]] = ...) -> None: ...
+
+class RouteShape(_message.Message):
+    __slots__ = ("layers", "active", "dtype")
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    ACTIVE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    layers: int
+    active: int
+    dtype: str
+    def __init__(self, layers: _Optional[int] = ..., active: _Optional[int] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class Pooler(_message.Message):
     __slots__ = ("width", "whole_inputs", "only")
@@ -404,20 +416,22 @@ class ReasoningBudget(_message.Message):
     def __init__(self, tokens: _Optional[int] = ..., start: _Optional[bytes] = ..., end: _Optional[bytes] = ..., end_ids: _Optional[_Iterable[int]] = ..., opened: bool = ..., token_bytes: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Scoring(_message.Message):
-    __slots__ = ("top_n_tokens", "raw", "prefill_from", "prefill_top_n_tokens", "logits", "prefill_ranks")
+    __slots__ = ("top_n_tokens", "raw", "prefill_from", "prefill_top_n_tokens", "logits", "prefill_ranks", "routes_from")
     TOP_N_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RAW_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FROM_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOP_N_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_RANKS_FIELD_NUMBER: _ClassVar[int]
+    ROUTES_FROM_FIELD_NUMBER: _ClassVar[int]
     top_n_tokens: int
     raw: bool
     prefill_from: int
     prefill_top_n_tokens: int
     logits: bool
     prefill_ranks: bool
-    def __init__(self, top_n_tokens: _Optional[int] = ..., raw: bool = ..., prefill_from: _Optional[int] = ..., prefill_top_n_tokens: _Optional[int] = ..., logits: bool = ..., prefill_ranks: bool = ...) -> None: ...
+    routes_from: int
+    def __init__(self, top_n_tokens: _Optional[int] = ..., raw: bool = ..., prefill_from: _Optional[int] = ..., prefill_top_n_tokens: _Optional[int] = ..., logits: bool = ..., prefill_ranks: bool = ..., routes_from: _Optional[int] = ...) -> None: ...
 
 class Media(_message.Message):
     __slots__ = ("modality", "data", "start", "length", "extent", "source_length", "text_before", "text_after", "add_special_tokens")
@@ -486,7 +500,7 @@ class StepResponse(_message.Message):
     def __init__(self, step: _Optional[int] = ..., generations: _Optional[_Iterable[_Union[Generation, _Mapping]]] = ..., forward_ns: _Optional[int] = ..., total_ns: _Optional[int] = ...) -> None: ...
 
 class Generation(_message.Message):
-    __slots__ = ("request_id", "tokens", "top_tokens", "prefill_tokens", "computed", "finish", "error", "prefill_top_tokens", "drafts_proposed", "drafts_accepted", "grammar_wait_ns", "encoding", "vector")
+    __slots__ = ("request_id", "tokens", "top_tokens", "prefill_tokens", "computed", "finish", "error", "prefill_top_tokens", "drafts_proposed", "drafts_accepted", "grammar_wait_ns", "routes", "encoding", "vector")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -498,6 +512,7 @@ class Generation(_message.Message):
     DRAFTS_PROPOSED_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_WAIT_NS_FIELD_NUMBER: _ClassVar[int]
+    ROUTES_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     VECTOR_FIELD_NUMBER: _ClassVar[int]
     request_id: int
@@ -511,9 +526,18 @@ class Generation(_message.Message):
     drafts_proposed: int
     drafts_accepted: int
     grammar_wait_ns: int
+    routes: Routes
     encoding: bool
     vector: bytes
-    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., prefill_tokens: _Optional[_Union[Tokens, _Mapping]] = ..., computed: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., prefill_top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., drafts_proposed: _Optional[int] = ..., drafts_accepted: _Optional[int] = ..., grammar_wait_ns: _Optional[int] = ..., encoding: bool = ..., vector: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., prefill_tokens: _Optional[_Union[Tokens, _Mapping]] = ..., computed: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., prefill_top_tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., drafts_proposed: _Optional[int] = ..., drafts_accepted: _Optional[int] = ..., grammar_wait_ns: _Optional[int] = ..., routes: _Optional[_Union[Routes, _Mapping]] = ..., encoding: bool = ..., vector: _Optional[bytes] = ...) -> None: ...
+
+class Routes(_message.Message):
+    __slots__ = ("start", "experts")
+    START_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    experts: bytes
+    def __init__(self, start: _Optional[int] = ..., experts: _Optional[bytes] = ...) -> None: ...
 
 class Tokens(_message.Message):
     __slots__ = ("ids", "logprobs", "ranks")

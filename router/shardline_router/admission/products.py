@@ -1,5 +1,6 @@
 """Limits on a call's total size: its prompts times their choices, times their listed ids or reported tokens."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ from shardline_router.core.request import Request
 
 MOST_LISTED_IDS = 2**21
 """Every answer's `Admit` carries its own copy of the id lists. This lets 16 answers each bias 131,072 tokens."""
+ENTRY_BYTES = 64
+"""About what a token or an alternative takes in a reply. Routed experts are counted in this unit."""
 
 
 def check_lists(requests: Sequence[Request], most_candidates: int) -> None:
@@ -27,7 +30,9 @@ def fit_reply(validated: Sequence[Validated], most: int) -> list[Validated]:
     As with the context limit, `max_new_tokens` is lowered if CHECKED_NEW_TOKENS remain. Otherwise the call is refused.
     """
     scored = sum(each.request.candidates * _prompt_entries(each) for each in validated)
-    per_token = sum(each.request.candidates * (1 + each.request.top_n_tokens) for each in validated)
+    per_token = sum(
+        each.request.candidates * (1 + each.request.top_n_tokens + _route_entries(each)) for each in validated
+    )
     room = (most - scored) // per_token
     for each in validated:
         least = max(min(each.prompt.max_new_tokens, CHECKED_NEW_TOKENS), each.admit.limits.min_new_tokens)
@@ -41,10 +46,18 @@ def fit_reply(validated: Sequence[Validated], most: int) -> list[Validated]:
 
 
 def _prompt_entries(validated: Validated) -> int:
-    scoring = validated.admit.scoring
-    if not scoring.HasField("prefill_from"):
-        return 0
-    return (validated.admit.prompt_length - scoring.prefill_from) * (1 + scoring.prefill_top_n_tokens)
+    scoring, length = validated.admit.scoring, validated.admit.prompt_length
+    entries = 0
+    if scoring.HasField("prefill_from"):
+        entries += (length - scoring.prefill_from) * (1 + scoring.prefill_top_n_tokens)
+    if validated.routes is not None:
+        entries += (length - validated.routes.start) * _route_entries(validated)
+    return entries
+
+
+def _route_entries(validated: Validated) -> int:
+    """What one token's route counts as."""
+    return 0 if validated.routes is None else math.ceil(validated.routes.token_bytes / ENTRY_BYTES)
 
 
 def _capped(validated: Validated, max_new_tokens: int) -> Validated:

@@ -17,9 +17,10 @@ from shardline_router.admission.media import MediaLoader, MediaPrompt
 from shardline_router.admission.parameters import check_parameters, check_token_ids, set_by, to_constraint, to_sampling
 from shardline_router.admission.reasoning import to_reasoning_budget
 from shardline_router.core.errors import InvalidRequest, Phrase, PromptTooLong
-from shardline_router.core.limits import Limits
+from shardline_router.core.limits import NO_ROUTES, Limits
 from shardline_router.core.prompt import Parts
 from shardline_router.core.request import Grammar, JsonSchema, Lark, Pooled, Prompt, Request
+from shardline_router.core.routes import Routes
 from shardline_router.core.workers import Workers
 from shardline_router.grammar.checker import GrammarChecker
 from shardline_router.grammar.lark import to_llguidance
@@ -44,6 +45,8 @@ class Validated:
     """Extra keys for the prefix cache's hashes (adapter, tenant, media), by the position from which each applies."""
     grammar_time: float = 0.0
     """Seconds that it waited for its grammar to be checked."""
+    routes: Routes | None = None
+    """Those of the first answer, if the request asks for routed experts."""
 
     def use_adapter(self, slot: int, digest: bytes) -> None:
         self.admit.adapter_slot = slot
@@ -210,7 +213,18 @@ class Validator:
 
         clamped = request.max_new_tokens is not None and request.max_new_tokens > max_new_tokens
         prompt = Prompt(prompt_ids, max_new_tokens, clamped, unenforced=())
-        return Validated(request, prompt, admit, array("I", admit.token_ids), salts={})
+        routes = self._routes(request, admit.prompt_length)
+        return Validated(request, prompt, admit, array("I", admit.token_ids), salts={}, routes=routes)
+
+    def _routes(self, request: Request, prompt_length: int) -> Routes | None:
+        if request.routes_from is None:
+            return None
+        if not self.info.HasField("route_shape"):
+            raise InvalidRequest(NO_ROUTES, "return_routed_experts")
+        if not 0 <= request.routes_from <= prompt_length:
+            name = "routed_experts_prompt_start"
+            raise InvalidRequest(f"`{name}` must be >= 0 and <= {prompt_length}. Given: {request.routes_from}", name)
+        return Routes(self.info.route_shape, request.routes_from)
 
     def _limits(self, request: Request, max_new_tokens: int) -> pb.Limits:
         eos = request.eos_token_ids

@@ -82,6 +82,11 @@ class AnswerWriter:
         elif request.prompt_logprobs:
             first = self.sequence.token_ids[0]
             self._prefill.append(PromptToken(first, context.tokenizer.token_text(first), None))
+        self._routes = validated.routes
+        if self._routes is not None:
+            if index:
+                self._routes = self._routes.branch(self.sequence.prompt_length - 1)
+            self.sequence.unrouted = self._routes.start
         self._contents: list[str] = []
         """For each generated token, the text that it adds to the answer."""
         self._last_tokens: list[Token] = []
@@ -106,6 +111,8 @@ class AnswerWriter:
             self.context.fail(GenerationFailed(generation.error))
             return True
         self.grammar_wait_ns += generation.grammar_wait_ns
+        if self._routes is not None and generation.HasField("routes"):
+            self._routes.add(generation.routes)
         if not self._contents:
             self._add_prefill(generation)
         tokens, reason = self._tokens(generation, _REASONS.get(finish))
@@ -234,6 +241,8 @@ class AnswerWriter:
         prediction = None
         if self._prediction:
             prediction = PredictionUsage(self._prediction.accepted, self._prediction.rejected)
+        if self._routes is not None:
+            self._routes.end_at(self.sequence.prompt_length + generated - 1)
         return Finish(
             reason=reason,
             text="".join(self._contents),
@@ -245,6 +254,7 @@ class AnswerWriter:
             stop=stop,
             prediction=prediction,
             vector=vector,
+            routes=self._routes,
         )
 
     def _flush_into(self, last: Token) -> None:

@@ -1,4 +1,4 @@
-"""Hands a call's answers to the step loop: as they are, behind a shared prefix, or through a beam search."""
+"""Hands a call's answers to the step loop: behind the prefix that they share, or through a beam search."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -9,6 +9,7 @@ from shardline_router.backend.beam_search import BeamSearch
 from shardline_router.backend.dispatcher import Dispatcher
 from shardline_router.backend.shared_prefix import PrefixWriter, shared_length
 from shardline_router.backend.writer import Writer
+from shardline_router.core.request import Request
 
 
 def queue_answers(
@@ -16,13 +17,12 @@ def queue_answers(
 ) -> list[Writer]:
     """Return every writer that the dispatcher may hold for these answers, from now until the call ends."""
     if all(each.request.shares_prefix for each in validated):
-        return _queue_behind_prefix(answers, dispatcher)
+        return _queue_behind_prefix(answers, shared_length([answer.sequence for answer in answers]), dispatcher)
     writers: list[Writer] = []
     for index, group in groupby(answers, lambda answer: answer.position[0]):
         own = list(group)
         if validated[index].request.beams is None:
-            dispatcher.add(own)
-            writers += own
+            writers += _queue_samples(validated[index].request, own, dispatcher)
         else:
             search = BeamSearch(validated[index], own, dispatcher)
             search.start()
@@ -30,9 +30,20 @@ def queue_answers(
     return writers
 
 
-def _queue_behind_prefix(answers: Sequence[AnswerWriter], dispatcher: Dispatcher) -> list[Writer]:
+def _queue_samples(request: Request, samples: Sequence[AnswerWriter], dispatcher: Dispatcher) -> list[Writer]:
+    """A parent computes their prompt, and each sample only its last token."""
+    writers: list[Writer] = []
+    if request.reports_on_prompt:  # The first computes the prompt itself, and the parent finds it in the prefix cache.
+        writers, samples = [samples[0]], samples[1:]
+        dispatcher.add(writers)
+    length = 0
+    if len(samples) > 1:
+        length = shared_length([sample.sequence for sample in samples[:2]])  # They all have the same prompt.
+    return writers + _queue_behind_prefix(samples, length, dispatcher)
+
+
+def _queue_behind_prefix(answers: Sequence[AnswerWriter], length: int, dispatcher: Dispatcher) -> list[Writer]:
     writers: list[Writer] = list(answers)
-    length = shared_length([answer.sequence for answer in answers])
     if length:
         writers.insert(0, PrefixWriter(answers, length))
     dispatcher.add(writers)

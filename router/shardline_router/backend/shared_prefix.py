@@ -14,7 +14,7 @@ from shardline_router.scheduling.sequence import Sequence
 
 
 class PrefixWriter:
-    """Owns the parent, which generates nothing. It is kept until the call ends."""
+    """Owns the parent, which generates nothing. It is kept until all its children have been admitted."""
 
     generated_tokens = 0
 
@@ -30,6 +30,7 @@ class PrefixWriter:
         self.context = answers[0].context
         self.sequence = Sequence(admit, first.salts, priority=first.priority, tenant=first.tenant, call=first.call)
         self.sequence.keep = True
+        self.sequence.waiting_children = len(answers)
         self._first_answer = answers[0]
         for answer in answers:
             answer.sequence.parent = self.sequence
@@ -55,7 +56,7 @@ def shared_length(sequences: Listed[Sequence]) -> int:
     if not others or first.source_length:
         return 0
     # Each computes at least its last token, and the one before any token that it scores.
-    length = min(sequence.unscored for sequence in sequences) - 1
+    length = min(min(sequence.unscored - 1, sequence.unrouted) for sequence in sequences)
     tokens = np.asarray(first.token_ids)
     for other in others:
         differences = np.flatnonzero(tokens[:length] != np.asarray(other.token_ids)[:length])

@@ -11,6 +11,7 @@ from shardline_proto.v1 import generate_pb2 as pb
 # On a CPU a step takes time in proportion to its rows. This many keep the kernels busy, and cut a prompt of 2,048
 # tokens finely enough that even its last chunk, with the most attention, takes well under a fifth of the whole.
 CPU_PREFILL_ROWS_BESIDE_DECODES = 192
+NO_ROUTES = "routed experts are reported only for a mixture of experts in the native or the paged lane"
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +84,8 @@ class ShardCapacity:
 def derive_limits(settings: RouterSettings, info: pb.InfoResponse) -> Limits:
     cache = derive_capacity(settings, info).longest_sequence(info.HasField("decoder_start_token_id"))
     cache -= info.source_length  # A window of audio does not count among a request's tokens.
+    if settings.enable_return_routed_experts and not info.HasField("route_shape"):
+        raise LaunchError(f"Leave out --enable-return-routed-experts: {NO_ROUTES}.")
     positions = info.max_positions
     total = settings.max_total_tokens or min(cache, positions)
     if total > cache or total < 2:

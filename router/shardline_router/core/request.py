@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from shardline_router.core.events import Event, Reader
 from shardline_router.core.prompt import Parts
+from shardline_router.core.routes import Routes
 from shardline_router.core.sampling import Sampling
 
 
@@ -190,6 +191,8 @@ class Request:
     prompt_top_n_tokens: int = 0
     prompt_ranks: bool = False
     """With `prompt_logprobs`, fill in `PromptToken.rank`. That takes one more pass over the logits."""
+    routes_from: int | None = None
+    """Report the experts that each token is routed to, from this position of the prompt on."""
     pooled: Pooled | None = None
     """Set by `Embedder`, which has also checked the prompt's ids."""
     audio: AudioWindow | None = None
@@ -210,6 +213,11 @@ class Request:
         if self.beams is not None and self.beams.width is not None:
             return self.beams.width
         return self.candidates
+
+    @property
+    def reports_on_prompt(self) -> bool:
+        """Whether it asks for something that only computing the prompt gives. Its first answer does that for all."""
+        return self.prompt_logprobs or bool(self.continuation) or self.routes_from is not None
 
     @property
     def listed_ids(self) -> int:
@@ -322,6 +330,8 @@ class Finish:
     prediction: PredictionUsage | None = None
     vector: bytes = b""
     """The result of a pooling request, as little-endian float32."""
+    routes: Routes | None = None
+    """For `Request.routes_from`. The answer's last token has none, since it is never computed."""
 
 
 @dataclass(slots=True)

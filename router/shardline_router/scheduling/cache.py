@@ -195,6 +195,7 @@ class CacheManager:
         first_needed = len(sequence.token_ids)
         if sequence.unscored < sequence.prompt_length:
             first_needed = sequence.unscored
+        first_needed = min(first_needed, sequence.unrouted + 1)
         return before_spans(sequence, (first_needed - 1) // block_size, block_size)
 
     def _can_share(self, sequence: Sequence) -> bool:

@@ -14,7 +14,7 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.limits import ShardCapacity
 from shardline_router.scheduling.cache import CacheManager
 from shardline_router.scheduling.order import Queue
-from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.sequence import NEVER, Sequence
 from shardline_router.scheduling.shares import Shares, encoder_turns
 
 WEIGHING_STEPS = 32
@@ -135,8 +135,11 @@ class Scheduler:
         has_copies = self.cache.offload.has_saves or plan.message.HasField("load")
         if not (plan.rows or self._releases or self._discards or has_copies):
             return None
+        parents = [sequence.parent for sequence in plan.admitted if sequence.parent is not None]
         self._write(plan)
         self.in_flight.append(plan)
+        for parent in parents:
+            self._count_child(parent)
         return plan
 
     def confirm(self, reply: pb.StepResponse) -> list[tuple[Sequence, pb.Generation]]:
@@ -164,6 +167,8 @@ class Scheduler:
                     sequence.encoding = generation.encoding
                 if sequence.unscored < sequence.prompt_length:
                     sequence.unscored += len(generation.prefill_tokens.ids)
+                if sequence.unrouted < computed:
+                    sequence.unrouted = computed
                 if computed // block_size > sequence.published:
                     self.cache.advance(sequence)
             if finish:
@@ -377,6 +382,13 @@ class Scheduler:
         self.last_release_step = self._next_step
         self.cache.release(sequence)
 
+    def _count_child(self, parent: Sequence) -> None:
+        """One of its children has been admitted, and holds what it needs of the parent's blocks."""
+        if parent.waiting_children is not None:
+            parent.waiting_children -= 1
+            if parent.waiting_children == 0:
+                self.let_go(parent)
+
     def _let_parents_go(self) -> None:
         for parent in list(self._kept.values()):
             self.let_go(parent)
@@ -401,6 +413,8 @@ class Scheduler:
                 admit.scoring.prefill_from = sequence.unscored
             else:
                 admit.scoring.ClearField("prefill_from")
+            if sequence.unrouted != NEVER:
+                admit.scoring.routes_from = sequence.unrouted
         add_grant = message.grants.add
         for sequence, rows in plan.rows.items():
             grant = add_grant(request_id=sequence.id, max_rows=rows)

@@ -78,6 +78,8 @@ class Sequence:
         """The first prompt token whose logprob is still owed."""
         if admit.scoring.HasField("prefill_from"):
             self.unscored = admit.scoring.prefill_from
+        self.unrouted = NEVER
+        """The first position whose routed experts are still owed. Like an unscored one, it must be computed."""
         self.hashes: list[bytes] = []
         self.cached_tokens: int | None = None
         """How much of the prompt its first admission found in the cache."""
@@ -97,6 +99,8 @@ class Sequence:
         """A sequence whose tokens begin this one. Its first admission goes on from there, if the parent is kept."""
         self.keep = False
         """It is a parent: once it has finished, it holds its cache until `Scheduler.let_go`."""
+        self.waiting_children: int | None = None
+        """If known: how many have yet to go on from it. The scheduler lets it go after the last."""
         self.kept_id = 0
         """The id by which the shards know it, while it is finished and kept."""
 

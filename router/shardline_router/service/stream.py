@@ -43,7 +43,7 @@ class Stream:
         self._ready: list[Update] = []
         # Only a request's first answer scores its prompt. Until it has, the updates of the others wait here.
         self._early: dict[int, list[Update]] = {
-            index: [] for index, request in enumerate(requests) if request.prompt_logprobs or request.continuation
+            index: [] for index, request in enumerate(requests) if request.reports_on_prompt
         }
         self._waiter: asyncio.Future[None] | None = None
         self._begun = False

@@ -14,6 +14,7 @@ from shardline_shard.engine.acceptance import NOT_FINITE, accept, accept_prompt
 from shardline_shard.engine.broadcast import share_chunks, share_unread_ids
 from shardline_shard.engine.encoding import Encoders
 from shardline_shard.engine.held import HeldRows, SampledRows
+from shardline_shard.engine.routes import PendingRoutes
 from shardline_shard.execution.generation import Sample, SequenceOutput, add_generation
 from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import ON_DEVICE, Chunk, Sequence
@@ -41,6 +42,7 @@ class Step:
     """One row of `hidden` and of `logits` for each sample."""
     draw: Draw | None = None
     """The sampled tokens, which may still be on the device."""
+    routes: PendingRoutes | None = None
     decode_rows: int = 0
     """The step's rows if all of them are sampled, as in a pure decode step; else 0."""
     overlapped: bool = False
@@ -153,6 +155,8 @@ class Engine:
                 self.drafter.observe(step.chunks, accepted, step.hidden, step.decode_rows, seconds)
                 if step.overlapped:
                     self.drafter.review(step.chunks)
+        if step.routes is not None:
+            step.routes.write(step.outputs)
         step.outputs = {sequence: output for sequence, output in step.outputs.items() if not sequence.reported}
         for sequence, output in step.outputs.items():
             if output.finish:
@@ -239,6 +243,9 @@ class Engine:
         """
         ops = self.runner.ops
         hidden = self.runner.forward(chunks, embeddings_of(chunks, ops.device), carried)
+        log, routes = self.runner.model.routes, self.runner.routes
+        if log is not None and routes is not None and self.sampler is not None:
+            step.routes = PendingRoutes(chunks, routes, log.dtype)
         sampled_rows: list[int] = []
         end = rows = 0
         for chunk in chunks:

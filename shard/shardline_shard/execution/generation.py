@@ -34,6 +34,7 @@ class SequenceOutput:
     finish: pb.FinishReason = pb.FINISH_REASON_UNFINISHED
     error: str = ""
     vector: bytes = b""
+    routes: pb.Routes | None = None
 
 
 def add_generation(response: pb.StepResponse, output: SequenceOutput) -> None:
@@ -47,6 +48,8 @@ def add_generation(response: pb.StepResponse, output: SequenceOutput) -> None:
         generation.drafts_proposed, generation.drafts_accepted = output.drafts_proposed, output.drafts_accepted
     if output.grammar_wait_ns:
         generation.grammar_wait_ns = output.grammar_wait_ns
+    if output.routes is not None:
+        generation.routes.CopyFrom(output.routes)
     if output.encoding:
         generation.encoding = True
     if output.finish:

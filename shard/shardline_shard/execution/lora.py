@@ -123,7 +123,8 @@ class Adapters:
             # Transposing the source instead would take torch three times as long.
             by_output[slot, :rank].T.copy_(update.up[target.part.rows])
             if not target.part.backwards:
-                adds_bias = target.part.inputs.start == 0  # As with a bias, an all-reduce must count the shift once.
+                # As with a bias, an all-reduce must count the shift once.
+                adds_bias = target.part.with_bias and target.part.inputs.start == 0
                 has_affine[index] = write_affine(target.affine[slot], update, target.part.rows, adds_bias)
         self._has_affine[:, slot] = torch.tensor(has_affine)
         self._scales[:, slot] = torch.tensor(scales)

@@ -3,9 +3,11 @@
 import time
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +18,7 @@ from shardline_shard.execution.sequence import Chunk
 from shardline_shard.execution.staging import BatchShape, Staging
 from shardline_shard.execution.transfer import upload
 from shardline_shard.layers.batch import Embeddings
+from shardline_shard.layers.routes import Chosen
 from shardline_shard.models.interface import Encoding, Model, Source
 from shardline_shard.ops.interface import Ops
 
@@ -38,6 +41,12 @@ class Capacity:
     """The ascending row counts that graphs are captured for. A step is padded to the next one."""
 
 
+class Graph(NamedTuple):
+    replay: Callable[[], Tensor]
+    chosen: Chosen
+    """The experts of the latest replay."""
+
+
 class Runner:
     def __init__(self, model: Model, ops: Ops, capacity: Capacity, cache: Cache) -> None:
         self.model, self.ops, self.capacity, self.cache = model, ops, capacity, cache
@@ -50,9 +59,11 @@ class Runner:
         self._staging = Staging(ops.device, most_rows, blocks, ops.block_size, cache)
         self._buckets = capacity.buckets if spec.capturable else ()
         self.adapter_rows = AdapterRows(model, ops, most_rows)
-        self._graphs: dict[BatchShape, Callable[[], Tensor]] = {}
+        self._graphs: dict[BatchShape, Graph] = {}
         self.reader: StateReader | None = None
         """Set by a speculator that needs the hidden states of all rows, such as an MTP head."""
+        self.routes: Tensor | None = None
+        """`[rows, layers, active]`: the experts of the last forward pass, if any of its chunks reports them."""
         self.staged_ns = 0
         """When the last forward pass had its inputs, and began."""
 
@@ -68,10 +79,13 @@ class Runner:
         placeholder `ON_DEVICE` for a token that the host has not read yet, and `carried` has those tokens in order.
         """
         shape = self.adapter_rows.shape_of(chunks)
-        if self.reader is not None or shape.saved_norms:
-            hidden = self._run(chunks, replace(shape, outputs=shape.rows), embeddings, carried)
-        else:
-            hidden = self._run(chunks, shape, embeddings, carried)
+        log = self.model.routes
+        with_routes = log is not None and any(chunk.reports_routes for chunk in chunks)
+        computed = shape
+        if self.reader is not None or shape.saved_norms or with_routes:  # No layer may skip rows.
+            computed = replace(shape, outputs=shape.rows)
+        hidden, chosen = self._run(chunks, computed, embeddings, carried, with_routes)
+        self.routes = log.stack(chosen, shape.rows) if log is not None and with_routes else None
         if self.reader is not None:
             self.reader(chunks, hidden, carried)
         if len(hidden) == shape.outputs:
@@ -81,17 +95,28 @@ class Runner:
         return hidden[upload(wanted, self.ops.device)]
 
     def _run(
-        self, chunks: list[Chunk], shape: BatchShape, embeddings: Embeddings | None, carried: Tensor | None
-    ) -> Tensor:
-        """Return the hidden states of the outputs or, from a graph, those of all rows."""
+        self,
+        chunks: list[Chunk],
+        shape: BatchShape,
+        embeddings: Embeddings | None,
+        carried: Tensor | None,
+        with_routes: bool,
+    ) -> tuple[Tensor, Chosen]:
+        """Return the hidden states of the outputs or, from a graph, those of all rows; and the experts if wanted."""
         padded = self._bucket(shape) if embeddings is None and not shape.saved_norms else None
         if padded is not None:
-            replay = self._graph(padded)
+            graph = self._graph(padded)
             self._stage(chunks, padded, carried)
-            return replay()[: shape.rows]
+            return graph.replay()[: shape.rows], graph.chosen
         self._stage(chunks, shape, carried)
         batch = replace(self._staging.batch(shape, embeddings), memos=[chunk.sequence.memo for chunk in chunks])
-        return self.model.forward(self.adapter_rows.extend(batch, shape, chunks), self.cache.layers)
+        with self._recording_routes(with_routes) as chosen:
+            return self.model.forward(self.adapter_rows.extend(batch, shape, chunks), self.cache.layers), chosen
+
+    def _recording_routes(self, wanted: bool) -> AbstractContextManager[Chosen]:
+        if wanted and self.model.routes is not None:
+            return self.model.routes.recording()
+        return nullcontext({})
 
     def _stage(self, chunks: list[Chunk], shape: BatchShape, carried: Tensor | None) -> None:
         self._staging.write(chunks, shape, carried)
@@ -126,10 +151,12 @@ class Runner:
         # A length is of no use if even a full batch of it fits the next smaller bucket.
         return {length for length in lengths if length * self.capacity.sequences > smaller}
 
-    def _graph(self, shape: BatchShape) -> Callable[[], Tensor]:
+    def _graph(self, shape: BatchShape) -> Graph:
         if shape not in self._graphs:
             # Capturing may run the step, so give it only padding, which advances no sequence's state.
             self._staging.write([], shape)
             batch = self.adapter_rows.extend(self._staging.batch(shape), shape, [])
-            self._graphs[shape] = self.ops.capture(partial(self.model.forward, batch, self.cache.layers))
+            with self._recording_routes(wanted=True) as chosen:  # It adds no work to a replay.
+                replay = self.ops.capture(partial(self.model.forward, batch, self.cache.layers))
+            self._graphs[shape] = Graph(replay, chosen)
         return self._graphs[shape]

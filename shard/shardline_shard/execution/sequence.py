@@ -1,5 +1,6 @@
 """What a rank knows of an admitted request, and of its share of one step."""
 
+import sys
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
@@ -56,6 +57,8 @@ class Sequence:
         """The first row whose logits give a prompt logprob."""
         if admit.scoring.HasField("prefill_from"):
             self._scored_from = admit.scoring.prefill_from - 1
+        self.routes_from = admit.scoring.routes_from if admit.scoring.HasField("routes_from") else sys.maxsize
+        """The first row whose experts are reported."""
 
         media = [
             source_media(file, self.tokens[file.start : file.start + file.length])
@@ -188,6 +191,10 @@ class Chunk:
     @property
     def stop(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def reports_routes(self) -> bool:
+        return self.stop > self.sequence.routes_from
 
     @property
     def certain(self) -> int:

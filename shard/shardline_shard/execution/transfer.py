@@ -1,4 +1,4 @@
-"""Copies between the host and the device. `Download.result` is the only place where a step waits for a GPU."""
+"""Copies between the host and the device. A `Download` is the only place where a step waits for a GPU."""
 
 from typing import Any
 
@@ -35,6 +35,9 @@ class Download:
 
     def result(self) -> list[Any]:
         """Return the tensors as nested lists."""
+        return [copy.tolist() for copy in self.tensors()]
+
+    def tensors(self) -> list[Tensor]:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return [copy.tolist() for copy in self._copies]
+        return self._copies

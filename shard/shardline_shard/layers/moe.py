@@ -1,6 +1,7 @@
 """A mixture of experts."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -30,6 +31,8 @@ class Mixture:
     router: Linear
     routing: Routing
     experts: Experts
+    note_routes: Callable[[Tensor], None] = field(compare=False)
+    """From `RouteLog.add_mixture`."""
     shared: Mlp | None = None
     """An expert that every row goes through."""
     shared_gate: Linear | None = None
@@ -43,6 +46,7 @@ class Mixture:
         if routed_by is None:
             routed_by = x
         chosen, weights = ops.route(self.router(routed_by, adapters), self.routing)
+        self.note_routes(chosen)
         if self.latent is None:
             last = self.experts.down
             out = self.experts(x, chosen, weights, adapters)

@@ -42,7 +42,7 @@ def load_mixture(
     width, checkpoint = shape.width, loader.checkpoint
     scores = loader.linear([whole(f"{module}.{router}", shape.count, width, exact=True)])
     experts = load_experts(loader, f"{module}.experts", replace(shape, width=latent or width))
-    mixture = Mixture(scores, routing, experts)
+    mixture = Mixture(scores, routing, experts, loader.routes.add_mixture(module, shape.count, routing.active))
     if latent:
         narrow = whole(f"{module}.fc1_latent_proj", latent, width)
         # Where every rank widens a partial sum of its own, only one may add the bias.

@@ -14,6 +14,7 @@ from shardline_shard.layers.batch import Batch, Embeddings, Memo
 from shardline_shard.layers.cache import CacheSpec, LayerCaches
 from shardline_shard.layers.linear import Linear
 from shardline_shard.layers.projection import Projection
+from shardline_shard.layers.routes import RouteLog
 from shardline_shard.layers.vocabulary import Vocabularies
 from shardline_shard.ops.interface import Norm
 from shardline_shard.weights.peft import Change
@@ -121,6 +122,8 @@ class Model(ABC):
     tower: AdaptableTower | None = None
     adapter_layers: Sequence[AdapterLayers] = ()
     """For each adapter slot, or empty on a server without adapters."""
+    routes: RouteLog | None = None
+    """Set if it can report the experts that its rows are routed to."""
 
     def expand(self, media: Sequence[SourceMedia]) -> list[int]:
         """Return the tokens of a prompt with media, from any thread. Bad input raises ValueError."""

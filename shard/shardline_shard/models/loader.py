@@ -16,6 +16,7 @@ from shardline_common.settings import ShardSettings
 from shardline_shard.layers.attention import NO_ROTATION, Attention
 from shardline_shard.layers.cache import KeysAndValues
 from shardline_shard.layers.linear import AllGather, Linear, Mlp, OutputProjection, Part
+from shardline_shard.layers.routes import RouteLog
 from shardline_shard.layers.vocabulary import VocabParallelEmbedding
 from shardline_shard.models.interface import NamedNorm
 from shardline_shard.ops.interface import (
@@ -131,6 +132,7 @@ class Loader:
     linears: list[Linear] = field(default_factory=list)
     """Every `Linear` built so far."""
     norms: list[NamedNorm] = field(default_factory=list)
+    routes: RouteLog = field(default_factory=RouteLog)
     is_dry: ClassVar[bool] = False
     """True in a dry run, which only finds out whether the model would be refused."""
 

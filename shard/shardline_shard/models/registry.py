@@ -165,6 +165,9 @@ def load_with_family(
         add_pooling(model, loader, pooling)
     generates = pooling is None or pooling.generates
     refuse_unread(checkpoint, takes_images=IMAGE in model.spec.modalities, generates=generates)
+    if loader.routes.active and model.linears:
+        loader.routes.count_layers(linear.parts[0].module for linear in model.linears)
+        model.routes = loader.routes
     model.identity = identity
     model.adapter_layers = []  # An empty list is what a reload takes for run-time state.
     return LoadedModel(model, family)

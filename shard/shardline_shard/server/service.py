@@ -58,6 +58,9 @@ def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
     pooler = None
     if spec.pooling is not None:
         pooler = pb.Pooler(width=spec.pooling.width, whole_inputs=spec.pooling.whole_inputs, only=spec.pooling.only)
+    routes, route_shape = engine.runner.model.routes, None
+    if routes is not None:
+        route_shape = pb.RouteShape(layers=routes.layers, active=routes.active, dtype=routes.dtype.name)
     return pb.InfoResponse(
         protocol_version=pb.PROTOCOL_VERSION,
         model_type=spec.model_type,
@@ -85,6 +88,7 @@ def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
         implementation=spec.implementation,
         implementation_lacks=LACKS[spec.implementation],
         pooler=pooler,
+        route_shape=route_shape,
         speculator="" if engine.drafter is None else engine.drafter.speculator.name,
     )
 

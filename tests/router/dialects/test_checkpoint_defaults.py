@@ -72,7 +72,7 @@ async def test_a_greedy_checkpoint_is_sampled_only_on_request(tmp_path):
 )
 async def test_python_takes_the_checkpoints_sampling_whole_or_not_at_all(tmp_path, config, parameters, expected):
     async with serving(tmp_path, config) as wire:
-        await wire.service.generate([replace(base_request(parameters), prompt="Hello")])
+        await wire.service.generate([replace(base_request(parameters, wire.service.settings), prompt="Hello")])
         assert (wire.admitted.sampling.temperature, wire.admitted.sampling.top_k) == expected
 
 

@@ -36,6 +36,7 @@ BODIES = {
     "/lightllm/": LIGHT | {"stream": True},
     CHAT: {"messages": QUESTION, "tools": TOOLS[CHAT], "n": 2, "logprobs": True, "stream": True, **USAGE},
     "/v1/completions": {"prompt": [PROMPT, "Hello"], "n": 2, "logprobs": 1, "echo": True, "stream": True, **USAGE},
+    "/inference/v1/generate": {"token_ids": [5, 6, 7], "sampling_params": {"n": 2, "logprobs": 1}, "stream": True},
     RESPONSES: {"input": QUESTION, "tools": TOOLS[RESPONSES], "top_logprobs": 1, "stream": True},
     MESSAGES: {"messages": QUESTION, "tools": TOOLS[MESSAGES], "max_tokens": 500, "stream": True},
 }
@@ -104,7 +105,7 @@ async def test_streams_prompts_choices_and_calls_still_differ_in_seeds_and_ids(t
     async with reasoner(tmp_path) as wire:
         await resume(wire, "/v1/completions", {"prompt": ["Hello", "Hello"], "n": 2, "stream": True})
         chunks = [await resume(wire, CHAT, BODIES[CHAT]) for _ in range(2)]
-        seeds = {admit.sampling.seed for admit in wire.shards.admits}
+        seeds = {admit.sampling.seed for admit in wire.shards.admits if admit.limits.max_new_tokens}
         await resume(wire, CHAT, BODIES[CHAT] | {"n": 1, "seed": 7})
         assert wire.admitted.sampling.seed == 7
 

@@ -130,7 +130,7 @@ async def test_the_choices_of_a_request_share_the_work_on_its_prompt(serve):
     await api.post(COMPLETIONS, {"prompt": "x" * 500, "n": 8, "max_tokens": 1})
 
     # Each choice after the first computes only what follows the prompt's last full block.
-    assert shards_of(api.service).engine.rows_computed == 500 + 7 * (500 % 16)
+    assert shards_of(api.service).engine.rows_computed == 499 + 8
 
 
 @pytest.mark.parametrize("drafts", [0, 3])
@@ -342,7 +342,7 @@ async def test_bad_requests_get_openais_error_before_any_stream(serve):
         (COMPLETIONS, {"suffix": "."}, "suffix"),
         (COMPLETIONS, {"best_of": 2}, "streamed"),
         (COMPLETIONS, {"best_of": 1, "n": 2}, "best_of"),
-        (COMPLETIONS, {"logprobs": 21}, "`logprobs`"),
+        (COMPLETIONS, {"logprobs": 101}, "`logprobs`"),
         (COMPLETIONS, {"min_tokens": 5, "max_tokens": 4}, "`min_tokens`"),
         (COMPLETIONS, {"prompt": "x" * 3000}, "prompt is too long"),
         (COMPLETIONS, {"prompt": "x" * 2000, "max_tokens": 100}, "prompt is too long"),

@@ -43,7 +43,7 @@ INVALID = {row.name: value for row in PARAMETERS for value in candidates(row) if
 
 
 async def call_from_python(wire, **keywords):
-    request = replace(base_request({"max_new_tokens": 1, **keywords}), prompt="Hi")
+    request = replace(base_request({"max_new_tokens": 1, **keywords}, wire.service.settings), prompt="Hi")
     await wire.service.generate([request], Caller(route="LLM.generate"))
 
 

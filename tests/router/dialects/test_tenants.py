@@ -140,7 +140,7 @@ async def test_a_balancer_reads_the_load_and_the_adapters(tmp_path, caplog):
     async with serve(tmp_path, lora_adapter_dir=str(tmp_path / "adapters"), info=info) as wire:
         service = wire.service
         wire.shards.running.clear()
-        first = await service.submit([Request(prompt=" la" * 150, adapter_id="a", max_new_tokens=649, n=2)])
+        first = await service.submit([Request(prompt=" la" * 150, adapter_id="a", max_new_tokens=649)] * 2)
         second = asyncio.create_task(wire.generate(adapter_id="b"))
         await until(lambda: service.adapters.waiting)
         await asyncio.sleep(0.05)
@@ -170,7 +170,7 @@ async def test_the_log_line_counts_cached_tokens_preemptions_and_the_wait_for_a_
     async with serve(tmp_path, info={"num_blocks": 12}) as wire:
         await wire.generate(inputs=SECRET)
         await wire.post("/v1/completions", body)
-        preemptions = len(wire.shards.admits) - 3
+        preemptions = len(wire.shards.admits) - 4  # the first request, the two choices and their parent
 
     cold, slow = (record for record in caplog.records if record.message == "Success")
     assert (cold.cached_tokens, cold.preemptions, hasattr(cold, "grammar_time")) == (0, 0, False)

@@ -95,7 +95,7 @@ async def test_choices_share_their_prompt_and_have_seeds_that_repeat(tmp_path):
     async with fake_service(tmp_path) as service:
         (first,) = await service.generate([request])
         assert shards_of(service).engine.rows_computed == 65 + 3
-        told = [admit.sampling.seed for admit in shards_of(service).admits]
+        told = [admit.sampling.seed for admit in shards_of(service).admits if admit.parent_id]
         (second,) = await service.generate([request])
         unseeded = {(await answer(service, sampling=Sampling(temperature=1))).finish.seed for _ in range(3)}
         assert (await answer(service, sampling=Sampling(seed=3))).finish.seed is None

@@ -93,6 +93,10 @@ class GenerationBody(OpenAiSampling, Guidance, Tenancy):
     """Report the ids of the prompt and of each answer, as vLLM does."""
     return_tokens_as_token_ids: bool = False
     """In `logprobs`, name each token `token_id:N` in place of its text."""
+    return_routed_experts: bool | None = None
+    """Report the experts that each token was routed to. --enable-return-routed-experts makes this the default."""
+    routed_experts_prompt_start: Integer = 0
+    """Leave out the experts of this many leading tokens, which can then come from the prefix cache."""
 
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)

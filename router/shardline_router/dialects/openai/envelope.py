@@ -1,10 +1,13 @@
 """What surrounds the choices of a reply or a stream: its id, the model's name and the usage."""
 
+import base64
+import io
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Generic, Literal, TypeVar
 
+import numpy as np
 from aiohttp import web
 
 from shardline_router.core.request import Answer, Finish, FinishReason, PredictionUsage, Prompt, Request, Result, Update
@@ -41,6 +44,13 @@ def finish_reason(finish: Finish) -> Literal["stop", "length", "abort"]:
     if finish.reason is FinishReason.ABORT:
         return "abort"
     return "length" if finish.reason is FinishReason.LENGTH else "stop"
+
+
+def _add_routes(choice: Choice, finish: Finish) -> None:
+    if finish.routes is not None:
+        file = io.BytesIO()
+        np.save(file, finish.routes.to_array())
+        choice["routed_experts"] = base64.b64encode(file.getbuffer()).decode()
 
 
 class Envelope(ABC, Generic[_WholeChoice, _ChunkChoice]):
@@ -90,6 +100,7 @@ class Envelope(ABC, Generic[_WholeChoice, _ChunkChoice]):
                     choice["token_ids"] = [token.id for token in answer.tokens]
                 if self._call.settings.enable_training_api:
                     choice["weight_versions"] = extend_spans([], answer.tokens)
+                _add_routes(choice, answer.finish)
                 choices.append(choice)
                 prompts.append(prompt)
             for answer in (*result.answers, *result.discarded):
@@ -122,6 +133,8 @@ class Envelope(ABC, Generic[_WholeChoice, _ChunkChoice]):
                     spans = extend_spans(versions.setdefault((update.request, update.choice), []), update.tokens)
                     if update.finish:
                         choices[-1]["weight_versions"] = spans
+                if update.finish:
+                    _add_routes(choices[-1], update.finish)
                 prompt: PromptFields = {}
                 if self._body.return_token_ids:
                     prompt = token_ids.attach(update, choices)

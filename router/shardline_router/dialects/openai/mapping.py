@@ -41,6 +41,9 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
     if body.stream and body.prompt_logprobs:
         raise InvalidRequest("`prompt_logprobs` cannot be streamed", "prompt_logprobs")
     scores_prompt = body.prompt_logprobs is not None and not body.stream
+    with_routes = body.return_routed_experts
+    if with_routes is None:
+        with_routes = call.settings.enable_return_routed_experts
     max_new_tokens = _max_new_tokens(body, may_only_score)
     request = Request(
         prompt="",
@@ -72,6 +75,7 @@ async def shared_request(call: Call, body: GenerationBody, *, may_only_score: bo
         prompt_logprobs=scores_prompt,
         prompt_ranks=scores_prompt,
         prompt_top_n_tokens=alternatives(call, "prompt_logprobs", body.prompt_logprobs or 0),
+        routes_from=body.routed_experts_prompt_start if with_routes else None,
     )
     if body.wants_logprobs or scores_prompt:
         return request.with_logprobs_mode(call.settings.logprobs_mode)

@@ -48,6 +48,9 @@ _PROMPT_TOKEN_IDS = Field(description="With `return_token_ids`; in a stream, in 
 _PROMPT_LOGPROBS = Field(
     description="With `prompt_logprobs`: for each token but the first, itself and its alternatives by id."
 )
+_ROUTED_EXPERTS = Field(
+    description="With `return_routed_experts`: a `.npy` file in base64, `[tokens - 1, layers, experts per token]`."
+)
 
 
 class PromptFields(JsonObject):
@@ -69,6 +72,7 @@ class Choice(JsonObject):
         Annotated[list[VersionSpan], Field(description="With --enable-training-api; in a stream, at the end.")]
     ]
     token_ids: NotRequired[Annotated[list[int], Field(description="With `return_token_ids`.")]]
+    routed_experts: NotRequired[Annotated[str, _ROUTED_EXPERTS]]
 
 
 class CompletionLogprobs(JsonObject):

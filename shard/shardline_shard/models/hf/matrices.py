@@ -157,7 +157,10 @@ def pack_experts(model: HfModel, loader: Loader, name: str) -> None:
             chosen, weights = chosen.int().contiguous(), weights.float().contiguous()
             return ops.experts(rows, chosen, weights, fused_up, fused_down, activation)
 
+    note_routes = loader.routes.add_mixture(name, count, loader.config.get("num_experts_per_tok") or 0)
+
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        note_routes(top_k_index)
         return group.all_reduce(mix(hidden_states, top_k_index, top_k_weights))
 
     del module.gate_up_proj, module.down_proj
