@@ -1,16 +1,33 @@
 """A fingerprint changes with everything that changes an answer, and with nothing else."""
 
 import shutil
+from dataclasses import fields
 from functools import partial
 
 import torch
 
+from shardline_common.settings import HardwareFlags, LimitFlags, ModelFlags, ServerFlags
+from shardline_router.service import fingerprint as router
+from shardline_shard.server import fingerprint as shard
 from tests.checkpoints import copied_checkpoint, edit_config, edit_tensors, shared_checkpoint
 from tests.harness import Shards, cpu_ops, reference_ops
 from tests.router.fakes import fake_service, write_tokenizer
 from tests.router.wire import serve
 
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
+COUNTED_BY_THEIR_EFFECT = """model_id revision weights_cache_override tokenizer_config_path trust_remote_code dtype
+quantize device num_shard sharded disable_custom_kernels disable_paged_lane max_input_length"""
+ONLY_REFUSE = """max_best_of max_stop_sequences max_top_n_tokens max_client_batch_size payload_limit max_json_depth
+max_grammar_bytes max_audio_seconds client_timeout api_key api_keys_file cors_allow_origin"""
+CHANGE_NO_ANSWER = """served_model_name huggingface_hub_cache threads cuda_graphs cuda_memory_fraction hostname port
+enable_training_api validation_workers max_stored_response_bytes compute_type vertex_predict_route vertex_health_route
+graceful_termination_timeout step_timeout max_shard_restarts shard_uds_path"""
+
+
+def test_a_flag_of_the_model_hardware_limits_or_server_is_hashed_or_known_not_to_need_it():
+    names = {each.name for group in (ModelFlags, HardwareFlags, LimitFlags, ServerFlags) for each in fields(group)}
+    unhashed = names - {*router.FLAGS, *shard.FLAGS, *shard.GPU_FLAGS}
+    assert unhashed == {*COUNTED_BY_THEIR_EFFECT.split(), *ONLY_REFUSE.split(), *CHANGE_NO_ANSWER.split()}
 
 
 def of_shards(path, **arguments):
@@ -67,8 +84,8 @@ async def test_replies_carry_it_and_an_adapter_adds_its_contents(tmp_path):
 
     async with serve(tmp_path, lora_adapter_dir=str(first.parent), info={"adapter_slots": 2}) as wire:
 
-        async def of_reply(**fields):
-            return (await wire.post("/v1/chat/completions", CHAT | fields)).json["system_fingerprint"]
+        async def of_reply(**changes):
+            return (await wire.post("/v1/chat/completions", CHAT | changes)).json["system_fingerprint"]
 
         base = (await wire.get("/info")).json["fingerprint"]
         assert await of_reply() == base

@@ -5,13 +5,18 @@ from pathlib import Path
 from shardline_common.identity import combined_digest, file_digest, package_versions, settings_files
 from shardline_common.settings import RouterSettings
 
-PACKAGES = ("shardline", "tokenizers", "jinja2", "llguidance")
+PACKAGES = ("shardline", "tokenizers", "jinja2", "llguidance", "numpy", "av")
 FLAGS = (
     "ignore_generation_config",
     "allow_control_tokens",
     "disable_grammar_support",
+    "logprobs_mode",
     "watermark_gamma",
     "watermark_delta",
+    # A note may take the place of an image that these rule out.
+    "allowed_image_hosts",
+    "max_image_fetch_size",
+    "max_image_pixels",
     # These truncate a prompt or shorten an answer. A limit that only refuses requests does not count.
     "max_input_tokens",
     "max_total_tokens",

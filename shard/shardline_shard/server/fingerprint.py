@@ -49,6 +49,8 @@ def rank_fingerprint(model: Model, ops: Ops, settings: ShardSettings) -> str:
         packages.append("triton")
     if spec.implementation != "native" or spec.modalities:
         packages += ["transformers", "pillow"]
+    if spec.pooling is not None and spec.pooling.whole_inputs:
+        flags.append("max_batch_prefill_tokens")  # An input may be truncated to the rows of one step.
     if spec.implementation != "native" or not ops.reproducible:
         facts["shards"] = settings.world_size
     facts["flags"] = {name: getattr(settings, name) for name in flags}
