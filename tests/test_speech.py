@@ -122,6 +122,7 @@ async def test_a_reply_is_the_same_alone_and_in_a_crowd():
     assert [reply.data for reply in together] == [reply.data for reply in alone]
 
 
+@pytest.mark.long
 async def test_a_sampled_stream_can_move():
     async with serve_checkpoint(shared_whisper()) as wire:
 
@@ -148,6 +149,7 @@ async def test_a_recording_that_was_accepted_outlasts_a_drain():
         assert (await upload(wire, encoded(LONG))).status == 503
 
 
+@pytest.mark.long
 async def test_a_client_that_leaves_takes_its_recording_with_it():
     async with serve_checkpoint(shared_whisper()) as wire:
         service = wire.service

@@ -3,7 +3,7 @@
 import io
 from typing import Any
 
-from multipart import MultipartError, MultipartParser, parse_options_header
+from multipart import MultipartError, MultipartParser, parse_options_header  # type: ignore[import-untyped]
 
 from shardline_router.http.body_limit import BodyLimit
 from shardline_router.http.errors import ApiError

@@ -113,7 +113,8 @@ class Transcription:
                     written = len(settled)
             if self._detects_language:
                 self._prompt.language_id = tokens[0].id
-            kept = self._end_window(tokens[start:], self._no_speech_prob([*prefill, *tokens][0]))
+            after_start: Token | PromptToken = prefill[0] if prefill else tokens[0]
+            kept = self._end_window(tokens[start:], self._no_speech_prob(after_start))
             yield self._write(kept[written:])
 
     @property

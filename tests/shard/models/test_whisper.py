@@ -34,7 +34,7 @@ def assert_like_stock(shards, model, features, **fields):
     return answer
 
 
-@pytest.mark.parametrize("settings", [{}, {"make_ops": reference_ops, "ranks": 2}])
+@pytest.mark.parametrize("settings", [{}, {"make_ops": reference_ops}])
 def test_logprobs_are_those_of_transformers(stock, settings):
     with Shards(shared_whisper(), **settings) as shards:
         shards.on_every_rank(warmup.run_smallest, shards.engines)
@@ -42,7 +42,7 @@ def test_logprobs_are_those_of_transformers(stock, settings):
     assert first.logprobs != second.logprobs
 
 
-def test_drafts_chunks_and_preemption_change_no_bit(stock):
+def test_drafts_chunks_preemption_and_shards_change_no_bit(stock):
     detecting = {"language_ids": [IDS[token] for token in LANGUAGES], "begin_index": 2}
     detecting["forced_tokens"] = {1: IDS["<|transcribe|>"]}
     requests = [
@@ -56,7 +56,7 @@ def test_drafts_chunks_and_preemption_change_no_bit(stock):
             resumed.token_ids.extend(answer.ids[:11])
             (rest,) = shards.generate([resumed], chunk=5)
             assert (rest.ids, rest.logprobs) == (answer.ids[11:], answer.logprobs[11:])
-    with Shards(shared_whisper(), speculate=4) as shards:
+    with Shards(shared_whisper(), ranks=2, speculate=4) as shards:
         together = shards.generate(requests)
 
     assert [answer.content for answer in together] == [answer.content for answer in alone]
@@ -74,6 +74,7 @@ def test_an_adapter_changes_the_encoder_and_the_decoder_as_in_peft(stock, tmp_pa
         assert_like_stock(shards, adapted, stock.features(tones(2)), adapter_slot=1)
 
 
+@pytest.mark.long
 def test_new_weights_can_be_loaded(tmp_path):
     other = StockWhisper(tiny_whisper(tmp_path, seed=1))
     with Shards(shared_whisper()) as shards:
