@@ -9,6 +9,7 @@ import pytest
 from tests import clients, programs
 from tests.router.chat.chat_families import FAMILIES
 from tests.router.fakes import write_tokenizer
+from tests.router.http.test_several_models import stack  # noqa: F401
 from tests.router.wire import SENTENCE, serve
 from tests.server import launch
 from tests.vision import picture, tiny_vision_checkpoint
@@ -120,6 +121,27 @@ def test_a_chat_streams_shows_alternatives_and_can_be_repeated_with_curl(smollm)
     assert json.loads(repeated.stdout)["choices"][0]["message"]["content"] == seen["text"]
     assert "Name a river." in seen["curl"]
     assert len(set(seen["colours"])) > 1
+
+
+async def test_a_server_with_several_models_offers_those_that_generate(stack):  # noqa: F811
+    def browse(url):
+        from browsing import copy, send, visit
+        from playwright.sync_api import expect
+
+        with visit(url, "/playground") as page:
+            choice = page.get_by_label("Model")
+            expect(choice.locator("option")).to_have_text(["a", "b"])
+            send(page, "Hello")
+            choice.select_option("b")
+            send(page, "Again")
+            expect(page.locator(".assistant .token").last).to_be_visible()
+            page.reload()
+            expect(choice).to_have_value("b")
+            return copy(page)
+
+    served = await stack({"a": {}, "b": {}, "embedder": {}}, max_loaded_models=2)
+    assert '"model":"b"' in await in_browser(browse, served.wire)
+    assert [len(served.sources[name].shards.admits) for name in "ab"] == [1, 1]
 
 
 async def test_markup_stays_text_drafts_are_marked_and_the_key_is_asked_for(tmp_path):

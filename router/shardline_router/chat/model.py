@@ -84,6 +84,11 @@ class ChatModel:
         escaper = Escaper(escaped_tokens, reasoning_tags, capabilities.image_token)
         self._prompter = Prompter(template, capabilities, escaper)
 
+    @property
+    def reasons(self) -> bool:
+        """Whether its replies can begin with reasoning."""
+        return self._style.form.reasoning is not None
+
     def turn(
         self, conversation: Conversation, functions: Mapping[str, Mapping[str, Any]], answer: Grammar | None = None
     ) -> Turn:

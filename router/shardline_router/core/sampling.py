@@ -111,6 +111,7 @@ class Parameter:
     tgi: DialectSpelling = DialectSpelling()
     lightllm: DialectSpelling = DialectSpelling()
     bloom: DialectSpelling = DialectSpelling()
+    ollama: DialectSpelling = DialectSpelling()
 
 
 PARAMETERS = (
@@ -125,6 +126,7 @@ PARAMETERS = (
         tgi=DialectSpelling(default=1.0),
         lightllm=DialectSpelling(default=1.0),
         bloom=DialectSpelling(default=1.0),
+        ollama=DialectSpelling(default=0.8),
     ),
     Parameter(
         name="top_p",
@@ -134,6 +136,7 @@ PARAMETERS = (
         is_valid=lambda mass: 0 < mass <= 1,
         rule="must be > 0.0 and < 1.0",
         openai=DialectSpelling(also_off=(0,), bounds={"ge": 0, "le": 1}, note="0 is greedy."),
+        ollama=DialectSpelling(default=0.9, also_off=(0,), note="0 is greedy."),
     ),
     Parameter(
         name="top_k",
@@ -147,6 +150,7 @@ PARAMETERS = (
         tgi=DialectSpelling(also_off=(-1,), note="-1 is off."),
         lightllm=DialectSpelling(default=-1, also_off=(0, -1), note="0 and -1 are off."),
         bloom=DialectSpelling(default=50, also_off=(0, -1), note="0 and -1 are off."),
+        ollama=DialectSpelling(default=40, also_off=(0, -1), note="0 and -1 are off."),
     ),
     Parameter(
         name="min_p",

@@ -14,6 +14,7 @@ from shardline_router.dialects import (
     decisions,
     embeddings,
     lightllm,
+    ollama,
     openai,
     platforms,
     remote_tokenizer,
@@ -45,6 +46,7 @@ def build_app(models: Models | Service) -> web.Application:
         "OpenAI": [*openai.ROUTES, *responses.routes(settings)],
         "Rollouts": token_route.ROUTES,
         "Anthropic": anthropic.ROUTES,
+        "Ollama": ollama.ROUTES,
         "Embeddings, reranking and classification": embeddings.ROUTES,
         "Decisions": decisions.ROUTES,
         "Speech to text": audio.ROUTES,
@@ -62,6 +64,7 @@ def build_app(models: Models | Service) -> web.Application:
         *control_routes,
         *_unversioned(documented),
         *documented,
+        *ollama.STORE_ROUTES,
         *(embeddings.root_routes(only) if only else ()),
         *_aliases(settings, sections["OpenAI"]),
     ]

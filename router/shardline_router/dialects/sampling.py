@@ -74,6 +74,11 @@ class OpenAiSampling(_OpenAiParameters):
         return Sampling(**values, seed=self.seed, counts_skip_prompt=True, left_out=left_out)
 
 
+@with_parameters(lambda parameter: parameter.ollama)
+class OllamaSampling(OpenAiSampling):
+    """The same rules with Ollama's defaults. The checkpoint's replace them, as a Modelfile's would."""
+
+
 @with_parameters(lambda parameter: parameter.tgi)
 class TgiSampling(SamplingFields):
     """For TGI's routes, which take no sampling defaults from the checkpoint."""

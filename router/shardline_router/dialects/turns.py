@@ -49,11 +49,15 @@ def concatenated(contents: Sequence[Content]) -> Content:
 
 
 def with_images(text: str, images: Sequence[str]) -> Content:
-    """Put images, in bare base64 or as `data:` links, before a text. The files themselves say what type they are."""
+    """Put images, in bare base64 or as `data:` links, before a text."""
     if not images:
         return text
-    links = (image if image.startswith("data:") else f"data:;base64,{image}" for image in images)
-    return [*({"type": "image", "url": link} for link in links), *parts_of(text)]
+    return [*({"type": "image", "url": image_link(image)} for image in images), *parts_of(text)]
+
+
+def image_link(image: str) -> str:
+    """The link needs no media type, since the file itself says what it is."""
+    return image if image.startswith("data:") else f"data:;base64,{image}"
 
 
 def assistant_message(content: Content, reasoning_texts: Sequence[str], calls: Sequence[Message]) -> Message:

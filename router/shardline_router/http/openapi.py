@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, JsonSchemaValue
 
 from shardline_router.http.routes import Route
+from shardline_router.http.sse import SSE
 
 PATH_VARIABLE = re.compile(r"\{(\w+)(?::[^}]*)?\}")
 DESCRIPTION = (
@@ -64,8 +65,10 @@ def _operation(route: Route, schemas: Schemas, definitions: JsonSchemaValue) -> 
     content: dict[str, Any] = {}
     if route.reply:
         content["application/json"] = {"schema": schema(route.reply)}
-    if route.event:
-        content["text/event-stream"] = {"schema": _event_schema(schema(route.event), schema(route.errors.model))}
+    if route.event and route.framing is SSE:
+        content[SSE.content_type] = {"schema": _event_schema(schema(route.event), schema(route.errors.model))}
+    elif route.event:
+        content[route.framing.content_type] = {"schema": {"anyOf": [schema(route.event), schema(route.errors.model)]}}
     if route.media_type:
         content[route.media_type] = {"schema": {"type": "string"}}
     failure = {"description": "An error", "content": {"application/json": {"schema": schema(route.errors.model)}}}

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from aiohttp import web
 
 from shardline_router.http.errors import NATIVE_ERRORS, ErrorFormat
+from shardline_router.http.sse import SSE, Framing
 from shardline_router.service.served import Task
 
 
@@ -26,7 +27,9 @@ class Route:
     reply: Any = None
     """The type of a successful JSON reply, which the handler's writer returns. See `encoding`."""
     event: Any = None
-    """The type of each server-sent event, on a route that can stream."""
+    """The type of each event, on a route that can stream."""
+    framing: Framing = SSE
+    """Of those events."""
     media_type: str | None = None
     """The type of a reply that is neither JSON nor a stream."""
     errors: ErrorFormat = NATIVE_ERRORS

@@ -137,6 +137,7 @@ def _describe(request: Request) -> str:
         "max_new_tokens": request.max_new_tokens,
         "n": request.n if request.n > 1 else None,
         "best_of": request.best_of,
+        "beams": request.beams and request.beams.width,
         "grammar": request.grammar and type(request.grammar).__name__,
         "adapter_id": str(request.merge) if request.merge else request.adapter_id,
         "priority": request.priority or None,

@@ -39,6 +39,8 @@ BODIES = {
     "/inference/v1/generate": {"token_ids": [5, 6, 7], "sampling_params": {"n": 2, "logprobs": 1}, "stream": True},
     RESPONSES: {"input": QUESTION, "tools": TOOLS[RESPONSES], "top_logprobs": 1, "stream": True},
     MESSAGES: {"messages": QUESTION, "tools": TOOLS[MESSAGES], "max_tokens": 500, "stream": True},
+    "/api/chat": {"messages": QUESTION, "tools": TOOLS[CHAT], "logprobs": True},
+    "/api/generate": {"prompt": PROMPT, "logprobs": True},
 }
 """None has a seed. The fake shard's logprobs depend on the seed that it is given."""
 HELLO = {"inputs": "Hello"}
@@ -63,7 +65,8 @@ async def test_every_streaming_route_has_a_case(tmp_path):
         paths = (await wire.get("/openapi.json")).json["paths"]
     posts = {path: each["post"]["responses"]["200"]["content"] for path, each in paths.items() if "post" in each}
     posts = {path: content for path, content in posts.items() if "/audio/" not in path}  # in tests/test_speech.py
-    assert {path for path, content in posts.items() if "text/event-stream" in content} <= BODIES.keys()
+    stream_types = {"text/event-stream", "application/x-ndjson"}
+    assert {path for path, content in posts.items() if stream_types & content.keys()} <= BODIES.keys()
 
 
 @pytest.mark.parametrize("path", BODIES)

@@ -19,6 +19,7 @@ BODIES = {
     "/v1/messages": lambda fields: {"messages": MESSAGES, "max_tokens": 1, **fields},
     "/generate": lambda fields: {"inputs": "Hi", "parameters": {"max_new_tokens": 1, **fields}},
     "/lightllm/generate": lambda fields: {"inputs": "Hi", "parameters": {"do_sample": True, **fields}},
+    "/api/chat": lambda fields: {"messages": MESSAGES, "stream": False, "options": {"num_predict": 1, **fields}},
     "/generate/": lambda fields: {"text": "Hi", "max_new_tokens": 1, "do_sample": True, **fields},
 }
 SCHEMAS = (
@@ -29,6 +30,7 @@ SCHEMAS = (
     "Parameters",
     "LightParameters",
     "BloomGenerateRequest",
+    "OllamaOptions",
 )
 
 
@@ -70,7 +72,8 @@ async def test_a_value_out_of_range_is_refused_by_name_in_every_dialect(tmp_path
         for name, value in INVALID.items():
             for path, body in BODIES.items():
                 reply = await wire.post(path, body({name: value}))
-                assert 400 <= reply.status < 500 and f"`{name}`" in reply.data.decode(), (path, name, reply.data)
+                message = reply.data.decode().replace("repeat_penalty", "repetition_penalty")  # Ollama's name
+                assert 400 <= reply.status < 500 and f"`{name}`" in message, (path, name, message)
             with pytest.raises(InvalidRequest, match=name):
                 await call_from_python(wire, **{name: value})
         assert not wire.shards.admits

@@ -17,6 +17,7 @@ from shardline_router.dialects.decisions.asking import (
     as_text,
     decide,
 )
+from shardline_router.dialects.ollama.bodies import KeepAlive
 from shardline_router.dialects.turns import with_images
 from shardline_router.http.body import Body, Strings
 from shardline_router.http.call import Call
@@ -102,7 +103,7 @@ class LevelScore(Body):
         }
 
 
-class SystemOneRequest(DecisionFields):
+class SystemOneRequest(DecisionFields, KeepAlive):
     state: TextOrJson = Field(examples=["I was charged twice."])
     questions: dict[str, Annotated[Noul | NamedChoice | LevelScore, Field(discriminator="type")]] = Field(
         min_length=1,
@@ -128,6 +129,7 @@ class SystemOneReply(JsonObject):
 
 
 async def system_one(call: Call, body: SystemOneRequest) -> web.Response:
+    body.apply_keep_alive(call)
     questions = [question.to_question() for question in body.questions.values()]
     decided = await decide(call, body, body.to_state(), questions)
     answered = zip(body.questions.items(), decided.answers, strict=True)

@@ -6,12 +6,20 @@ import { explain, messageOf } from "./refusals.js";
 const UNREACHABLE = "The server cannot be reached. Check that it is running, then send again.";
 const LOST = "The connection to the server was lost before the answer ended. Check that it is running, then send again.";
 
-export async function describeServer() {
-  try {
-    return await (await fetch("info")).json();
-  } catch {
-    throw new Error("The server cannot be reached. Check that it is running, then reload this page.");
-  }
+/** The names of the models and adapters that generate text. Without the key that a server needs, there are none. */
+export async function listModels(key) {
+  const cards = (await get("v1/models", key))?.data ?? [];
+  return cards.filter((card) => card.tasks.includes("generate")).map((card) => card.id);
+}
+
+/** Null for a model that has not been loaded yet. */
+export function describeModel(model, key) {
+  return get(model ? `info?${new URLSearchParams({ model })}` : "info", key);
+}
+
+/** A call without a prompt only loads its model. */
+export async function loadModel(model, server) {
+  await post("api/generate", { model }, server);
 }
 
 // Both routes report the model's own probabilities, whatever the sampling settings are.
@@ -116,10 +124,22 @@ async function* events(path, body, server) {
   }
 }
 
+function authorization(key) {
+  if (/[^ -~]/.test(key)) throw new Error("The API key has a character that no key can have. Paste it again.");
+  return key ? { Authorization: `Bearer ${key}` } : {};
+}
+
+/** Return the reply's JSON, or null if the server refuses. */
+async function get(path, key) {
+  const response = await fetch(path, { headers: authorization(key) }).catch(() => {
+    throw new Error("The server cannot be reached. Check that it is running, then reload this page.");
+  });
+  return response.ok ? response.json() : null;
+}
+
 async function post(path, body, server) {
   const { key, signal } = server;
-  if (/[^ -~]/.test(key)) throw new Error("The API key has a character that no key can have. Paste it again.");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const headers = { "Content-Type": "application/json", ...authorization(key) };
   const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body), signal }).catch(() => {
     throw new Error(UNREACHABLE);
   });

@@ -1,9 +1,9 @@
 // The page's buttons, and the course of an answer.
 
-import { asCurl, describeServer, generate } from "./client.js";
+import { asCurl, describeModel, generate, listModels, loadModel } from "./client.js";
 import { attach, picturesRead, showComposer } from "./composer.js";
 import { answerOf, beginTurn, clearTurns, conversation, nextCall, restore, save, shownCall, state } from "./conversations.js";
-import { fields, form } from "./settings.js";
+import { apiKey, chosenModel, fields, form, offerModels } from "./settings.js";
 import { addTurn, element, follow, showTurns } from "./transcript.js";
 
 const $ = (id) => document.getElementById(id);
@@ -39,6 +39,7 @@ async function send() {
   setRunning(controller);
   try {
     await picturesRead();
+    if (!info) await showModels(); // before the call is made, since that names the model
     if (!controller.signal.aborted) await answer(controller.signal);
   } catch (error) {
     if (!controller.signal.aborted) showError(error.message);
@@ -58,8 +59,8 @@ async function answer(signal) {
   showProgress();
   turn.note = "Interrupted."; // It stays if there is an error, or if the page is left before the end.
   try {
-    if (!info) await showModel();
-    const server = { key: fields.key.value.trim(), info, alternatives: Math.min(5, info.max_top_n_tokens), signal };
+    if (!info) await showLoadedModel(signal);
+    const server = { key: apiKey(), info, alternatives: Math.min(5, info.max_top_n_tokens), signal };
     let cutOff = false;
     for await (const step of generate(call, server)) {
       turn.pieces.push(...step.pieces);
@@ -102,7 +103,7 @@ function setRunning(controller) {
   running = controller;
   $("send").hidden = Boolean(controller);
   $("stop").hidden = !controller;
-  $("modes").disabled = $("clear").disabled = Boolean(controller);
+  $("modes").disabled = $("clear").disabled = fields.model.inert = Boolean(controller);
   $("transcript").ariaBusy = String(Boolean(controller));
   if (hadFocus) $(controller ? "stop" : "send").focus();
 }
@@ -126,11 +127,24 @@ function showConversation() {
   showTurns(state.mode, conversation().turns);
 }
 
+async function showModels() {
+  offerModels(await listModels(apiKey()), state.settings.model);
+  await showModel();
+}
+
 async function showModel() {
-  info = await describeServer();
-  const backend = `${info.backend} ${info.instruction_set}`.trim();
-  $("model").textContent = [info.model_id, info.model_dtype, backend].join(" · ");
+  const model = chosenModel();
+  const described = await describeModel(model, apiKey());
+  if (model !== chosenModel()) return; // The user has chosen another meanwhile.
+  info = described;
+  const backend = info && `${info.backend} ${info.instruction_set}`.trim();
+  $("model").textContent = info ? [info.model_id, info.model_dtype, backend].join(" · ") : "";
   showAttachButton();
+}
+
+async function showLoadedModel(signal) {
+  await loadModel(chosenModel(), { key: apiKey(), signal });
+  await showModel();
 }
 
 function addPictures(files) {
@@ -147,7 +161,7 @@ function canSend() {
 async function copyCurl() {
   await picturesRead();
   if (!shownCall() && !canSend()) return;
-  const hasKey = Boolean(fields.key.value.trim());
+  const hasKey = Boolean(apiKey());
   const command = asCurl(shownCall() ?? nextCall(), hasKey);
   if (navigator.clipboard) {
     await navigator.clipboard.writeText(command);
@@ -192,8 +206,15 @@ $("modes").addEventListener("change", ({ target }) => {
   showError("");
   showConversation();
 });
+fields.model.addEventListener("change", () => {
+  info = null;
+  showError("");
+  $("model").textContent = "Loading…";
+  showLoadedModel().catch(showFailure);
+});
+fields.key.addEventListener("change", () => showModels().catch(showFailure));
 addEventListener("pagehide", save);
 
 restore();
 showConversation();
-showModel().catch(showFailure);
+showModels().catch(showFailure);

@@ -3,7 +3,8 @@
 const PICTURE_AS_TEXT = 4000; // characters that take about as many tokens as a picture
 
 export function messageOf(failure) {
-  return (failure.error?.message ?? "").replace("Input validation error: ", "");
+  const message = failure.error?.message ?? failure.error ?? "";
+  return message.replace("Input validation error: ", "");
 }
 
 export function explain(status, failure, body, { key, info }) {
@@ -12,6 +13,7 @@ export function explain(status, failure, body, { key, info }) {
   if (status === 401) return "This server needs its API key. Enter it in the settings.";
   if (status === 413) return `That is more than the server takes in one request. ${remedy(body, (url) => url.length)}.`;
   if (status === 429) return "The server is busy. Send again in a moment.";
+  if (/^Model is unavailable: (?!the server)/.test(message)) return message;
   if (status >= 502) return "The server is starting or stopping. Send again in a moment.";
   if (failure.error?.code === "context_length_exceeded") {
     const shorten = remedy(body, () => PICTURE_AS_TEXT);
