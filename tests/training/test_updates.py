@@ -10,8 +10,8 @@ import torch
 
 from shardline_shard.models.reload import Reload
 from shardline_shard.speculation import self_draft
-from tests.adapters import tiny_adapter
-from tests.checkpoints import edit_config, shared_checkpoint, tiny_checkpoint
+from tests.adapters import tiny_adapter, trained_adapter
+from tests.checkpoints import edit_config, shared_checkpoint, stock_model, tiny_checkpoint
 from tests.shard.models.test_reload import DOWN, cut_off, edited_copy, trained, with_tensor, without
 from tests.speculators import add_prediction_head
 from tests.training.rig import PROMPT, fresh_bits, serve
@@ -207,6 +207,18 @@ async def test_sleep_frees_the_model_and_waking_brings_back_the_latest_weights(o
             assert [service.ended.exception(10) for service in rig.launches[0].services] == [None] * ranks
     finally:
         gc.unfreeze()
+
+
+async def test_dora_and_saved_modules_are_worked_out_again_for_the_new_weights(old, new, tmp_path):
+    kind = {"target_modules": ["down_proj", "lm_head"], "use_dora": True, "modules_to_save": ["k_proj", "model.norm"]}
+    trained_adapter(stock_model(old), tmp_path / "adapter", **kind)
+    flags = {"max_loaded_adapters": 1, "lora_adapters": {"policy": str(tmp_path / "adapter")}}
+    async with serve(new, tmp_path, **flags) as fresh:
+        expected = await fresh.bits(model="policy")
+    async with serve(old, tmp_path, **flags) as rig:
+        before = await rig.bits(model="policy")
+        await rig.ok(UPDATE, {"model_path": str(new)})
+        assert await rig.bits(model="policy") == expected != before
 
 
 async def test_an_adapter_is_loaded_replaced_and_unloaded_by_name(old, tmp_path):

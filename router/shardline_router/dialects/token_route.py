@@ -39,7 +39,9 @@ class SamplingParams(GenerationBody):
 class TokenRequest(Tenancy):
     token_ids: TokenIds = Field(examples=[[40, 41, 42]])
     """The prompt, which is used as given."""
-    sampling_params: SamplingParams = Field(default_factory=SamplingParams, examples=[{"max_tokens": 20}])
+    sampling_params: SamplingParams = Field(
+        default_factory=lambda: SamplingParams.model_validate({}), examples=[{"max_tokens": 20}]
+    )
     model: str | None = None
     """The model's name or an adapter's."""
     request_id: str | None = Field(None, max_length=200)
@@ -133,7 +135,8 @@ def _entry(token: Token | Alternative) -> IdLogprob:
 
 
 def _chosen_entry(token: Token) -> ChosenIdLogprob:
-    top = {each.id: _entry(each) for each in (*token.alternatives, token)}
+    top = {alternative.id: _entry(alternative) for alternative in token.alternatives}
+    top.setdefault(token.id, _entry(token))
     return {**_entry(token), "top_logprobs": list(top.values())}
 
 

@@ -55,7 +55,8 @@ class VocabParallelEmbedding:
             return group.all_reduce(own)
         width = own.shape[1]
         gathered = ops.gather(own, [width] * group.size, group)  # Unlike an all-reduce, a CPU can capture this.
-        return reduce(ops.add, gathered.split(width, dim=1))
+        shares: Sequence[Tensor] = gathered.split(width, dim=1)
+        return reduce(ops.add, shares)
 
     def difference(self, ids: Tensor, update: TableUpdate) -> Tensor:
         """Return what an adapter adds to the embeddings of `ids`, before any scale."""

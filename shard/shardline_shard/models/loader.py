@@ -131,8 +131,8 @@ class Loader:
     """The text model's config, also when the checkpoint is a multimodal wrapper."""
     linears: list[Linear] = field(default_factory=list)
     """Every `Linear` built so far."""
-    norms: list[NamedNorm] = field(default_factory=list)
-    routes: RouteLog = field(default_factory=RouteLog)
+    norms: list[NamedNorm] = field(default_factory=list, kw_only=True)
+    routes: RouteLog = field(default_factory=RouteLog, kw_only=True)
     is_dry: ClassVar[bool] = False
     """True in a dry run, which only finds out whether the model would be refused."""
 

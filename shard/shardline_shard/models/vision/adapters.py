@@ -1,6 +1,7 @@
 """An adapter's changes to the torch modules of a vision tower."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 from shardline_shard.models.hf.matrices import PackedWeight
 from shardline_shard.ops.interface import Weight
-from shardline_shard.weights.peft import Change
+from shardline_shard.weights.peft import Change, LoraUpdate
 from shardline_shard.weights.peft_updates import changed_weight, low_rank_update, needs_base
 
 
@@ -26,9 +27,7 @@ def apply_change(module: nn.Module, change: Change) -> None:
         update = change.update
         if update is None or needs_base(change):
             update = low_rank_update(change, _weight_of(module))
-        tensors = [update.down, update.up.float() * update.scale, update.gain, update.shift]
-        placed = [None if each is None else each.to(module.weight.device, module.weight.dtype) for each in tensors]
-        module.register_forward_hook(partial(_add_update, *placed))
+        module.register_forward_hook(partial(_add_update, _placed(update, module.weight)))
         return
     tensors_by_name = dict(change.saved)
     if change.update is not None:
@@ -48,12 +47,20 @@ def _weight_of(module: Any) -> Weight:
     return Weight(weight.flatten(1).cpu(), None if bias is None else bias.cpu())
 
 
-def _add_update(
-    down: Tensor, up: Tensor, gain: Tensor | None, shift: Tensor | None, _: nn.Module, inputs: list[Tensor], out: Tensor
-) -> Tensor:
-    out = out + functional.linear(functional.linear(inputs[0], down), up)
-    if gain is not None:
-        out = out * gain
-    if shift is not None:
-        out = out + shift
+def _placed(update: LoraUpdate, like: Tensor) -> LoraUpdate:
+    """Give the update's tensors the device and the type of `like`."""
+    tensors = {"down": update.down, "up": update.up, "gain": update.gain, "shift": update.shift}
+    placed: dict[str, Any] = {
+        name: each.to(like.device, like.dtype) for name, each in tensors.items() if each is not None
+    }
+    return replace(update, **placed)
+
+
+def _add_update(update: LoraUpdate, _: nn.Module, inputs: tuple[Tensor, ...], out: Tensor) -> Tensor:
+    reduced = functional.linear(inputs[0], update.down) * update.scale
+    out = out + functional.linear(reduced, update.up)
+    if update.gain is not None:
+        out = out * update.gain
+    if update.shift is not None:
+        out = out + update.shift
     return out
