@@ -73,6 +73,9 @@ LATENT = DECODER | {
     "qk_nope_head_dim": 16,
     "v_head_dim": 24,
 }
+# With few heads, scores tie at zero, and transformers breaks ties in no fixed way.
+INDEXER = {"index_n_heads": 24, "index_head_dim": 16}
+SPARSE_LATENT = LATENT | ROUTED | INDEXER | {"index_topk": 12, "first_k_dense_replace": 1}
 YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16}
 NATIVE: dict[str, dict[str, Any]] = {
     **RECURRENT,
@@ -104,6 +107,8 @@ NATIVE: dict[str, dict[str, Any]] = {
         "topk_group": 2,
         "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
     },
+    "deepseek_v32": SPARSE_LATENT | {"n_group": 4, "topk_group": 2, "rope_parameters": YARN | {"mscale_all_dim": 0.7}},
+    "glm_moe_dsa": SPARSE_LATENT | {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]},
     "gpt2": {"n_embd": 96, "n_layer": 2, "n_head": 3, "n_positions": 1024},
     "bloom": {"hidden_size": 96, "n_layer": 2, "n_head": 6},
     "t5": {

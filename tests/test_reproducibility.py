@@ -127,6 +127,7 @@ CASES = {
     "short convolution": {"family": "lfm2", "speculator": "medusa"},
     "latent attention and prediction head": {"family": "deepseek_v3", "speculator": "mtp", "dtype": torch.bfloat16},
     "delta net and prediction head, running ahead": {"family": "qwen3_5_moe_text", "speculator": "mtp", "ahead": True},
+    "shared indexers and prediction head": {"family": "glm_moe_dsa", "speculator": "mtp", "dtype": torch.bfloat16},
     "sinks and quantized experts": {"family": "gpt_oss", "quantize": "int4", "crowd": 10},
     "t5": {"family": "t5"},
     "running ahead in bfloat16": {"ahead": True, "dtype": torch.bfloat16},

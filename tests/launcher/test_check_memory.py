@@ -55,8 +55,12 @@ def test_check_and_the_launch_size_the_same_cache(tmp_path, monkeypatch, family,
     assert "estimated" not in facts["KV cache"]
 
 
+# Families with an indexer are published as safetensors, so they always get a dry run.
+WITHOUT_INDEXER = [family for family, config in NATIVE.items() if not any(key.startswith("index") for key in config)]
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("family", [*NATIVE, "gpt_bigcode", "cohere2", "phi", "bert"])
+@pytest.mark.parametrize("family", [*WITHOUT_INDEXER, "gpt_bigcode", "cohere2", "phi", "bert"])
 def test_without_a_dry_run_the_config_gives_the_attention_layers(family, tmp_path):
     if family == "bert":
         tiny_embedder(family, tmp_path)

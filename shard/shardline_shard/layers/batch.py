@@ -1,7 +1,7 @@
 """The input of one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -87,6 +87,8 @@ class Batch:
     """For a model with recurrent layers."""
     memos: Sequence[Memo] = ()
     """One for each sequence, unless the step is captured."""
+    chosen_keys: list[Tensor] = field(default_factory=list)
+    """The choice of the last indexer that ran in this pass, if any, for the layers that share it."""
 
     def layout_of(self, group: int, outputs: Outputs | None) -> Layout:
         layout = self.layouts[group]

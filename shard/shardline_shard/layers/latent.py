@@ -46,15 +46,17 @@ class LatentAttention:
         if self.query is not None:
             norm, widen = self.query
             queries = widen(ops.norm(queries, norm), adapters)
-        queries = self._by_head(self.into_latent, queries, adapters)
+        queries = by_head(self.into_latent, queries, adapters)
         query_heads = Heads(heads.query, 0, heads.width)
         query_rotation = replace(rotation, key_norm=None)
         queries = ops.rotate_and_store(queries, positions, slots, query_heads, query_rotation, cache.memory)
         mixed = ops.attend(queries, heads, self.scores, batch.layout_of(cache.group, outputs), cache.memory)
-        return self.out(self._by_head(self.out_of_latent, mixed, adapters), adapters)
+        return self.out(by_head(self.out_of_latent, mixed, adapters), adapters)
 
-    def _by_head(self, stack: Linear, x: Tensor, adapters: Tensor | None) -> Tensor:
-        if adapters is None or not stack.lora:
-            return self.ops.linear_by_head(x, stack.weight)
-        _, bank = stack.lora[0]
-        return self.ops.linear_by_head(x, stack.weight, bank, adapters)
+
+def by_head(stack: Linear, x: Tensor, adapters: Tensor | None) -> Tensor:
+    """Multiply each head of `x` by its own matrix of the stack."""
+    if adapters is None or not stack.lora:
+        return stack.ops.linear_by_head(x, stack.weight)
+    _, bank = stack.lora[0]
+    return stack.ops.linear_by_head(x, stack.weight, bank, adapters)

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
+from shardline_shard.ops.sparse import SparseOps
+from shardline_shard.ops.streams import StreamOps
 from shardline_shard.parallel import Group
 
 GateFunction = Literal["sigmoid", "silu", "gelu", "gelu_tanh"] | None
@@ -100,7 +102,9 @@ class Activation:
     sharpness: float = 1.0
     """Of SiLU, which is `x * sigmoid(sharpness * x)`."""
     limit: float | None = None
-    """Gate as gpt-oss does: `function(min(gate, limit)) * (clamp(up, -limit, limit) + 1)`."""
+    """Gate by `function(min(gate, limit)) * (clamp(up, -limit, limit) + up_shift)`."""
+    up_shift: float = 1.0
+    """1 in gpt-oss, and 0 in DeepSeek V4."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,10 +206,10 @@ class Routing:
     """How a row's logits, one for each expert, choose and weigh its experts."""
 
     active: int
-    function: Literal["softmax", "sigmoid"] = "softmax"
+    function: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
     """Makes scores of the logits. A chosen expert's weight starts as its score."""
     renormalize: bool = True
-    """Divide the weights by their sum, to which `eps` is added if they are sigmoids."""
+    """Divide the weights by their sum, to which `eps` is added unless they are a softmax."""
     eps: float = 1e-20
     scale: float = 1.0
     scales: Tensor | None = None
@@ -215,6 +219,8 @@ class Routing:
     groups: int = 1
     kept_groups: int = 1
     """Of `groups` equal runs of experts, only these can be chosen from: those whose best two have the highest sum."""
+    by_token: Tensor | None = None
+    """int32 `[vocabulary, active]`, for hash routing: each token's experts. The logits then only weigh them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -269,7 +275,7 @@ class SamplingRows:
     """int32 `[rows, ceil(vocabulary / 32)]`: token `t` may be chosen if bit `t % 32` of word `t // 32` is set."""
 
 
-class Ops(Protocol):
+class Ops(SparseOps, StreamOps, Protocol):
     name: str
     instruction_set: str
     device: torch.device
@@ -302,10 +308,11 @@ class Ops(Protocol):
     def pack_experts(self, weights: Iterable[Weight], into: Stack | None = None) -> Stack:
         """`pack` for matrices of one shape."""
 
-    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return each row's experts and their float32 weights, both `[rows, active]`.
 
         Best first, and the lower number first among equals. A row gets distinct experts whatever it holds.
+        With `routing.by_token`, it gets those of its entry in `token_ids`, in their order.
         """
 
     def experts(

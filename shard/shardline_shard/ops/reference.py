@@ -28,6 +28,8 @@ from shardline_shard.ops.interface import (
     Weight,
 )
 from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
+from shardline_shard.ops.reference_sparse import ReferenceSparse
+from shardline_shard.ops.reference_streams import ReferenceStreams
 from shardline_shard.parallel import Group
 
 # Attention takes this many queries at a time, since the scores of a whole long prompt would not fit in memory.
@@ -93,7 +95,7 @@ def within_share(ids: Tensor, add: Tensor | None, share: range) -> tuple[Tensor,
     return ids - share.start, add
 
 
-class ReferenceOps:
+class ReferenceOps(ReferenceSparse, ReferenceStreams):
     name = "reference"
     instruction_set = "torch"
     block_size = 16
@@ -134,7 +136,7 @@ class ReferenceOps:
         gate, up = x.chunk(2, dim=1)
         limit = activation.limit
         if limit is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + activation.up_shift
         return function(gate) * up
 
     def add(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
@@ -145,8 +147,8 @@ class ReferenceOps:
     def pack_experts(self, weights: Iterable[Weight], into: list[Weight] | None = None) -> list[Weight]:
         return reuse_buffers(into, [self.pack(weight) for weight in weights])
 
-    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        return reference_experts.route(logits, routing)
+    def route(self, logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return reference_experts.route(logits, routing, token_ids)
 
     def experts(
         self,

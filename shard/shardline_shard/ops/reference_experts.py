@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from shardline_shard.ops.interface import Activation, ExpertLora, Gather, LoraBank, Ops, Packed, Routing
 
@@ -12,9 +13,14 @@ def best(keys: Tensor, count: int) -> Tensor:
     return keys.sort(dim=1, descending=True, stable=True).indices[:, :count]
 
 
-def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
     logits = logits.float()
-    scores = logits.softmax(dim=1) if routing.function == "softmax" else logits.sigmoid()
+    if routing.function == "softmax":
+        scores = logits.softmax(dim=1)
+    elif routing.function == "sigmoid":
+        scores = logits.sigmoid()
+    else:
+        scores = functional.softplus(logits).sqrt()
     if routing.bias is not None:
         keys = scores + routing.bias
     elif routing.groups > 1:
@@ -27,6 +33,8 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         kept = torch.zeros_like(sums, dtype=torch.bool).scatter_(1, best(sums, routing.kept_groups), True)
         keys = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)
     chosen = best(keys, routing.active)
+    if routing.by_token is not None:
+        chosen = routing.by_token[token_ids].long()
     weights = scores.gather(1, chosen)
     if routing.renormalize and routing.function == "softmax":
         weights = logits.gather(1, chosen).softmax(dim=1)

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from shardline_shard.ops.cuda import TritonOps, checks, expert_checks
+from shardline_shard.ops.cuda import TritonOps, checks, expert_checks, sparse_checks
 from shardline_shard.ops.cuda.tiles import TORCH_PRODUCTS
 from shardline_shard.ops.interface import Activation, Heads, Routing
 
@@ -40,6 +40,14 @@ def experts(rows, shape, activation, **options):
     return partial(
         expert_checks.check_experts, rows=rows, experts=(5, 2), shape=shape, activation=activation, **options
     )
+
+
+def sparse_attention(heads, shapes=((1, 70), (2, 5)), **options):
+    return partial(sparse_checks.check_sparse_attention, shapes=shapes, heads=Heads(*heads), **options)
+
+
+def pooled_keys(stride, shapes, **options):
+    return partial(sparse_checks.check_pooling, shapes=shapes, width=40, stride=stride, **options)
 
 
 def latent_attention(heads, **options):
@@ -81,6 +89,7 @@ CASES = {
     "latent attention": (BF16, latent_attention((3, 1, 576, 512))),
     "latent attention, e4m3": (F32, latent_attention((2, 1, 30, 24), cache_dtype=E4M3)),
     "softmax routing": (BF16, routing(40, active=3, renormalize=False)),
+    "hash routing": (F32, partial(expert_checks.check_hash_routing, experts=20, active=3)),
     "grouped routing": (F32, routing(30, True, active=4, function="sigmoid", scale=2.5, groups=6, kept_groups=2)),
     "experts": (BF16, experts([1, 50], (80, 48), Activation("silu", gated=True))),
     "experts in MXFP4": (BF16, experts([3, 50], (96, 64), CLAMPED, kind="mxfp4")),
@@ -92,6 +101,14 @@ CASES = {
     "gates": (F16, partial(checks.check_gate, width=1100)),
     "delta rule": (BF16, partial(checks.check_recurrence, shape=(1, 2, 24, 40), delta=True)),
     "mamba": (F32, partial(checks.check_recurrence, shape=(2, 2, 16, 8), delta=False)),
+    "rotation": (F16, partial(sparse_checks.check_rotation, heads=3, width=22, pairs=5)),
+    "pooled keys, overlapping": (F32, pooled_keys(4, [(2, 4), (0, 9), (1, 20)], overlaps=True)),
+    "pooled keys, long runs": (BF16, pooled_keys(128, [(2, 129)])),
+    "pooled keys, by the mean": (F16, pooled_keys(3, [(2, 18)], gated=False)),
+    "sparse latents": (BF16, sparse_attention((17, 1, 576, 512), [(1, 600)], count=20, index=(64, 128))),
+    "sparse attention and a window": (F32, sparse_attention((2, 1, 24, 24), count=5, stride=4, window=9)),
+    "sparse attention to runs, e4m3": (F16, sparse_attention((4, 2, 24), count=3, run=4, cache_dtype=E4M3)),
+    "residual streams": (BF16, partial(sparse_checks.check_streams, count=2, width=600)),
     "penalties": (F32, partial(checks.check_adjusting, vocabulary=2050)),
     "sampling": (F32, partial(checks.check_sampling, vocabulary=20011, masked=False)),
     "sampling under a mask": (F32, partial(checks.check_sampling, vocabulary=259, masked=True)),

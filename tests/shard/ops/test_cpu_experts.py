@@ -33,6 +33,7 @@ CHECKS = {
     "softmax over all": partial(expert_checks.check_routing, experts=130, routing=Routing(9, renormalize=False)),
     "softmax in groups": partial(expert_checks.check_routing, experts=18, routing=replace(GROUPED, function="softmax")),
     "sigmoid": partial(expert_checks.check_routing, experts=33, routing=Routing(1, "sigmoid", renormalize=False)),
+    "by token": partial(expert_checks.check_hash_routing, experts=20, active=3),
     "biased groups": partial(expert_checks.check_routing, experts=30, routing=GROUPED, biased=True),
     "gated": experts(GATED),
     "clamped, with biases": experts(CLAMPED, extras=True),

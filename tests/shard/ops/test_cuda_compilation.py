@@ -29,9 +29,9 @@ SAMPLE = {
     75: ["attention, e4m3 and ALiBi", "fp8 weights", "penalties", "gates", "layer norm"],
     80: ["reproducible attention", "adapters", "delta rule", "softmax routing", "sampling under a mask"],
     89: ["torch's fp8", "latent attention, e4m3"],
-    90: ["attention, groups of 7", "int4 in groups"],
-    100: ["reproducible matrix"],
-    120: ["experts"],
+    90: ["attention, groups of 7", "int4 in groups", "rotation", "pooled keys, overlapping"],
+    100: ["reproducible matrix", "residual streams"],
+    120: ["experts", "sparse latents"],
 }
 TILED = ("attention, groups of 7", "attention, e4m3 and ALiBi", "reproducible attention", "int8", "int4 in groups")
 

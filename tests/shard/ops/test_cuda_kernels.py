@@ -33,6 +33,10 @@ QUICK_CASES = [
     "adapters of a high rank",
     "grouped routing",
     "experts with adapters",
+    "rotation",
+    "pooled keys, overlapping",
+    "sparse attention and a window",
+    "residual streams",
     "penalties",
     "sampling under a mask",
 ]

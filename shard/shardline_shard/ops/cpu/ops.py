@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, int32
 
 from shardline_common.process.cores import usable_cores
+from shardline_shard.ops.cpu.calls import expect
 from shardline_shard.ops.cpu.fields import Record
 from shardline_shard.ops.cpu.matrix import Matrix, Packer
 from shardline_shard.ops.cpu.memory import Buffers, give_back, reserve
 from shardline_shard.ops.cpu.native import TYPES, Kernels
+from shardline_shard.ops.cpu.sparse import CpuSparse
+from shardline_shard.ops.cpu.streams import CpuStreams
 from shardline_shard.ops.cpu.transport import Transport
 from shardline_shard.ops.interface import (
     LARGEST_LOGIT,
@@ -72,12 +75,7 @@ class _Caller(threading.local):
         self.graph: _Graph | None = None
 
 
-def _expect(tensor: Tensor, *shape: int) -> None:
-    if tensor.shape != shape:
-        raise ValueError(f"expected a tensor of shape {shape}, got {tuple(tensor.shape)}")
-
-
-class CpuOps:
+class CpuOps(CpuSparse, CpuStreams):
     """A row's bits depend on the instruction set, and not on the other rows, the threads or the cache blocks."""
 
     name = "cpu"
@@ -104,7 +102,7 @@ class CpuOps:
             out = self._side_by_side(x, weight)
             return out if activation is None else self.activate(out, activation)
         count, width = x.shape[0], weight.outputs
-        _expect(x, count, weight.inputs)
+        expect(x, count, weight.inputs)
         if activation is not None and activation.gated:
             width //= 2
             if width % self.kernels.panel_width:
@@ -117,7 +115,7 @@ class CpuOps:
         widths = [matrix.outputs for matrix in matrices]
         out = self._result(len(x), sum(widths))
         for matrix, columns in zip(matrices, out.split(widths, dim=1), strict=True):
-            _expect(x, len(x), matrix.inputs)
+            expect(x, len(x), matrix.inputs)
             self._call("Linear", rows=len(x), out=columns, x=x, matrix=matrix.record, activation=None)
         return out
 
@@ -130,7 +128,7 @@ class CpuOps:
         return out
 
     def add(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
-        _expect(y, *x.shape)
+        expect(y, *x.shape)
         out = self._result(*x.shape)
         self._call("Add", rows=x.shape[0], width=x.shape[1], out=out, x=x, y=y, gate=gate)
         return out
@@ -149,7 +147,7 @@ class CpuOps:
         record = self.kernels.record("Stack", matrices=table, count=len(each), inputs=each[0].inputs)
         return Matrices(each, table, record)
 
-    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         count, experts = logits.shape
         chosen, weights = self._result(count, routing.active).view(int32), self._result(count, routing.active)
         self._call(
@@ -160,7 +158,7 @@ class CpuOps:
             chosen=chosen,
             weights=weights,
             logits=logits,
-            sigmoid=routing.function == "sigmoid",
+            function=routing.function,
             renormalize=routing.renormalize,
             eps=routing.eps,
             scale=routing.scale,
@@ -168,6 +166,8 @@ class CpuOps:
             bias=routing.bias,
             groups=routing.groups,
             kept_groups=routing.kept_groups,
+            by_token=routing.by_token,
+            token_ids=token_ids,
         )
         return chosen, weights
 
@@ -183,8 +183,8 @@ class CpuOps:
         gather: Gather | None = None,
     ) -> Tensor:
         count, active = chosen.shape
-        _expect(x, count, up.each[0].inputs)
-        _expect(weights, count, active)
+        expect(x, count, up.each[0].inputs)
+        expect(weights, count, active)
         out = self._result(count, down.each[0].outputs)
         slots, slots_each = None, 0
         up_lora = second_up_lora = down_lora = None
@@ -216,7 +216,7 @@ class CpuOps:
         own_inner = self._result(count * active, up.each[0].outputs // (2 if activation.gated else 1))
         self._call("ExpertsUp", experts=experts, inner=own_inner)
         inner = gather(own_inner)
-        _expect(inner, count * active, down.each[0].inputs)
+        expect(inner, count * active, down.each[0].inputs)
         self._call("ExpertsDown", experts=experts, inner=inner)
         return out
 
@@ -225,7 +225,7 @@ class CpuOps:
     ) -> Tensor:
         count, heads, first = x.shape[0], len(stack.each), stack.each[0]
         kept = max(0, x.shape[1] // heads - first.inputs)
-        _expect(x, count, heads * (kept + first.inputs))
+        expect(x, count, heads * (kept + first.inputs))
         out = self._result(count, heads * (kept + first.outputs))
         if lora is None:
             bank, slots, slots_each = None, None, 0
@@ -247,7 +247,7 @@ class CpuOps:
     def gate(self, x: Tensor, gate: Tensor, function: GateFunction) -> Tensor:
         count, width = x.shape
         out = self._result(count, width)
-        _expect(gate, count, width)
+        expect(gate, count, width)
         self._call("Gate", rows=count, width=width, out=out, x=x, gate=gate, function=function or "none")
         return out
 
@@ -261,8 +261,8 @@ class CpuOps:
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
         count, outputs, inputs = slots.shape[0], bank.up.shape[2], bank.down.shape[2]
-        _expect(out, count, outputs)
-        _expect(x, count, inputs)
+        expect(out, count, outputs)
+        expect(x, count, inputs)
         self._call("AddLora", rows=count, out=out, x=x, bank=self._bank(bank), slots=slots)
 
     def embed(
@@ -272,7 +272,7 @@ class CpuOps:
             raise ValueError("an embedding cannot have its columns in another order")
         out = self._result(ids.shape[0], weight.inputs)
         if add is not None:
-            _expect(add, *out.shape)
+            expect(add, *out.shape)
         embed = self.kernels.record(
             "Embed", rows=len(ids), out=out, ids=ids, matrix=weight.record, scale=scale, add=add
         )
@@ -285,7 +285,7 @@ class CpuOps:
     def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
         if group not in self._transports:
             self._transports[group] = Transport(group)
-        _expect(x, len(x), widths[group.rank])
+        expect(x, len(x), widths[group.rank])
         out = self._result(len(x), sum(widths))
         self._call("Gather", rows=len(x), out=out, x=x, **self._transports[group].fields(widths))
         return out
@@ -294,7 +294,7 @@ class CpuOps:
         return self._normalize(x, norm, None, None)
 
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        _expect(residual, *x.shape)
+        expect(residual, *x.shape)
         total = self._result(*x.shape)
         return self._normalize(x, norm, residual, total), total
 
@@ -326,7 +326,7 @@ class CpuOps:
         self, qkv: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: Pages
     ) -> Tensor:
         count = slots.shape[0]
-        _expect(qkv, count, (heads.query + 2 * heads.kv) * heads.width)
+        expect(qkv, count, (heads.query + 2 * heads.kv) * heads.width)
         self._call(
             "RotateAndStore",
             rows=count,
@@ -349,7 +349,7 @@ class CpuOps:
     def store_latents(
         self, keys: Tensor, positions: Tensor, slots: Tensor, heads: Heads, rotation: Rotation, cache: Pages
     ) -> None:
-        _expect(keys, slots.shape[0], heads.width)
+        expect(keys, slots.shape[0], heads.width)
         self._call(
             "StoreLatents",
             rows=slots.shape[0],
@@ -363,7 +363,7 @@ class CpuOps:
 
     def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: Pages) -> Tensor:
         out = self._result(queries.shape[0], heads.query * heads.value_width)
-        _expect(queries, out.shape[0], heads.query * heads.width)
+        expect(queries, out.shape[0], heads.query * heads.width)
         self._call(
             "Attend",
             rows=out.shape[0],
@@ -401,7 +401,7 @@ class CpuOps:
     def convolve(self, x: Tensor, convolution: Convolution, layout: StateLayout, rings: Tensor) -> Tensor:
         count, width = x.shape
         out = self._result(count, width)
-        _expect(convolution.taps, len(convolution.taps), width)
+        expect(convolution.taps, len(convolution.taps), width)
         self._call(
             "Convolve", rows=count, width=width, reach=len(convolution.taps), out=out, x=x, taps=convolution.taps,
             bias=convolution.bias, silu=convolution.silu, layout=self._states(layout), rings=rings,
@@ -414,9 +414,9 @@ class CpuOps:
     ) -> Tensor:
         count = x.shape[0]
         least, most = rule.step_limits
-        _expect(x, count, rule.inputs)
-        _expect(gates, count, rule.gates)
-        _expect(states, len(rings), rule.state_size)
+        expect(x, count, rule.inputs)
+        expect(gates, count, rule.gates)
+        expect(states, len(rings), rule.state_size)
         out = self._result(count, rule.heads * rule.value_width)
         self._call(
             "Scan", rows=count, key_heads=rule.key_heads, heads=rule.heads, key_width=rule.key_width,
@@ -460,7 +460,7 @@ class CpuOps:
 
     def score(self, logits: Tensor, ids: Tensor, top_n: int) -> tuple[Tensor, Tensor, Tensor]:
         count, vocabulary = logits.shape
-        _expect(ids, count)
+        expect(ids, count)
         logprobs = torch.empty(count)
         top_ids, top_logprobs = torch.empty(count, top_n, dtype=int32), torch.empty(count, top_n)
         self._call(
@@ -511,6 +511,7 @@ class CpuOps:
             gated=activation.gated,
             sharpness=activation.sharpness,
             limit=activation.limit or 0,
+            up_shift=activation.up_shift,
         )
 
     def _bank(self, bank: LoraBank) -> Record:
@@ -539,7 +540,7 @@ class CpuOps:
     def _norm(self, norm: Norm | None, width: int) -> Record | None:
         if norm is None:
             return None
-        _expect(norm.weight, width)
+        expect(norm.weight, width)
         return self.kernels.record("Norm", weight=norm.weight, bias=norm.bias, eps=norm.eps, centered=norm.centered)
 
     def _states(self, layout: StateLayout) -> Record:

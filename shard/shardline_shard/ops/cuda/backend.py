@@ -14,6 +14,8 @@ from shardline_shard.ops.cuda.graphs import GraphRecorder
 from shardline_shard.ops.cuda.matrix import Matrix, embed
 from shardline_shard.ops.cuda.products import multiply
 from shardline_shard.ops.cuda.routing import route
+from shardline_shard.ops.cuda.sparse import TritonSparse
+from shardline_shard.ops.cuda.streams import TritonStreams
 from shardline_shard.ops.cuda.tiles import Hardware
 from shardline_shard.ops.interface import (
     Activation,
@@ -36,7 +38,7 @@ from shardline_shard.ops.reference import within_share
 from shardline_shard.parallel import Group
 
 
-class TritonOps:
+class TritonOps(TritonSparse, TritonStreams):
     """Triton launches on the calling thread's current device, so that must be `device`."""
 
     name = "triton"
@@ -76,8 +78,8 @@ class TritonOps:
     def pack_experts(self, weights: Iterable[Weight], into: Matrices | None = None) -> Matrices:
         return reuse_buffers(into, Matrices.pack(list(weights), self.device, self.dtype, self.hardware))
 
-    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        return route(logits, routing)
+    def route(self, logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return route(logits, routing, token_ids)
 
     def experts(
         self,

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardline_shard.ops.cuda.expert_checks import check_experts, check_latent_attention, check_routing
 from shardline_shard.ops.cuda.recurrent_checks import check_recurrence
+from shardline_shard.ops.cuda.sparse_checks import check_pooling, check_rotation, check_sparse_attention, check_streams
 from shardline_shard.ops.cuda.tiles import ceil_div
 from shardline_shard.ops.interface import (
     FILTERS,
@@ -288,6 +289,12 @@ START_UP_CHECKS: dict[str, Check] = {
         check_experts, rows=[1, 40], experts=(4, 2), shape=(128, 64), activation=Activation("silu", gated=True)
     ),
     "recurrence": partial(check_recurrence, shape=(1, 2, 32, 64), delta=True),
+    "rotation": partial(check_rotation, heads=3, width=128, pairs=32),
+    "pooled keys": partial(check_pooling, shapes=((5, 5), (2, 20)), width=64, stride=4, overlaps=True),
+    "sparse attention": partial(
+        check_sparse_attention, shapes=((1, 150), (2, 21)), heads=Heads(4, 1, 144, latent=128), count=20, window=12
+    ),
+    "residual streams": partial(check_streams, count=2, width=96),
     "penalties": partial(check_adjusting, vocabulary=3001),
     "sampling": partial(check_sampling, vocabulary=9001, masked=False),
     "sampling under a mask": partial(check_sampling, vocabulary=9001, masked=True),

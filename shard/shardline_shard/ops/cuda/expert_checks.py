@@ -45,6 +45,14 @@ def check_routing(inputs: "Inputs", experts: int, routing: Routing, biased: bool
     return list(inputs.ops.route((inputs.activations(7, experts) * 8).round() / 8, routing))
 
 
+def check_hash_routing(inputs: "Inputs", experts: int, active: int) -> list[Tensor]:
+    device = inputs.ops.device
+    by_token = torch.randint(experts, (9, active), generator=inputs.generator, dtype=torch.int32).to(device)
+    token_ids = torch.tensor([8, 0, 3], dtype=torch.int32, device=device)
+    routing = Routing(active, "sqrt_softplus", scale=1.5, by_token=by_token)
+    return list(inputs.ops.route(inputs.activations(3, experts) * 8, routing, token_ids))
+
+
 def check_experts(
     inputs: "Inputs",
     rows: Sequence[int],

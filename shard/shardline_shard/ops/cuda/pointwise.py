@@ -77,7 +77,7 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, hardware: Hardware)
 
 @triton.jit
 def activate_kernel(
-    out, source, stride, factors, factor_stride, width, sharpness, limit,
+    out, source, stride, factors, factor_stride, width, sharpness, limit, up_shift,
     FUNCTION: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     take_turn(EARLY)
@@ -104,7 +104,7 @@ def activate_kernel(
     if factors is not None:
         up = tl.load(factors + row * factor_stride + columns, inside, 0.0).to(tl.float32)
         if limit is not None:
-            up = tl.minimum(tl.maximum(up, -limit), limit) + 1.0
+            up = tl.minimum(tl.maximum(up, -limit), limit) + up_shift
         x *= up
     tl.store(out + row * width + columns, x, inside)
 
@@ -113,7 +113,8 @@ def activate(x: Tensor, activation: Activation, hardware: Hardware) -> Tensor:
     factors = None
     if activation.gated:
         x, factors = x.chunk(2, dim=1)
-    return _activate(x, factors, activation.function, hardware, activation.sharpness, activation.limit)
+    function, sharpness = activation.function, activation.sharpness
+    return _activate(x, factors, function, hardware, sharpness, activation.limit, activation.up_shift)
 
 
 def gate(x: Tensor, gate: Tensor, function: str | None, hardware: Hardware) -> Tensor:
@@ -127,12 +128,13 @@ def _activate(
     hardware: Hardware,
     sharpness: float = 1,
     limit: float | None = None,
+    up_shift: float = 0,
 ) -> Tensor:
     rows, width = x.shape
     out = x.new_empty(x.shape)
     activate_kernel[rows, ceil_div(width, ACTIVATION_COLUMNS)](
         out, x, row_stride(x), factors, optional_row_stride(factors), width, float(sharpness),
-        limit and float(limit), FUNCTION=function, COLUMNS=ACTIVATION_COLUMNS, **early(hardware),
+        limit and float(limit), float(up_shift), FUNCTION=function, COLUMNS=ACTIVATION_COLUMNS, **early(hardware),
     )  # fmt: skip
     return out
 

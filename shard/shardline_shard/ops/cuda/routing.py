@@ -32,18 +32,22 @@ def keep_best_groups(keys, numbers, SIZE: tl.constexpr, GROUPS: tl.constexpr, KE
     return tl.where(sums == float("-inf"), keys, float("-inf"))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["token_ids"])
 def route_kernel(
-    chosen, weights, logits, bias, scales, stride, eps, scale,
-    EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
+    chosen, weights, logits, bias, scales, by_token, token_ids, stride, eps, scale,
+    EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, FUNCTION: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, KEPT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     numbers = tl.arange(0, COLUMNS)
     inside = numbers < EXPERTS
     given = tl.load(logits + row * stride + numbers, inside, float("-inf")).to(tl.float32)
-    if SIGMOID:
+    if FUNCTION == "sigmoid":
         scores = 1.0 / (1.0 + tl.exp(-given))
+    elif FUNCTION == "sqrt_softplus":
+        small = tl.exp(-tl.abs(given))
+        log1p = tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1.0 + small))
+        scores = tl.sqrt(tl.maximum(given, 0.0) + log1p)
     else:
         scores = tl.exp(given - tl.max(given, 0))
         scores /= tl.sum(scores, 0)
@@ -56,29 +60,33 @@ def route_kernel(
     if GROUPS > 1:
         keys = keep_best_groups(keys, numbers, EXPERTS // GROUPS, GROUPS, KEPT)
 
-    places = tl.full((COLUMNS,), ACTIVE, tl.int32)
+    picks, picked = tl.zeros((COLUMNS,), tl.int32), tl.zeros((COLUMNS,), tl.float32)
     for place in range(ACTIVE):
-        best = numbers == first_best(keys, numbers)
-        places = tl.where(best, place, places)
-        keys = tl.where(best, float("-inf"), keys)
-    taken = places < ACTIVE
+        if by_token is None:
+            best = first_best(keys, numbers)
+        else:
+            best = tl.load(by_token + tl.load(token_ids + row) * ACTIVE + place)
+        picks = tl.where(numbers == place, best, picks)
+        picked = tl.where(numbers == place, tl.sum(tl.where(numbers == best, scores, 0.0), 0), picked)
+        keys = tl.where(numbers == best, float("-inf"), keys)
+    taken = numbers < ACTIVE
     if RENORMALIZE:
-        scores /= tl.sum(tl.where(taken, scores, 0.0), 0) + eps
+        picked /= tl.sum(picked, 0) + eps
     if scales is not None:
-        scores *= tl.load(scales + numbers, inside, 0.0)
-    tl.store(chosen + row * ACTIVE + places, numbers, taken)
-    tl.store(weights + row * ACTIVE + places, scores * scale, taken)
+        picked *= tl.load(scales + picks, taken, 0.0)
+    tl.store(chosen + row * ACTIVE + numbers, picks, taken)
+    tl.store(weights + row * ACTIVE + numbers, picked * scale, taken)
 
 
-def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, routing: Routing, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
     rows, experts = logits.shape
     chosen = logits.new_empty(rows, routing.active, dtype=torch.int32)
     weights = logits.new_empty(rows, routing.active, dtype=torch.float32)
-    sigmoid = routing.function == "sigmoid"
+    eps = 0 if routing.function == "softmax" else routing.eps
     route_kernel[(rows,)](
-        chosen, weights, logits, routing.bias, routing.scales, row_stride(logits),
-        float(routing.eps if sigmoid else 0), float(routing.scale),
-        EXPERTS=experts, ACTIVE=routing.active, SIGMOID=sigmoid, RENORMALIZE=routing.renormalize,
+        chosen, weights, logits, routing.bias, routing.scales, routing.by_token, token_ids, row_stride(logits),
+        float(eps), float(routing.scale),
+        EXPERTS=experts, ACTIVE=routing.active, FUNCTION=routing.function, RENORMALIZE=routing.renormalize,
         GROUPS=routing.groups, KEPT=routing.kept_groups, COLUMNS=padded(experts), num_warps=1,
     )  # fmt: skip
     return chosen, weights

@@ -58,7 +58,7 @@ ENUMERATION(Function, NONE, SIGMOID, SILU, GELU, GELU_TANH, RELU, RELU2);
 RECORD(Activation,
     Function function;
     Index gated;
-    double sharpness, limit;  // a limit of 0 is off
+    double sharpness, limit, up_shift;  // a limit of 0 is off
 );
 
 KERNEL(Linear,

@@ -45,7 +45,7 @@ INLINE Floats activate(const Activation& activation, Floats x) {
 // What an activated gate multiplies.
 INLINE Floats behind_gate(const Activation& activation, Floats up) {
     const Floats limit = splat(float(activation.limit));
-    return activation.limit ? max(-limit, min(limit, up)) + 1.0f : up;
+    return activation.limit ? max(-limit, min(limit, up)) + float(activation.up_shift) : up;
 }
 
 // `out` may be `x`.

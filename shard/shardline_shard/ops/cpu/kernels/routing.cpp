@@ -5,16 +5,21 @@
 #include "pointwise.h"
 
 // clang-format off
+ENUMERATION(Scoring, SOFTMAX, SIGMOID, SQRT_SOFTPLUS);
+
 KERNEL(Route,
     Index rows, experts, active;
     Rows<int32_t> chosen;
     Rows<float> weights;
     Rows<const float> logits;
-    Index sigmoid, renormalize;
+    Scoring function;
+    Index renormalize;
     double eps, scale;
     const float* bias;    // may be null
     const float* scales;  // may be null
     Index groups, kept_groups;
+    Rows<const int32_t> by_token;  // may be null
+    const int32_t* token_ids;
 );
 // clang-format on
 
@@ -51,6 +56,8 @@ void softmax(float* x, Index length) {
     for (Index i = 0; i < length; i++) x[i] *= inverse;
 }
 
+float sqrt_softplus(float x) { return std::sqrt(std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x)))); }
+
 // Return the place of the first largest key, and strike it out.
 Index take_best(float* keys, Index length) {
     float* best = std::find(keys, keys + length - 1, largest(keys, length));
@@ -81,9 +88,11 @@ void route(const Route& call, Index row) {
 
     for_vectors(experts, [&](Index i, int count) INLINED {
         const Floats x = load(logits + i, count);
-        store(scores + i, call.sigmoid ? sigmoid(x) : x, count);
+        store(scores + i, call.function == Scoring::SIGMOID ? sigmoid(x) : x, count);
     });
-    if (!call.sigmoid) softmax(scores, experts);
+    const bool is_softmax = call.function == Scoring::SOFTMAX;
+    if (is_softmax) softmax(scores, experts);
+    if (call.function == Scoring::SQRT_SOFTPLUS) std::transform(scores, scores + experts, scores, sqrt_softplus);
     const float* ranked = call.bias || call.groups > 1 ? scores : logits;
     for_vectors(experts, [&](Index i, int count) INLINED {
         const Floats key = load(ranked + i, count) + (call.bias ? load(call.bias + i, count) : Floats{});
@@ -91,15 +100,15 @@ void route(const Route& call, Index row) {
     });
     if (call.groups > 1) keep_best_groups(call, keys, keys + experts);
 
-    const bool among_chosen = call.renormalize && !call.sigmoid;
+    const bool among_chosen = call.renormalize && is_softmax;
     for (Index j = 0; j < active; j++) {
-        chosen[j] = take_best(keys, experts);
+        chosen[j] = call.by_token.data ? call.by_token[call.token_ids[row]][j] : take_best(keys, experts);
         weights[j] = (among_chosen ? logits : scores)[chosen[j]];
     }
     if (among_chosen) softmax(weights, active);
     const float total = std::accumulate(weights, weights + active, 0.0f) + float(call.eps);
     for (Index j = 0; j < active; j++) {
-        if (call.renormalize && call.sigmoid) weights[j] /= total;
+        if (call.renormalize && !is_softmax) weights[j] /= total;
         if (call.scales) weights[j] *= call.scales[chosen[j]];
         weights[j] *= float(call.scale);
     }
