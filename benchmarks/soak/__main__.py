@@ -1,4 +1,4 @@
-"""Rounds of two tenants: a crowd that fights over a small cache, a few beside heavy neighbours, and embeddings."""
+"""Four rounds: a crowd that fights over a small cache, a few beside heavy neighbours, embeddings, and chaos."""
 
 import argparse
 import asyncio
@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 from tqdm import tqdm
 
+from benchmarks.soak.chaos import run_chaos
 from benchmarks.soak.clients import Clients, make_requests
 from benchmarks.soak.embeddings import queries_beside_bulk
 from benchmarks.soak.neighbours import fill_cache, heavy_neighbours
@@ -172,6 +173,10 @@ def embeddings(arguments: argparse.Namespace) -> Verdicts:
     return verdicts | {f"{bulk_calls} bulk calls answered": bulk_calls > 0}
 
 
+def chaos(arguments: argparse.Namespace) -> Verdicts:
+    return run_chaos(arguments.answers, arguments.kills, arguments.seed, arguments.flags)
+
+
 def fetch(model_id: str) -> Path:
     model = Repository.open(model_id)
     model.fetch_weights(MODEL_WEIGHTS)
@@ -179,13 +184,16 @@ def fetch(model_id: str) -> Path:
 
 
 def main() -> int:
-    rounds = {"crowd": crowd, "neighbours": neighbours, "embeddings": embeddings}
+    rounds = {"crowd": crowd, "neighbours": neighbours, "embeddings": embeddings, "chaos": chaos}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--only", choices=rounds, action="append", help="a round to run; may be repeated")
-    parser.add_argument("--seconds", type=float, default=600, help="of each round")
+    parser.add_argument("--seconds", type=float, default=600, help="of each round but chaos")
     parser.add_argument("--clients", type=int, default=128, help="in the crowd")
     parser.add_argument("--distinct", type=int, default=64, help="different requests that the crowd draws from")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="for the crowd")
+    parser.add_argument("--answers", type=int, default=1000, help="that the chaos round compares")
+    parser.add_argument("--kills", type=int, default=7, help="in the chaos round; the first three are of all kinds")
+    parser.add_argument("--seed", type=int, default=0, help="of the chaos round")
     parser.add_argument("flags", nargs="*", help="after --, more flags for each server")
     arguments = parser.parse_args()
 

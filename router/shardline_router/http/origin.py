@@ -29,7 +29,7 @@ class Origin:
 
     def seed(self, position: int) -> int:
         """Return a seed for the request at this position in the call."""
-        return int(self.unique(f"seed {position}"), 16) % 2**SEED_BITS
+        return int(self.unique(f"seed {position}"), 16) % (1 << SEED_BITS)
 
     def now(self) -> float:
         if self.clock_is_stopped:
