@@ -12,6 +12,8 @@ from shardline_router.core.request import Beams, Request
 from tests.adapters import stock_adapted, tiny_adapter
 from tests.checkpoints import EOS, copied_checkpoint, shared_checkpoint, stock_model
 from tests.in_process import count_work, serve_checkpoint
+from tests.speculators import add_prediction_head, nearby_model
+from tests.test_offload import server
 from tests.vision import encoded, markup, picture, stock_inputs, stock_processor, tiny_vision_checkpoint
 
 TEXT, LENGTH = "The keeper sleeps, and the sea is calm.", 20
@@ -41,7 +43,10 @@ async def complete(wire, **fields):
         "bart",
         "qwen3_5_text",
         "gemma3_text",
-        *(pytest.param(family, marks=pytest.mark.long) for family in ("deepseek_v3", "gpt_neox", "jamba")),
+        *(
+            pytest.param(family, marks=pytest.mark.long)
+            for family in ("deepseek_v3", "deepseek_v32", "gpt_neox", "jamba")
+        ),
     ],
 )
 async def test_beams_are_those_of_transformers_and_each_computes_one_row(family, monkeypatch):
@@ -151,6 +156,7 @@ async def test_beams_combine_with_streams_stops_logprobs_and_grammars():
         assert sorted(choice["text"] for choice in picked) == sorted(options)
 
 
+@pytest.mark.long
 async def test_searches_give_the_same_beams_in_a_cache_too_small_for_their_parents(monkeypatch):
     path = shared_checkpoint("llama")
     fields = {"use_beam_search": True, "n": 6, "max_tokens": LENGTH, "logprobs": 0}
@@ -209,3 +215,22 @@ async def test_beams_encode_an_image_once(tmp_path, monkeypatch):
     async with serve_checkpoint(tmp_path) as wire:
         assert await complete(wire, prompt=markup(file), use_beam_search=True, best_of=3, max_tokens=8) == expected
     assert work.encodings == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("speculator", ["draft", "mtp"])
+async def test_ranks_speculators_offloading_and_overlapped_steps_change_no_beam(tmp_path, speculator):
+    if speculator == "draft":
+        path = shared_checkpoint("gemma3_text")
+        options = {"ranks": 2, "draft_model_path": str(nearby_model(path, tmp_path / "draft"))}
+    else:
+        path = add_prediction_head(copied_checkpoint("glm4_moe", tmp_path / "model"), like=1)
+        options = {}
+    expected = search(stock_model(path), path, num_beams=3, max_new_tokens=LENGTH)
+    request = Request(prompt=TEXT, beams=Beams(width=3), max_new_tokens=LENGTH)
+    for cached in (0, 32):
+        async with server(path, tmp_path / "state", {"steps_in_flight": 2}, speculate=3, **options) as service:
+            assert service.info.speculator == speculator
+            (result,) = await service.generate([request])
+        (answer,) = result.answers
+        assert ([[token.id for token in answer.tokens]], answer.finish.cached_tokens) == (expected, cached)
