@@ -13,7 +13,7 @@ Json = Mapping[str, Any]
 CLIP_COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 
 TOKEN_BREAK = "\ufdd0\ufdef"
-"""For the stock lane, whose prompts the shard tokenizes. The router puts this inside each control token that a client
+"""For prompts with images that the shard tokenizes. The router puts this inside each control token that a client
 typed, so that the token stays text, and the shard's tokenizer drops it. These are two of Unicode's noncharacters."""
 
 

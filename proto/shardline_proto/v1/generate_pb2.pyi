@@ -462,10 +462,16 @@ class ExpandRequest(_message.Message):
     def __init__(self, media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ...) -> None: ...
 
 class ExpandResponse(_message.Message):
-    __slots__ = ("token_ids",)
+    __slots__ = ("token_ids", "start", "length", "extent")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    EXTENT_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    start: int
+    length: int
+    extent: int
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., extent: _Optional[int] = ...) -> None: ...
 
 class Grant(_message.Message):
     __slots__ = ("request_id", "max_rows", "new_blocks", "snapshots")

@@ -130,7 +130,7 @@ class Validator:
             start = image.start - cut
             validated.admit.media.append(image)
             validated.admit.media[-1].start = start
-            validated.salts[start] = digest
+            validated.salts[start] = validated.salts.get(start, b"") + digest  # Files may share a span.
             if self.media and self.media.attends_both_ways:
                 if image.length > self.info.max_step_rows:
                     raise InvalidRequest(

@@ -1,4 +1,4 @@
-"""Prompts with images for a model in the stock lane, whose processor needs torch and so runs in the shard."""
+"""Prompts with images on the transformers back end, whose processor needs torch and so runs in the shard."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -15,7 +15,7 @@ from shardline_router.text.tokenizer import Tokenizer
 class ShardExpander:
     attends_both_ways = False
 
-    def __init__(self, expand: Callable[[list[pb.Media]], Awaitable[list[int]]], tokenizer: Tokenizer) -> None:
+    def __init__(self, expand: Callable[[list[pb.Media]], Awaitable[pb.ExpandResponse]], tokenizer: Tokenizer) -> None:
         self._expand, self._tokenizer = expand, tokenizer
         # Prompts queue here and not in the shard, where one whose client has left would still be processed.
         self._turn = asyncio.Lock()
@@ -42,7 +42,9 @@ class ShardExpander:
         except UnicodeError:
             raise InvalidRequest("the text has an unpaired surrogate") from None
         async with self._turn:
-            token_ids = await self._expand(spans)
+            reply = await self._expand(spans)
         for span in spans:
-            span.length = len(token_ids)
+            span.start, span.length = reply.start, reply.length
+        spans[0].extent = reply.extent
+        token_ids = list(reply.token_ids)
         return Expansion(Parts([self._tokenizer.decode(token_ids, skip_special_tokens=False)]), token_ids, spans)

@@ -60,8 +60,8 @@ class Shards(Protocol):
     async def load_adapter(self, slot: int, name: str, parts: Sequence[tuple[Path, float]]) -> None:
         """Fill a slot on every rank. Raises InvalidRequest for an adapter that cannot be served."""
 
-    async def expand(self, media: list[pb.Media]) -> list[int]:
-        """The tokens of a prompt with images, in the stock lane. Raises InvalidRequest for one that is refused."""
+    async def expand(self, media: list[pb.Media]) -> pb.ExpandResponse:
+        """Tokenize a prompt with images by transformers' processor. Raises InvalidRequest for one that is refused."""
 
     async def offload(self, request: pb.OffloadRequest) -> list[bool]:
         """For each key, whether every rank has found it."""
@@ -143,9 +143,9 @@ class GrpcShards:
             if isinstance(outcome, BaseException):
                 raise outcome
 
-    async def expand(self, media: list[pb.Media]) -> list[int]:
+    async def expand(self, media: list[pb.Media]) -> pb.ExpandResponse:
         try:
-            reply = await rpc.GenerateStub(self._channels[0]).Expand(
+            reply: pb.ExpandResponse = await rpc.GenerateStub(self._channels[0]).Expand(
                 pb.ExpandRequest(media=media), metadata=_metadata()
             )
         except grpc.aio.AioRpcError as error:
@@ -153,7 +153,7 @@ class GrpcShards:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise InvalidRequest(str(error.details()), "prompt") from None
             raise GenerationFailed("the shard could not process the images") from error
-        return list(reply.token_ids)
+        return reply
 
     async def offload(self, request: pb.OffloadRequest) -> list[bool]:
         calls = (rpc.GenerateStub(channel).Offload(request, metadata=_metadata()) for channel in self._channels)

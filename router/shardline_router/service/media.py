@@ -16,13 +16,13 @@ def media_loader(
     settings: RouterSettings,
     tokenizer: Tokenizer,
     info: pb.InfoResponse,
-    expand: Callable[[list[pb.Media]], Awaitable[list[int]]],
+    expand: Callable[[list[pb.Media]], Awaitable[pb.ExpandResponse]],
     offload: Offload,
 ) -> MediaLoader:
     decoder = partial(image_size, max_pixels=settings.max_image_pixels)
     expander: Expander
-    if info.implementation == "stock":
-        expander = ShardExpander(expand, tokenizer)
-    else:
+    if info.implementation == "native":
         expander = ImageExpander(settings.model_path, tokenizer, offload)
+    else:
+        expander = ShardExpander(expand, tokenizer)
     return MediaLoader(settings, tokenizer, offload, decoder, expander)

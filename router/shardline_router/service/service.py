@@ -226,7 +226,7 @@ class Service:
     async def _load_adapter(self, slot: int, name: str, parts: Sequence[tuple[Path, float]]) -> None:
         await self.dispatcher.call(lambda shards: shards.load_adapter(slot, name, parts))
 
-    async def _expand(self, media: list[pb.Media]) -> list[int]:
+    async def _expand(self, media: list[pb.Media]) -> pb.ExpandResponse:
         return await self.dispatcher.call(lambda shards: shards.expand(media))
 
     def _permits_for(self, requests: Sequence[Request]) -> int:

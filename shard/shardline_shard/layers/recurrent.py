@@ -21,11 +21,12 @@ class RecurrentState(CacheSpec):
 
     kind = CacheKind.STATE
 
-    def __init__(self, convolution: Convolution, rule: Recurrence | None, max_drafts: int) -> None:
+    def __init__(self, convolution: Convolution | None, rule: Recurrence | None, max_drafts: int) -> None:
         self.max_drafts = max_drafts
-        taps, channels = convolution.taps.shape
-        convolution_ring = (taps + max_drafts) * channels
-        state, scan_ring = 0, 0
+        state, scan_ring, convolution_ring = 0, 0, 0
+        if convolution is not None:
+            taps, channels = convolution.taps.shape
+            convolution_ring = (taps + max_drafts) * channels
         if rule is not None:
             state = rule.state_size
             scan_ring = max(max_drafts, 1) * (rule.inputs + rule.gates)

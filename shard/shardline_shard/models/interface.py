@@ -77,6 +77,17 @@ class SourceMedia:
 
 
 @dataclass(frozen=True, slots=True)
+class ExpandedPrompt:
+    """A prompt with media, as a model that tokenizes it itself reads it."""
+
+    token_ids: list[int]
+    span: range
+    """Covers the placeholders of all files."""
+    extent: int = 0
+    """Under M-RoPE, the rotary positions that the span takes up."""
+
+
+@dataclass(frozen=True, slots=True)
 class Source:
     """The encoder inputs of one sequence."""
 
@@ -125,7 +136,7 @@ class Model(ABC):
     routes: RouteLog | None = None
     """Set if it can report the experts that its rows are routed to."""
 
-    def expand(self, media: Sequence[SourceMedia]) -> list[int]:
+    def expand(self, media: Sequence[SourceMedia]) -> ExpandedPrompt:
         """Return the tokens of a prompt with media, from any thread. Bad input raises ValueError."""
         raise ValueError("this model's media placeholders are expanded by the router")
 

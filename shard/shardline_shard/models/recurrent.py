@@ -47,7 +47,7 @@ def require_silu(config: Mapping[str, Any], key: str) -> None:
         raise LaunchError(f"`{key}` is {config[key]}, but the convolutions of recurrent layers support only silu.")
 
 
-def state_for(loader: Loader, convolution: Convolution, rule: Recurrence | None) -> RecurrentState:
+def state_for(loader: Loader, convolution: Convolution | None, rule: Recurrence | None) -> RecurrentState:
     drafts = loader.settings.speculate or DEFAULT_DRAFTS  # Predicted outputs are drafted under --speculate 0 too.
     return RecurrentState(convolution, rule, drafts)
 

@@ -55,12 +55,16 @@ class Recurrence:
     heads: int
     key_width: int
     value_width: int
-    rates: Tensor
+    rates: Tensor | None
     """float32 `[heads]`, as are the next two."""
-    step_bias: Tensor
+    step_bias: Tensor | None
     skip: Tensor | None
     """None selects the delta rule."""
     step_limits: tuple[float, float] = (0.0, torch.inf)
+    given_decays: int = 0
+    """For a delta rule whose gates the caller has activated, with no `rates` and `step_bias`: 1, or `key_width` if each
+    row of `S` decays by itself. A head then has this many first gates, which are the logarithms of its decays. Its
+    second gate is used without the sigmoid."""
 
     @property
     def inputs(self) -> int:
@@ -71,7 +75,7 @@ class Recurrence:
     def gates(self) -> int:
         """The columns of all first gates, then all second ones."""
         if self.skip is None:
-            return 2 * self.heads
+            return (max(self.given_decays, 1) + 1) * self.heads
         return self.heads
 
     @property
@@ -127,6 +131,18 @@ def scan(x: Tensor, gates: Tensor, rule: Recurrence, layout: StateLayout, rings:
     return out
 
 
+def _activate_gates(gates: Tensor, rule: Recurrence) -> tuple[Tensor, Tensor]:
+    """Return the decays, `[heads, 1 or key_width]`, and the factors of what is added to the state, `[heads]`."""
+    if rule.given_decays:
+        return gates[: -rule.heads].view(rule.heads, -1).exp(), gates[-rule.heads :]
+    assert rule.rates is not None and rule.step_bias is not None
+    step = functional.softplus(gates[: rule.heads] + rule.step_bias).clamp(*rule.step_limits)
+    decays = torch.exp(-rule.rates * step)[:, None]
+    if rule.skip is not None:
+        return decays, step
+    return decays, gates[rule.heads :].sigmoid()
+
+
 def _advance(state: Tensor, row: Tensor, rule: Recurrence) -> Tensor:
     """Take one row of inputs and gates into the state of all heads, and return their outputs."""
     keys_size = rule.key_heads * rule.key_width
@@ -135,12 +151,12 @@ def _advance(state: Tensor, row: Tensor, rule: Recurrence) -> Tensor:
         each.view(rule.key_heads, -1).repeat_interleave(rule.heads // rule.key_heads, 0) for each in (query, key)
     )
     value = value.view(rule.heads, -1)
-    step = functional.softplus(gates[: rule.heads] + rule.step_bias).clamp(*rule.step_limits)
-    state *= torch.exp(-rule.rates * step)[:, None, None]
+    decays, strengths = _activate_gates(gates, rule)
+    state *= decays[:, :, None]
     if rule.skip is not None:
-        state += key[:, :, None] * (step[:, None] * value)[:, None]
+        state += key[:, :, None] * (strengths[:, None] * value)[:, None]
         return torch.einsum("hk,hkv->hv", query, state).add(rule.skip[:, None] * value)
     query, key = (each * torch.rsqrt(each.square().sum(1, keepdim=True) + NORM_EPSILON) for each in (query, key))
     error = value - torch.einsum("hk,hkv->hv", key, state)
-    state += key[:, :, None] * (gates[rule.heads :, None].sigmoid() * error)[:, None]
+    state += key[:, :, None] * (strengths[:, None] * error)[:, None]
     return torch.einsum("hk,hkv->hv", query * rule.key_width**-0.5, state)

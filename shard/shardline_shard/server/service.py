@@ -189,10 +189,12 @@ class GenerateService(rpc.GenerateServicer):
     def Expand(self, request: pb.ExpandRequest, context: grpc.ServicerContext) -> pb.ExpandResponse:
         self._enter(context)
         try:
-            token_ids = self._engine.runner.model.expand([source_media(file) for file in request.media])
+            prompt = self._engine.runner.model.expand([source_media(file) for file in request.media])
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:LONGEST_DETAILS])
-        return pb.ExpandResponse(token_ids=token_ids)
+        return pb.ExpandResponse(
+            token_ids=prompt.token_ids, start=prompt.span.start, length=len(prompt.span), extent=prompt.extent
+        )
 
     def Offload(self, request: pb.OffloadRequest, context: grpc.ServicerContext) -> pb.OffloadResponse:
         self._enter(context)

@@ -19,6 +19,9 @@ def test_the_cpu_kernels_equal_the_reference(instruction_set, shape, delta):
     ops = CpuOps(torch.float32, 2, instruction_set)
     checks.compare(ops, partial(checks.check_gate, width=shape[3]))
     checks.compare(ops, partial(checks.check_recurrence, shape=shape, delta=delta))
+    if delta:
+        for decays in (1, shape[2]):
+            checks.compare(ops, partial(checks.check_recurrence, shape=shape, delta=True, given_decays=decays))
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])

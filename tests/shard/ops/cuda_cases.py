@@ -100,6 +100,7 @@ CASES = {
     "heads": (F32, partial(expert_checks.check_heads, rows=[3], heads=3, shape=(40, 24), kept=6)),
     "gates": (F16, partial(checks.check_gate, width=1100)),
     "delta rule": (BF16, partial(checks.check_recurrence, shape=(1, 2, 24, 40), delta=True)),
+    "decays by row": (F32, partial(checks.check_recurrence, shape=(1, 2, 24, 8), delta=True, given_decays=24)),
     "mamba": (F32, partial(checks.check_recurrence, shape=(2, 2, 16, 8), delta=False)),
     "rotation": (F16, partial(sparse_checks.check_rotation, heads=3, width=22, pairs=5)),
     "pooled keys, overlapping": (F32, pooled_keys(4, [(2, 4), (0, 9), (1, 20)], overlaps=True)),

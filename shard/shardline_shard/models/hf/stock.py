@@ -21,7 +21,7 @@ from shardline_shard.models.hf.matrices import pack_matrices
 from shardline_shard.models.hf.stock_decoding import Decoding, reset_generation_config, text_inputs
 from shardline_shard.models.hf.stock_probe import ModelProfile, profile_model
 from shardline_shard.models.hf.stock_processor import HfProcessor, load_hf_processor, token_ids_of
-from shardline_shard.models.interface import Encoding, Model, ModelSpec, Source, SourceMedia
+from shardline_shard.models.interface import Encoding, ExpandedPrompt, Model, ModelSpec, Source, SourceMedia
 from shardline_shard.models.loader import Loader
 from shardline_shard.models.time_slices import ClockSlicer, in_time_slices
 from shardline_shard.ops.interface import Ops
@@ -93,13 +93,14 @@ class StockModel(Model):
         self.spec, self._network, self._processor, self._profile = spec, network, processor, profile
         self._running_encoders = 0
 
-    def expand(self, media: Sequence[SourceMedia]) -> list[int]:
+    def expand(self, media: Sequence[SourceMedia]) -> ExpandedPrompt:
         if self._processor is None:
             raise ValueError("this model takes no images")
         max_images = self._profile.max_images
         if len(media) > max_images:
             raise ValueError(f"invalid image content: a prompt for this model may have {max_images} images at most")
-        return token_ids_of(self._processor.submit(media).result())
+        token_ids = token_ids_of(self._processor.submit(media).result())
+        return ExpandedPrompt(token_ids, span=range(len(token_ids)))
 
     def encode(self, source: Source, cache: LayerCaches) -> Encoding:
         if self._profile.needs_image and not source.media:

@@ -423,7 +423,7 @@ class CpuOps(CpuSparse, CpuStreams):
             value_width=rule.value_width, gate_columns=rule.gates, out=out, x=x, gates=gates, rates=rule.rates,
             step_bias=rule.step_bias, skip=rule.skip, least_step=least, most_step=most, layout=self._states(layout),
             rings=rings, ring_rows=rings.shape[1] // (rule.inputs + rule.gates), states=states,
-            head_size=rule.state_size // rule.heads,
+            head_size=rule.state_size // rule.heads, given_decays=rule.given_decays,
         )  # fmt: skip
         return out
 

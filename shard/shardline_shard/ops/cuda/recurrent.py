@@ -103,7 +103,7 @@ def scan_kernel(
     out, x, stride, gates, gate_stride, rates, step_bias, skip, least_step, most_step, rings, states, block_stride,
     ring_rows, row_starts, lengths, blocks, settled, certain,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    GATES: tl.constexpr, EPSILON: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    GATES: tl.constexpr, GIVEN_DECAYS: tl.constexpr, EPSILON: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The grid is sequences by heads by tiles of a state's columns."""
     sequence, head, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -127,29 +127,42 @@ def scan_kernel(
     entries = first_entry + keys[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     is_entry = is_key[:, None] & is_value[None, :]
     state = tl.where(first > 0, tl.load(states + block + entries, is_entry, 0.0), 0.0)
-    rate, offset = tl.load(rates + head), tl.load(step_bias + head)
+    gate_ring = ring + INPUTS
+    if not GIVEN_DECAYS:
+        rate, offset = tl.load(rates + head), tl.load(step_bias + head)
 
     for index in range(stop - first):
         position = first + index
         query = input_at(position, start, rows, stride, ring, RING, ring_rows, queries_at, is_key)
         key = input_at(position, start, rows, stride, ring, RING, ring_rows, ALL_KEYS + queries_at, is_key)
         value = input_at(position, start, rows, stride, ring, RING, ring_rows, values_at, is_value)
-        gate = offset + input_at(
-            position, start, gate_rows, gate_stride, ring + INPUTS, RING, ring_rows, head, count > 0
-        )
-        # The logarithm loses the small steps of heads with long memories, where its series is exact to rounding.
-        small = tl.exp(-tl.abs(gate))
-        series = small * (1.0 - small * (0.5 - small / 3.0))
-        step = tl.maximum(gate, 0.0) + tl.where(small < 0.01, series, tl.log(1.0 + small))
-        step = tl.minimum(tl.maximum(step, least_step), most_step)
-        state *= tl.exp(-rate * step)
+        if GIVEN_DECAYS:
+            decays_at = head * GIVEN_DECAYS + keys % GIVEN_DECAYS
+            log_decays = input_at(
+                position, start, gate_rows, gate_stride, gate_ring, RING, ring_rows, decays_at, is_key
+            )
+            state *= tl.exp(log_decays)[:, None]
+        else:
+            gate = offset + input_at(
+                position, start, gate_rows, gate_stride, gate_ring, RING, ring_rows, head, count > 0
+            )
+            # The logarithm loses the small steps of heads with long memories, where its series is exact to rounding.
+            small = tl.exp(-tl.abs(gate))
+            series = small * (1.0 - small * (0.5 - small / 3.0))
+            step = tl.maximum(gate, 0.0) + tl.where(small < 0.01, series, tl.log(1.0 + small))
+            step = tl.minimum(tl.maximum(step, least_step), most_step)
+            state *= tl.exp(-rate * step)
         if skip is None:
             query *= tl.rsqrt((tl.sum(query * query, 0) + EPSILON) * KEY_WIDTH)
             key *= tl.rsqrt(tl.sum(key * key, 0) + EPSILON)
             strength = input_at(
-                position, start, gate_rows, gate_stride, ring + INPUTS, RING, ring_rows, HEADS + head, count > 0
+                position, start, gate_rows, gate_stride, gate_ring, RING, ring_rows, GATES - HEADS + head, count > 0
             )
-            change = (value - tl.sum(state * key[:, None], 0)) / (1.0 + tl.exp(-strength))
+            change = value - tl.sum(state * key[:, None], 0)
+            if GIVEN_DECAYS:
+                change *= strength
+            else:
+                change /= 1.0 + tl.exp(-strength)
         else:
             change = value * step
         state += key[:, None] * change[None, :]
@@ -172,7 +185,8 @@ def scan(x: Tensor, gates: Tensor, rule: Recurrence, layout: StateLayout, rings:
         *(min(float(limit), 1e30) for limit in rule.step_limits), rings, states, row_stride(states),
         rings.shape[1] // ring_width, layout.row_starts, layout.lengths, layout.blocks, layout.settled, layout.certain,
         KEY_HEADS=rule.key_heads, HEADS=rule.heads, KEY_WIDTH=rule.key_width, VALUE_WIDTH=rule.value_width,
-        GATES=rule.gates, EPSILON=NORM_EPSILON, KEYS=padded(rule.key_width), COLUMNS=VALUE_GRANULE, num_warps=2,
+        GATES=rule.gates, GIVEN_DECAYS=rule.given_decays, EPSILON=NORM_EPSILON, KEYS=padded(rule.key_width),
+        COLUMNS=VALUE_GRANULE, num_warps=2,
     )  # fmt: skip
     keep_last(x, layout, rings, ring_width)
     keep_last(gates, layout, rings, ring_width, rule.inputs)

@@ -29,11 +29,15 @@ STEPS = (
 )
 
 
-def check_recurrence(inputs: "Inputs", shape: tuple[int, int, int, int], delta: bool) -> list[Tensor]:
+def check_recurrence(
+    inputs: "Inputs", shape: tuple[int, int, int, int], delta: bool, given_decays: int = 0
+) -> list[Tensor]:
     """`shape` is key heads, heads, key width and value width. The memory starts as NaN, and a padding row follows."""
     ops, heads = inputs.ops, shape[1]
     skip = None if delta else inputs.floats(heads)
     rule = Recurrence(*shape, inputs.floats(heads).exp() / 4, inputs.floats(heads) - 2, skip, (0.02, 1.5))
+    if given_decays:
+        rule = Recurrence(*shape, rates=None, step_bias=None, skip=None, given_decays=given_decays)
     convolution = Convolution(
         inputs.floats(TAPS, rule.inputs, scale=0.3),
         None if delta else inputs.floats(rule.inputs, scale=0.1),
@@ -55,6 +59,8 @@ def check_recurrence(inputs: "Inputs", shape: tuple[int, int, int, int], delta: 
         rows = sum(counts)
         results.append(ops.convolve(inputs.activations(rows + 1, rule.inputs), convolution, layout, rings)[:rows])
         x, gates = inputs.activations(rows + 1, rule.inputs), inputs.activations(rows + 1, rule.gates)
+        if given_decays:  # Decays are below 1, and strengths below 2.
+            gates = torch.cat([-gates[:, :-heads].abs() / 4, 2 * gates[:, -heads:].sigmoid()], dim=1)
         results.append(ops.scan(x, gates, rule, layout, scan_rings, states)[:rows])
         settled = certain
         computed = [stop + each.accepted for stop, each in zip(certain, step, strict=True)]

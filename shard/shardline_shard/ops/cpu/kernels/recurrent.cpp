@@ -35,6 +35,7 @@ KERNEL(Scan,
     const float* step_bias;
     const float* skip;  // null for the delta rule
     double least_step, most_step;
+    Index given_decays;
     StateLayout layout;
     Rows<float> rings;
     Index ring_rows;
@@ -47,6 +48,7 @@ namespace {
 
 constexpr int BREADTH = 2, COLUMNS = BREADTH * LANES;  // of a state, worked on at a time
 constexpr int TOKENS = 32;                             // that are prepared at a time
+constexpr int VECTORS = 4;                             // of `key_width` that a prepared token takes
 
 // One sequence's inputs by position: this step's are rows of `x`, and earlier ones are in some columns of its ring.
 struct Inputs {
@@ -94,6 +96,8 @@ struct Token {
     const float *query, *key, *value;
     float decay, strength;
     float* out;  // null for a replayed draft
+    // Where each row of the state decays by itself: those decays, and the key times them. `decay` is then 1.
+    const float *row_decays = nullptr, *decayed_key = nullptr;
 };
 
 // One head of one sequence.
@@ -114,15 +118,16 @@ public:
 
     void advance(float* state, Index from, Index to) const {
         static thread_local Scratch scratch;
-        float* scaled = scratch.take<float>(2 * TOKENS * call.key_width);
+        float* scaled = scratch.take<float>(VECTORS * TOKENS * call.key_width);
         Token tokens[TOKENS];
         for (; from < to; from += TOKENS) {
             const Index count = std::min<Index>(TOKENS, to - from);
-            for (Index t = 0; t < count; t++) tokens[t] = prepare(from + t, scaled + 2 * t * call.key_width);
+            for (Index t = 0; t < count; t++) tokens[t] = prepare(from + t, scaled + VECTORS * t * call.key_width);
             for (Index column = 0; column < call.value_width; column += COLUMNS) {
                 float* tile = state + column * call.key_width;
-                if (call.skip) advance_tile<false>(tile, column, tokens, count);
-                else advance_tile<true>(tile, column, tokens, count);
+                if (call.skip) advance_tile<false, false>(tile, column, tokens, count);
+                else if (call.given_decays > 1) advance_tile<true, true>(tile, column, tokens, count);
+                else advance_tile<true, false>(tile, column, tokens, count);
             }
         }
     }
@@ -136,28 +141,47 @@ private:
         const Index width = call.key_width, keys = call.key_heads * width;
         const float* query = x[position] + head / (call.heads / call.key_heads) * width;
         const float* value = x[position] + 2 * keys + head * call.value_width;
+        float* out = position < x.start ? nullptr : call.out[x.row_of(position)] + head * call.value_width;
+        if (!call.skip) {
+            scale_to_length(scaled, query, width, 1 / std::sqrt(float(width)));
+            scale_to_length(scaled + width, query + keys, width, 1);
+        }
+        if (call.given_decays) return with_given_gates(gates[position], scaled, value, out);
         const float step =
             std::clamp<float>(softplus(gates[position][head] + call.step_bias[head]), call.least_step, call.most_step);
         const float decay = std::exp(-call.rates[head] * step);
-        float* out = position < x.start ? nullptr : call.out[x.row_of(position)] + head * call.value_width;
         if (call.skip) return {query, query + keys, value, decay, step, out};
-        scale_to_length(scaled, query, width, 1 / std::sqrt(float(width)));
-        scale_to_length(scaled + width, query + keys, width, 1);
         return {scaled, scaled + width, value, decay, 1 / (1 + std::exp(-gates[position][call.heads + head])), out};
+    }
+
+    // `scaled` begins with the query and the key.
+    Token with_given_gates(const float* row, float* scaled, const float* value, float* out) const {
+        const Index width = call.key_width;
+        const float *key = scaled + width, *log_decays = row + head * call.given_decays;
+        const float strength = row[call.heads * call.given_decays + head];
+        if (call.given_decays == 1) return {scaled, key, value, std::exp(*log_decays), strength, out};
+        float *row_decays = scaled + 2 * width, *decayed_key = scaled + 3 * width;
+        for (Index k = 0; k < width; k++) {
+            row_decays[k] = std::exp(log_decays[k]);
+            decayed_key[k] = key[k] * row_decays[k];
+        }
+        return {scaled, key, value, 1, strength, out, row_decays, decayed_key};
     }
 
     // The delta rule needs what the state recalls for a key before it changes. The pass for one token finds that for
     // the next, with the very operations that find it for a first token.
-    template <bool DELTA>
+    template <bool DELTA, bool BY_ROW>
     void advance_tile(float* tile, Index column, const Token* tokens, Index count) const {
         const Index width = call.key_width, left = call.value_width - column;
+        const auto recalling_key = [&](Index t) { return BY_ROW ? tokens[t].decayed_key : tokens[t].key; };
+        const float* first_key = recalling_key(0);
         Floats recalled[BREADTH] = {};
         for (Index k = 0; DELTA && k < width; k++)
             UNROLLED for (int v = 0; v < BREADTH; v++)
-                recalled[v] = multiply_add(load(tile + k * COLUMNS + v * LANES), splat(tokens[0].key[k]), recalled[v]);
+                recalled[v] = multiply_add(load(tile + k * COLUMNS + v * LANES), splat(first_key[k]), recalled[v]);
         for (Index t = 0; t < count; t++) {
             const Token token = tokens[t];
-            const float* next_key = tokens[std::min(t + 1, count - 1)].key;
+            const float* next_key = recalling_key(std::min(t + 1, count - 1));
             Floats change[BREADTH], answer[BREADTH];
             UNROLLED for (int v = 0; v < BREADTH; v++) {
                 const Floats value = load(token.value + column + v * LANES, left - v * LANES);
@@ -166,9 +190,10 @@ private:
                 recalled[v] = Floats{};
             }
             for (Index k = 0; k < width; k++) {
+                const float decay = BY_ROW ? token.row_decays[k] : token.decay;
                 UNROLLED for (int v = 0; v < BREADTH; v++) {
                     float* place = tile + k * COLUMNS + v * LANES;
-                    const Floats entry = multiply_add(splat(token.key[k]), change[v], load(place) * token.decay);
+                    const Floats entry = multiply_add(splat(token.key[k]), change[v], load(place) * decay);
                     store(place, entry);
                     answer[v] = multiply_add(entry, splat(token.query[k]), answer[v]);
                     if (DELTA) recalled[v] = multiply_add(entry, splat(next_key[k]), recalled[v]);
