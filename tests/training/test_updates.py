@@ -1,12 +1,15 @@
 """After a weight update the server has the bits of one that was started on the new weights, or else its old ones."""
 
 import asyncio
+import errno
 import gc
 import shutil
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from shardline_shard.models.reload import Reload
 from shardline_shard.speculation import self_draft
@@ -44,7 +47,7 @@ async def test_an_update_from_disk_outlives_its_files_and_the_shards(old, new, t
         assert (await rig.get("/weight_info")).json == {"weight_version": "7", "fingerprint": await rig.fingerprint()}
         assert await rig.fingerprint() != fingerprint
 
-        cut_off(new)
+        save_file(load_file(old / "model.safetensors"), new / "model.safetensors")  # as a trainer saves its next step
         rig.launches[-1].kill()
         assert await rig.bits() == expected
         assert len(rig.launches) == 2
@@ -52,6 +55,19 @@ async def test_an_update_from_disk_outlives_its_files_and_the_shards(old, new, t
         await rig.ok(UPDATE, {"model_path": str(old)})
         assert (await rig.bits(), await rig.fingerprint()) == (before, fingerprint)
         assert len(rig.staged) == 1
+
+
+async def test_a_checkpoint_on_another_file_system_is_copied(old, new, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
+    expected = await fresh_bits(new, tmp_path)
+    async with serve(old, tmp_path) as rig:
+        await rig.ok(UPDATE, {"model_path": str(new)})
+        cut_off(new)
+        rig.launches[-1].kill()
+        assert await rig.bits() == expected
 
 
 async def test_a_bad_checkpoint_gets_a_400_and_disturbs_no_request(old, tmp_path):

@@ -67,7 +67,7 @@ class Lease:
 
     @property
     def digest(self) -> bytes:
-        """Stands for the adapter's weights, in the prefix cache."""
+        """The key of its slot."""
         return self.found.digest
 
     def allow_displacing(self, step_aside: Callable[[], None]) -> None:

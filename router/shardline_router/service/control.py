@@ -98,7 +98,7 @@ class Control:
                 await self._unload()
 
     @exclusive
-    async def wake(self, tags: Collection[WakeTag] = ()) -> None:
+    async def wake(self, tags: Collection[str] = ()) -> None:
         """Bring back what `tags` names, or everything. The weights can be updated before the cache takes its memory."""
         known = get_args(WakeTag)
         if not set(tags) <= set(known):

@@ -7,7 +7,7 @@ No family has code for this. The new checkpoint goes through the ordinary load, 
 `Deferred` and not packed. The result is compared with the running model, attribute by attribute: settings must be
 equal, and every tensor and `Deferred` becomes a pending write. That covers tensors that a family derives at load.
 Until `apply`, the extra memory is that of the unpacked tensors: norms, rotary tables, and on a GPU a vision tower.
-`apply` needs room for one matrix, or one stack of experts, at a time.
+`apply` needs room for at most one matrix, or one stack of experts, at a time.
 
 The caller must drop what was computed from the old weights, such as cached prefixes, and load its adapters again.
 """

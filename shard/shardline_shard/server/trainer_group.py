@@ -6,11 +6,13 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from shardline_common.process.errors import LaunchError
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.weights.staging import TensorSpec
+
+distributed: Any = torch.distributed  # Its type stubs lack the stores, and the options of the back ends.
 
 CONNECT_TIMEOUT = timedelta(seconds=60)
 """Trainers ask the server to join first, and then open their store."""
@@ -67,12 +69,12 @@ def own_address(host: str | None, port: int | None) -> str:
         return str(probe.getsockname()[0])
 
 
-def _open_store(request: pb.TrainerGroup, device: torch.device, timeout: timedelta) -> distributed.Store:
+def _open_store(request: pb.TrainerGroup, device: torch.device, timeout: timedelta) -> Any:
     """Connect to the trainer's store, under the prefixes at which torch has the trainer's side of the group look.
 
     A named group is one from SGLang's `init_custom_process_group`. Without a name it is from `init_process_group`.
     """
-    store: distributed.Store = distributed.TCPStore(
+    store = distributed.TCPStore(
         request.master_address, request.master_port, request.world_size, timeout=min(CONNECT_TIMEOUT, timeout)
     )
     store.set_timeout(timeout)

@@ -1,13 +1,14 @@
 """Turns a weight update into a checkpoint that the server owns.
 
-The trainer may overwrite or delete its own files at any time. The server's copy stays as it is while it is loaded, and
-is what a shard loads after a restart or a sleep.
+The trainer may then replace or delete its own files. The server's checkpoint is what a shard loads after a restart or
+a sleep.
 """
 
 import json
 import math
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,7 +94,7 @@ class StagedCheckpoint:
         self._copy_settings(self._current.directory)
         self._copy_settings(source)
         for file in weight_files(source):
-            shutil.copyfile(file, self._directory / file.name)
+            _link_or_copy(file, self._directory / file.name)
         identity.check_unchanged()
 
     def add_file(self, specs: Sequence[TensorSpec]) -> TensorFile:
@@ -135,6 +136,19 @@ class StagedCheckpoint:
             target = self._directory / file.relative_to(source)
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, target)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """A copy takes longer than the rest of an update.
+
+    safetensors saves by rename, which leaves a link as it was. `torch.save` writes into the existing file.
+    """
+    target.unlink(missing_ok=True)
+    if source.suffix == ".safetensors":
+        with suppress(OSError):  # another file system, or another user's file
+            target.hardlink_to(source.resolve())
+            return
+    shutil.copyfile(source, target)
 
 
 def _unchanged_tensors(current: Checkpoint, sent: Checkpoint) -> list[str]:
