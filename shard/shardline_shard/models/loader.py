@@ -171,7 +171,11 @@ class Loader:
         packed, remaining = [], list(parts)
         for group, matrix in zip(groups, old, strict=True):
             own_parts, remaining = remaining[: len(group)], remaining[len(group) :]
-            packed.append(self.ops.pack(self._with_unsharded(joined(group), own_parts), matrix))
+            if matrix is not None and len(group) == 1 and traits_of(self.ops).repacks_weights:
+                weight = group[0]  # In a reload, a copy of the embedding would take the memory of several layers.
+            else:
+                weight = joined(group)
+            packed.append(self.ops.pack(self._with_unsharded(weight, own_parts), matrix))
         if all(map(operator.is_, packed, old)):
             return into
         if len(packed) == 1:

@@ -22,6 +22,8 @@ class Traits:
     has_fp8_cache: bool = True
     gives_back_memory: bool = False
     """Whether `Ops.discard` has any effect."""
+    repacks_weights: bool = False
+    """Whether `Ops.pack` keeps nothing of what it is given, which may then be a view of a checkpoint's file."""
     supports_self_draft: bool = False
     """Whether a 5-bit copy of a model is known to be fast enough to draft for it."""
     outruns_torch: bool = False
@@ -38,6 +40,7 @@ CPU_KERNELS = replace(
     unpadded_graph_rows=64,
     has_fp8_cache=False,
     gives_back_memory=True,
+    repacks_weights=True,
     supports_self_draft=True,
     outruns_torch=True,
 )

@@ -36,6 +36,8 @@ def load(target: Target) -> LoadedSpeculator | None:
         return None
     if target.settings.disable_self_draft or not _can_gain(target, family, decoder):
         return None
+    if target.settings.enable_training_api and target.settings.speculate is None:
+        return None  # Rollouts come in batches, which gain nothing, and making the copy again would double each update.
     weights = _count_weights(family)
     size = weights * BYTES_PER_WEIGHT
     if weights < MIN_WEIGHTS or size > MAX_MEMORY_SHARE * available_memory():
