@@ -109,6 +109,25 @@ NATIVE: dict[str, dict[str, Any]] = {
     },
     "deepseek_v32": SPARSE_LATENT | {"n_group": 4, "topk_group": 2, "rope_parameters": YARN | {"mscale_all_dim": 0.7}},
     "glm_moe_dsa": SPARSE_LATENT | {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]},
+    "deepseek_v4": DECODER
+    | ROUTED
+    | INDEXER
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["heavily_compressed_attention", "sliding_attention", "compressed_sparse_attention"],
+        "mlp_layer_types": ["moe", "moe", "hash_moe"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 18},
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "partial_rotary_factor": 0.25,
+        "q_lora_rank": 48,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "index_topk": 3,
+        "sliding_window": 12,
+        "swiglu_limit": 2.0,
+        "rope_parameters": YARN,
+    },
     "gpt2": {"n_embd": 96, "n_layer": 2, "n_head": 3, "n_positions": 1024},
     "bloom": {"hidden_size": 96, "n_layer": 2, "n_head": 6},
     "t5": {
@@ -187,6 +206,9 @@ def randomize(model: transformers.PreTrainedModel, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     unscaled_attention = model.config.model_type in ("t5", "mt5")
     routing_biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for name, buffer in model.named_buffers():
+        if name.endswith("tid2eid"):
+            buffer.random_(model.config.n_routed_experts, generator=generator)
     for name, parameter in [*model.named_parameters(), *routing_biases]:
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("A_log"):  # with the next: memories of ten to a thousand tokens

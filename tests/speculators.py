@@ -59,6 +59,19 @@ def constant_medusa(checkpoint, directory, token, count=3):
     return write_medusa(directory, checkpoint, [(torch.zeros(width, width), torch.full([width], 9.0), output)] * count)
 
 
+def stream_head(tensors, like, width, generator):
+    """DeepSeek V4's head, which transformers does not have. Layer `like` must have only a sliding window."""
+    head = {f"{name}.weight": 0.5 + torch.rand(width, generator=generator) for name in ("enorm", "hnorm", "norm")}
+    for name in ("e_proj", "h_proj"):
+        head[f"{name}.weight"] = torch.randn(width, width, generator=generator) * width**-0.5
+    for name, tensor in tensors.items():
+        if f"layers.{like}." in name:
+            head[name.partition(f"layers.{like}.")[2]] = tensor.roll(1, dims=-1)
+        elif "hc_head" in name:
+            head[f"hc_head_{name.rpartition('_')[2]}"] = tensor.roll(1, dims=-1)
+    return {f"mtp.0.{name}": tensor for name, tensor in head.items()}
+
+
 def add_prediction_head(checkpoint, like):
     """Add a head in the layout that the family publishes. Its layer is a shuffled copy of layer `like`."""
     config = json.loads((checkpoint / "config.json").read_text())
@@ -67,6 +80,10 @@ def add_prediction_head(checkpoint, like):
     modules = [f"{layer}.{name}" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
     if config["model_type"].startswith("qwen"):
         layer, modules = "mtp.layers.0", ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+
+    if config["model_type"] == "deepseek_v4":
+        edit_tensors(checkpoint, lambda tensors: tensors | stream_head(tensors, like, width, generator))
+        return checkpoint
 
     def add(tensors):
         head = {f"{module}.weight": 0.5 + torch.rand(width, generator=generator) for module in modules[1:]}

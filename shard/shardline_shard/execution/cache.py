@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence as Listed
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -32,6 +33,8 @@ class Cache:
                 private = any(spec.private for spec in group.specs)
                 kind = f"CACHE_KIND_{group.kind.name}"
                 self.groups.append(pb.CacheGroup(kind=kind, pool=number, window=group.window, private=private))
+        for spec, layer in self.layers.items():
+            self.layers[spec] = replace(layer, companions={each: self.layers[each] for each in spec.companions})
         self._states = [layer for spec, layer in self.layers.items() if spec.kind == CacheKind.STATE]
         self._state_group = self._states[0].group if self._states else -1
 

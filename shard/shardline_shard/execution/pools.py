@@ -21,6 +21,8 @@ MAX_GROUPS_PER_POOL = 8
 """Each group costs the host a block table for every sequence."""
 TYPICAL_LENGTH = 4096
 """Pools of different shapes cannot lend each other memory, so they are sized to fill up together at this length."""
+MIN_WINDOW_BLOCKS = 8
+"""What a pool plans for each sequence, however short the window: a few in use, and some for the prefix cache."""
 
 
 class Column(NamedTuple):
@@ -94,7 +96,7 @@ def arrange(specs: Sequence[CacheSpec], drafting: Sequence[CacheSpec] = ()) -> l
     by_shape: dict[Hashable, list[CacheSpec]] = defaultdict(list)
     for spec in sorted(paged, key=lambda spec: spec.kind != CacheKind.FULL):  # full attention first
         by_shape[spec.shape].append(spec)
-    pools = [_windowed_pool(layers) for layers in by_shape.values()] + state_pools
+    pools = _merged([_windowed_pool(layers) for layers in by_shape.values()]) + state_pools
     if drafting:
         pools.append(_plain_pool(drafting))
     return pools
@@ -131,6 +133,19 @@ def _windowed_pool(specs: Sequence[CacheSpec]) -> Pool:
     return Pool(groups_of(min(depths, key=padded_layers)))
 
 
+def _merged(pools: Sequence[Pool]) -> list[Pool]:
+    """Join the pools that have a single group, where their windows are equal. They need the same blocks anyway."""
+    merged: list[Pool] = []
+    by_window: dict[int, CacheGroup] = {}
+    for pool in pools:
+        group = pool.groups[0]
+        if len(pool.groups) == 1 and by_window.setdefault(group.window, group) is not group:
+            by_window[group.window].specs += group.specs
+        else:
+            merged.append(pool)
+    return merged
+
+
 def size_pools(pools: Sequence[Pool], blocks: int, states: int, rows: int, block_size: int) -> list[int]:
     """Return each pool's blocks in a cache for `blocks * block_size` tokens, and `states` recurrent states."""
     sizes = []
@@ -142,7 +157,8 @@ def size_pools(pools: Sequence[Pool], blocks: int, states: int, rows: int, block
             sizes.append(blocks * len(groups))
         else:
             # Only windows: enough for sequences of the typical length, and for one that fills the whole cache.
-            kept_share = sum(min(group.window / TYPICAL_LENGTH, 1) for group in groups)
+            kept_tokens = [max(group.window, MIN_WINDOW_BLOCKS * block_size) for group in groups]
+            kept_share = sum(min(tokens / TYPICAL_LENGTH, 1) for tokens in kept_tokens)
             for_longest = pool.blocks_for(blocks * block_size, rows, block_size)
             sizes.append(max(int(blocks * kept_share), for_longest))
     return sizes

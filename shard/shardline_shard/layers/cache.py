@@ -1,8 +1,8 @@
 """What a layer keeps of a sequence from one step to the next."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import torch
@@ -33,6 +33,8 @@ class CacheSpec(ABC):
     """The most rejected drafts that it can roll back, if there is a limit."""
     private = False
     """The blocks hold nothing, and only count memory that is allocated elsewhere. This rules out prefix caching."""
+    companions: Sequence["CacheSpec"] = ()
+    """The same layer's other caches, which may be of other kinds."""
 
     @property
     @abstractmethod
@@ -73,6 +75,8 @@ class LayerCache:
     memory: Cache
     group: int
     """Which of a batch's `layouts` and `slots` say where a sequence is in `memory`."""
+    companions: "LayerCaches" = field(default_factory=dict)
+    """The caches of its spec's `companions`."""
 
 
 LayerCaches = Mapping[CacheSpec, LayerCache]

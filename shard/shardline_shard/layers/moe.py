@@ -40,12 +40,14 @@ class Mixture:
     latent: tuple[Linear, OutputProjection] | None = None
     """The projections into the experts' narrower width, and back."""
 
-    def __call__(self, x: Tensor, adapters: Tensor | None, routed_by: Tensor | None = None) -> Tensor:
-        """`routed_by` is the router's input, for a model in which that is not `x`."""
+    def __call__(
+        self, x: Tensor, adapters: Tensor | None, routed_by: Tensor | None = None, token_ids: Tensor | None = None
+    ) -> Tensor:
+        """`routed_by` is the router's input, for a model in which that is not `x`. Hash routing needs `token_ids`."""
         ops = self.router.ops
         if routed_by is None:
             routed_by = x
-        chosen, weights = ops.route(self.router(routed_by, adapters), self.routing)
+        chosen, weights = ops.route(self.router(routed_by, adapters), self.routing, token_ids)
         self.note_routes(chosen)
         if self.latent is None:
             last = self.experts.down

@@ -32,7 +32,8 @@ class Block:
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
-        return [mixer.cache_spec for mixer in (self.mixer, self.cross_attention) if mixer is not None]
+        specs = [mixer.cache_spec for mixer in (self.mixer, self.cross_attention) if mixer is not None]
+        return [*specs, *self.mixer.cache_spec.companions]
 
     @property
     def norms(self) -> list[Norm | None]:

@@ -153,7 +153,14 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:
-        """Store the batch's keys and values, and return the final hidden states `[outputs, width]`, normed."""
+        """Store the batch's keys and values, and return the final hidden states `[outputs, width]`, normed.
+
+        A model with several residual streams returns those, and overrides `final_states`.
+        """
+
+    def final_states(self, hidden: Tensor) -> Tensor:
+        """Map rows that `forward` returned to the normed hidden states that the output head reads."""
+        return hidden
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:

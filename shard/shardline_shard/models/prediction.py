@@ -1,5 +1,6 @@
 """A multi-token-prediction (MTP) head: an extra layer that some checkpoints carry for drafting."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +10,7 @@ from shardline_common.process.errors import LaunchError
 from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.cache import CacheKind, LayerCaches
 from shardline_shard.layers.linear import Part
-from shardline_shard.models.decoder import Decoder
+from shardline_shard.models.decoder import Block, Decoder
 from shardline_shard.models.families.llama import Llama
 from shardline_shard.models.interface import Model
 
@@ -45,12 +46,55 @@ class PredictionHead(Model):
     the next hidden state.
     """
 
-    def __init__(self, family: Llama, modules: HeadModules, target: Decoder) -> None:
-        loader, width = family.loader, family.width
-        self.ops = loader.ops
+    def __init__(self, family: Llama, target: Decoder, block: Block, state_width: int) -> None:
+        self.ops, self.block = family.loader.ops, block
         self.tokens, self.head = target.embed.tokens, target.head
         if self.head.group.size > 1:  # Rank 0 drafts alone, so it needs both matrices unsharded.
             self.tokens, self.head = family.vocabularies()
+        self.spec = replace(target.spec, caches=block.cache_specs, capturable=True, modalities=())
+        self._state_width, self._states = state_width, torch.empty(0)
+
+    def reserve(self, rows: int) -> None:
+        """Allocate the input buffer for hidden states. Captured graphs read it, so call this before any capture."""
+        self._states = torch.zeros(rows, self._state_width, dtype=self.ops.activation_dtype, device=self.ops.device)
+
+    def set_states(self, states: Tensor) -> None:
+        self._states[: len(states)] = states
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head.logits(hidden)
+
+
+class FamilyWithHead(Llama, ABC):
+    """A family whose head is not a `LayerHead`."""
+
+    @abstractmethod
+    def has_head(self) -> bool: ...
+
+    @abstractmethod
+    def prediction_head(self, target: Decoder) -> PredictionHead: ...
+
+
+def has_head(family: Llama) -> bool:
+    if isinstance(family, FamilyWithHead):
+        return family.has_head()
+    return find_head(family) is not None
+
+
+def load_head(family: Llama, target: Decoder) -> PredictionHead:
+    if isinstance(family, FamilyWithHead):
+        return family.prediction_head(target)
+    modules = find_head(family)
+    if modules is None:
+        raise LaunchError("the checkpoint has no multi-token-prediction head.")
+    return LayerHead(family, modules, target)
+
+
+class LayerHead(PredictionHead):
+    """One projection joins the token and the hidden state, and one ordinary layer follows."""
+
+    def __init__(self, family: Llama, modules: HeadModules, target: Decoder) -> None:
+        loader, width = family.loader, family.width
         self.token_norm, self.state_norm = family.norm(modules.token_norm), family.norm(modules.state_norm)
         # The checkpoint has one projection of `[token | state]`. Its two halves are applied apart, and summed.
         shape, outputs = (width, 2 * width), [range(width)]
@@ -61,17 +105,8 @@ class PredictionHead(Model):
         full_layers = [index for index, kind in enumerate(kinds) if kind == CacheKind.FULL]
         if not full_layers:
             raise LaunchError("the model has no layer with full attention.")
-        self.block = family.block(modules.layer, full_layers[-1])
+        super().__init__(family, target, family.block(modules.layer, full_layers[-1]), width)
         self.final_norm = family.norm(modules.final_norm)
-        self.spec = replace(target.spec, caches=self.block.cache_specs, capturable=True, modalities=())
-        self._states = torch.empty(0)
-
-    def reserve(self, rows: int) -> None:
-        """Allocate the input buffer for hidden states. Captured graphs read it, so call this before any capture."""
-        self._states = torch.zeros(rows, self.spec.width, dtype=self.ops.activation_dtype, device=self.ops.device)
-
-    def set_states(self, states: Tensor) -> None:
-        self._states[: len(states)] = states
 
     def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:
         ops, block, outputs = self.ops, self.block, batch.outputs
@@ -85,6 +120,3 @@ class PredictionHead(Model):
             residual = outputs.select(residual)
         hidden, _ = block.feed_forward(ops, update, residual, None, self.final_norm)
         return hidden
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head.logits(hidden)

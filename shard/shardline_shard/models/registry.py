@@ -32,6 +32,7 @@ FAMILIES = {
     "bloom": "bloom:load_bloom",
     "deepseek_v3": "deepseek:DeepseekV3",
     "deepseek_v32": "deepseek_v32:DeepseekV32",
+    "deepseek_v4": "deepseek_v4:DeepseekV4",
     "gemma2": "gemma:Gemma2",
     "gemma3_text": "gemma:Gemma3",
     "gemma4_text": "gemma4:Gemma4",

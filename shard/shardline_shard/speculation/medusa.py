@@ -132,7 +132,7 @@ class MedusaSpeculator(Speculator):
     def __init__(self, heads: list[MedusaHead], target: Runner) -> None:
         self._heads = heads
         self._ops = target.ops
-        self._width = target.model.spec.width
+        self._model = target.model
         self._states: WeakKeyDictionary[Sequence, MedusaState] = WeakKeyDictionary()
 
     def acceptance_probabilities(self, sequence: Sequence, limit: int) -> list[float]:
@@ -153,11 +153,11 @@ class MedusaSpeculator(Speculator):
         state = self._states.get(sequence)
         acceptance = AcceptanceRate((PRIOR,) * len(self._heads)) if state is None else state.acceptance
         acceptance.record(0, drafts, tokens)
-        self._states[sequence] = MedusaState(hidden[row].clone(), acceptance)
+        self._states[sequence] = MedusaState(self._model.final_states(hidden[row : row + 1])[0].clone(), acceptance)
 
     def warm_up(self, dummy: Chunk, batch_size: int) -> None:
         if not self._heads:
             return
-        hidden = torch.zeros(1, self._width, dtype=self._ops.activation_dtype, device=self._ops.device)
-        self.observe(dummy.sequence, [], [], hidden, 0)
+        hidden = torch.zeros(self._model.spec.width, dtype=self._ops.activation_dtype, device=self._ops.device)
+        self._states[dummy.sequence] = MedusaState(hidden, AcceptanceRate((PRIOR,) * len(self._heads)))
         self.draft([dummy.sequence] * batch_size, [len(self._heads)] * batch_size)

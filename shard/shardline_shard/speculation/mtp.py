@@ -14,7 +14,7 @@ from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.models.decoder import Decoder
 from shardline_shard.models.families.llama import Llama
-from shardline_shard.models.prediction import PredictionHead, find_head
+from shardline_shard.models.prediction import PredictionHead, has_head, load_head
 from shardline_shard.parallel import Group
 from shardline_shard.speculation.decoding import decode_drafts, warm_up_decoding
 from shardline_shard.speculation.interface import AcceptanceRate, LoadedSpeculator, Speculator, Target
@@ -32,7 +32,7 @@ def load(target: Target) -> LoadedSpeculator | None:
         return None
     if target.settings.disable_prediction_head or model.spec.pooling is not None:
         return None
-    if find_head(family) is None:
+    if not has_head(family):
         return None
     try:
         head = family.derive(model, _build_head)
@@ -43,12 +43,9 @@ def load(target: Target) -> LoadedSpeculator | None:
 
 
 def _build_head(family: Llama, target: Decoder) -> PredictionHead:
-    modules = find_head(family)
-    if modules is None:
-        raise LaunchError("the checkpoint has no multi-token-prediction head.")
     unsharded = type(family)(replace(family.loader, group=Group(), linears=[]))
     unsharded.table = family.table
-    return PredictionHead(unsharded, modules, target)
+    return load_head(unsharded, target)
 
 
 @dataclass(frozen=True, slots=True)

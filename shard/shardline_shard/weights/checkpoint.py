@@ -58,8 +58,12 @@ class Checkpoint:
 
     def alias(self, prefix: str, stored_as: str) -> None:
         """Give each tensor whose name starts with `stored_as` a second name that starts with `prefix` instead."""
-        for name in [name for name in self if name.startswith(stored_as) and not name.startswith(prefix)]:
-            alias = prefix + name.removeprefix(stored_as)
+        names = [name for name in self if name.startswith(stored_as) and not name.startswith(prefix)]
+        self.add_names({prefix + name.removeprefix(stored_as): name for name in names})
+
+    def add_names(self, aliases: Mapping[str, str]) -> None:
+        """Make each key a second name of the tensor that its value names, unless the key is taken."""
+        for alias, name in aliases.items():
             if alias not in self:
                 self._sources[alias] = self._sources[name]
                 self._stored_names[alias] = self.stored_name(name)
