@@ -22,7 +22,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from shardline_common.settings import RouterSettings
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_router.backend.shards import ShardFailure
+from shardline_router.backend.shards import ShardGone
 from shardline_router.service.service import Service
 from shardline_router.text.tokenizer import Tokenizer
 from tests.router.fake_cache import FakeCache, splits_a_span
@@ -250,7 +250,7 @@ class FakeShards:
 
     async def watch(self) -> None:
         await self._killed.wait()
-        raise ShardFailure("shard 0 is gone")
+        raise ShardGone(0)
 
     async def load_adapter(self, slot: int, name: str, parts: Sequence[tuple[Path, float]]) -> None:
         assert all(sequence.admit.adapter_slot != slot for sequence in self.engine.sequences.values())

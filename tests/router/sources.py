@@ -5,7 +5,7 @@ import random
 
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import RouterSettings
-from shardline_router.backend.shards import ShardFailure
+from shardline_router.backend.shards import ShardGone
 from shardline_router.text.tokenizer import Tokenizer
 from tests.router.fakes import FakeEngine, FakeShards, fake_info, write_tokenizer
 
@@ -24,7 +24,7 @@ class MortalShards(FakeShards):
         if name == "deadly":
             self.kill()
         if self._killed.is_set():
-            raise ShardFailure("shard 0 is gone")
+            raise ShardGone(0)
         await super().load_adapter(slot, name, parts)
 
 
@@ -39,6 +39,8 @@ class FakeSource:
         self.load_errors = []
         self.kills = lambda token_ids: False
         """Whether the shards die when they are to continue these tokens."""
+        self.death = ShardGone(0)
+        self.load_seconds = 0.0
         self.may_start = asyncio.Event()
         self.may_start.set()
 
@@ -66,6 +68,6 @@ class FakeSource:
 
     def _next_token(self, admit, token_ids):
         if self.kills(token_ids):
-            raise ShardFailure("shard 0 is gone")
+            raise self.death
         adapter = self.shards.loaded_adapters[admit.adapter_slot] if admit.adapter_slot else ""
         return 10 + hash((*adapter.encode(), admit.sampling.seed, *token_ids)) % 200

@@ -1,17 +1,18 @@
 """The Unix socket on which the router asks the launcher to start or stop a model's shards.
 
 Each connection carries one JSON line each way: `{"action": "start" | "stop", "model": NAME}`, and then
-`{"error": null | MESSAGE}`. The router's end is `shardline_router.backend.launcher`.
+`{"error": null | MESSAGE, "load_seconds": N}`. The router's end is `shardline_router.backend.launcher`.
 """
 
 import json
 import socket
 import threading
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from shardline_launcher.processes.events import Asked, Events
+from shardline_launcher.processes.events import Asked, Events, Outcome
 
 
 class Control:
@@ -51,8 +52,8 @@ class Control:
             self._unanswered.add(connection)
         self._events.put(Asked(request["action"], request["model"], partial(self._answer, connection)))
 
-    def _answer(self, connection: socket.socket, error: str | None) -> None:
+    def _answer(self, connection: socket.socket, outcome: Outcome) -> None:
         with self._lock:
             self._unanswered.remove(connection)
         with connection, suppress(OSError):
-            connection.sendall(json.dumps({"error": error}).encode() + b"\n")
+            connection.sendall(json.dumps(asdict(outcome)).encode() + b"\n")

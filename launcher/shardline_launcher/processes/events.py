@@ -8,8 +8,16 @@ from typing import Literal
 from shardline_launcher.config.plan import Command
 from shardline_proto.nodes_pb2 import Note
 
-Answer = Callable[[str | None], None]
-"""Replies to the router, with None or with an error."""
+
+@dataclass(frozen=True)
+class Outcome:
+    error: str | None = None
+    load_seconds: float = 0.0
+    """How long the shards took to load, after a start."""
+
+
+Answer = Callable[[Outcome], None]
+"""Replies to the router."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from shardline_common.settings import Options, Prepared
 from shardline_launcher.config import plan
 from shardline_launcher.processes.children import Children, describe_exit
-from shardline_launcher.processes.events import Answer, Exited, Failed, Ready
+from shardline_launcher.processes.events import Answer, Exited, Failed, Outcome, Ready
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ class ShardGroup:
         self._loading: set[plan.Command] = set()
         self._waiting: list[Answer] = []
         self._started = 0.0
+        self._load_seconds = 0.0
 
     @property
     def loading(self) -> bool:
@@ -55,7 +56,7 @@ class ShardGroup:
         self._answer_waiting()
 
     def when_loaded(self, answer: Answer) -> None:
-        """Call `answer` with None once every shard is ready, or with the cause of their failure."""
+        """Call `answer` once every shard is ready, or they have failed."""
         self._waiting.append(answer)
         if not self.loading:
             self._answer_waiting()
@@ -64,7 +65,8 @@ class ShardGroup:
         """Take in an event of one of `commands`."""
         match event:
             case Ready(command):
-                logger.info("Shard ready in %.1fs", time.monotonic() - self._started, extra={"child": command.name})
+                self._load_seconds = time.monotonic() - self._started
+                logger.info("Shard ready in %.1fs", self._load_seconds, extra={"child": command.name})
                 self._loading.discard(command)
                 if not self.loading:
                     self._answer_waiting()
@@ -76,4 +78,5 @@ class ShardGroup:
 
     def _answer_waiting(self) -> None:
         while self._waiting:
-            self._waiting.pop()(self.failure)
+            answer = self._waiting.pop()
+            answer(Outcome(self.failure, self._load_seconds))

@@ -24,7 +24,17 @@ from shardline_launcher.config.memory_plan import Demand, plan_memory
 from shardline_launcher.config.options import SECRET_VARIABLE
 from shardline_launcher.processes.children import EXIT_GRACE_SECONDS, Children, describe_exit
 from shardline_launcher.processes.control import Control
-from shardline_launcher.processes.events import Asked, Event, Events, Exited, Failed, Ready, Received, Signalled
+from shardline_launcher.processes.events import (
+    Asked,
+    Event,
+    Events,
+    Exited,
+    Failed,
+    Outcome,
+    Ready,
+    Received,
+    Signalled,
+)
 from shardline_launcher.processes.nodes import Nodes
 from shardline_launcher.processes.shard_group import ShardGroup
 from shardline_proto.nodes_pb2 import Note, ShardsFailed, Terms
@@ -237,7 +247,7 @@ class Supervisor:
                 group.when_loaded(answer)
             case Asked("stop", model, answer):
                 self._groups[model].stop()
-                answer(None)
+                answer(Outcome())
 
     def _handle_note(self, rank: int, note: Note) -> None:
         match note.WhichOneof("kind"):

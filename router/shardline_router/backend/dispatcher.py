@@ -101,6 +101,9 @@ class Dispatcher:
 
     def add(self, writers: Iterable[Writer]) -> None:
         for writer in writers:
+            if self._suspects.is_known_killer(writer.sequence):
+                writer.context.fail(GenerationFailed(KILLED_TWICE))
+                continue
             self._writers[writer.sequence] = writer
             self._scheduler.add(writer.sequence)
             self.has_no_writers.clear()
@@ -187,7 +190,7 @@ class Dispatcher:
                 if self.recover is None:
                     raise
                 self._takes_calls.clear()
-                self._fail_killer()
+                self._fail_killer(failure)
                 self._preempt_all()
                 await self.recover(failure)
                 self._lost = None
@@ -199,11 +202,14 @@ class Dispatcher:
         else:
             self._takes_calls.set()
 
-    def _fail_killer(self) -> None:
-        killer = self._suspects.note_death()
-        if killer in self._writers:
-            (writer,) = self.remove([self._writers[killer]])
-            writer.context.fail(GenerationFailed(KILLED_TWICE))
+    def _fail_killer(self, failure: ShardFailure) -> None:
+        killer = self._suspects.note_death(failure)
+        if killer not in self._writers:
+            return
+        # The call's other answers go too. Its client may be slow to close it, and they could kill the shards again.
+        context = self._writers[killer].context
+        self.remove([writer for writer in self.writers if writer.context is context])
+        context.fail(GenerationFailed(KILLED_TWICE))
 
     async def _run_stream(self, memory_reserve: int) -> None:
         self._between_streams.clear()

@@ -13,6 +13,9 @@ from shardline_router.backend.shards import GrpcShards, Shards
 class ShardSource(Protocol):
     """It has at most one group of shards at a time. `start` and `stop` raise LaunchError."""
 
+    load_seconds: float
+    """How long the last shards that loaded took for it."""
+
     async def start(self) -> Shards:
         """Return the shards once they have loaded the model. After a failure, `stop` must come first."""
 
@@ -30,9 +33,10 @@ class LaunchedShards:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
         self._shards: GrpcShards | None = None
+        self.load_seconds = 0.0
 
     async def start(self) -> Shards:
-        await self._ask("start")
+        self.load_seconds = await self._ask("start")
         # Not earlier: closing would cancel the calls to the old shards, which by now have all failed.
         await self.close()
         self._shards = await GrpcShards.connect(self._settings.shard_address)
@@ -51,11 +55,11 @@ class LaunchedShards:
         if shards:
             await shards.close()
 
-    async def _ask(self, action: str) -> None:
-        """The launcher's end is `shardline_launcher.processes.control`."""
+    async def _ask(self, action: str) -> float:
+        """Return the answer's `load_seconds`. The launcher's end is `shardline_launcher.processes.control`."""
         settings = self._settings
         if not settings.launcher_socket:  # The router and the shards were started by hand.
-            return
+            return 0.0
         line = b""
         with suppress(OSError):
             reader, writer = await asyncio.open_unix_connection(settings.launcher_socket)
@@ -64,6 +68,7 @@ class LaunchedShards:
                 line = await reader.read()
         if not line:
             raise LaunchError("The launcher has stopped.")
-        error = json.loads(line)["error"]
-        if error:
-            raise LaunchError(error)
+        outcome = json.loads(line)
+        if outcome["error"]:
+            raise LaunchError(outcome["error"])
+        return float(outcome["load_seconds"])

@@ -41,6 +41,13 @@ class ShardFailure(Exception):
     """A rank has died, hung or broken the protocol. These shards cannot go on."""
 
 
+class ShardGone(ShardFailure):
+    """A rank has ended without reporting an error. It may have crashed, or been killed from outside."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(f"shard {rank} is gone")
+
+
 class Shards(Protocol):
     info: pb.InfoResponse
 
@@ -172,7 +179,7 @@ class GrpcShards:
             elif isinstance(outcome, grpc.aio.AioRpcError) and outcome.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 refusals.append(str(outcome.details()))
             else:
-                raise ShardFailure(f"shard {rank} is gone")
+                raise ShardGone(rank)
         if refusals:
             raise InvalidRequest(refusals[0])
         return _merge_ranks(ranks)
@@ -202,13 +209,13 @@ class GrpcShards:
         if code == grpc.StatusCode.INTERNAL and details != "Internal error from Core":
             return ShardFailure(f"shard {rank} failed: {details}")
         # The details of a transport error name sockets and addresses, which are not for clients.
-        return ShardFailure(f"shard {rank} is gone")
+        return ShardGone(rank)
 
 
 def _check_alive(error: grpc.aio.AioRpcError, rank: int) -> None:
     """Raise ShardFailure if a call failed because its rank has died, or is shutting down after a failed step."""
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-        raise ShardFailure(f"shard {rank} is gone") from None
+        raise ShardGone(rank) from None
 
 
 def _merge_ranks(ranks: Sequence[pb.InfoResponse]) -> pb.InfoResponse:

@@ -1,5 +1,6 @@
 """What a service does when it loses its shards: it has new ones started, unless that keeps happening."""
 
+import asyncio
 import logging
 from time import monotonic
 
@@ -12,12 +13,16 @@ logger = logging.getLogger(__name__)
 
 STABLE_SECONDS = 600.0
 """Once shards have stayed up this long, earlier restarts no longer count against `--max-shard-restarts`."""
+LEAST_RESTART_SECONDS = 300.0
+RESTART_TO_LOAD_RATIO = 5
+"""A restart counts as hung after this many times the first load. It may have to load a weight update and adapters."""
 
 
 class Restarts:
     def __init__(self, service: Service, source: ShardSource) -> None:
         self._service = service
         self._source = source
+        self._timeout = max(LEAST_RESTART_SECONDS, RESTART_TO_LOAD_RATIO * source.load_seconds)
         self._count = 0
         self._up_since = monotonic()
 
@@ -28,8 +33,10 @@ class Restarts:
         while True:
             self._count_restart(failure)
             try:
-                await self._replace_shards()
+                await asyncio.wait_for(self._replace_shards(), self._timeout)
                 break
+            except TimeoutError:
+                failure = ShardFailure(f"the new shards have not loaded in {self._timeout:.0f} s")
             except ShardFailure as error:
                 failure = error
             except LaunchError as error:  # Another start would not help.

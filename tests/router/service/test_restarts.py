@@ -1,12 +1,15 @@
 """Shards die and are started again, under requests that must not notice."""
 
 import asyncio
+import math
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
 import aiohttp
 import pytest
 
+from shardline_router.backend import suspects
+from shardline_router.backend.shards import ShardFailure
 from shardline_router.core.errors import GenerationFailed
 from shardline_router.core.request import Request, Sampling
 from shardline_router.dialects.app import build_app
@@ -28,7 +31,7 @@ SAMPLED = [
 @pytest.fixture
 async def start(tmp_path):
     for name in ("a", "b", "deadly"):
-        write_adapter(tmp_path / "adapters" / name)
+        write_adapter(tmp_path / "adapters" / name, f"weights of {name}")
     async with AsyncExitStack() as stack:
 
         async def start(**flags):
@@ -103,6 +106,7 @@ async def test_a_request_that_kills_the_shards_twice_fails_alone(start, steps_in
     expected = await answers(service, SAMPLED)
     prompt = SAMPLED[killer].prompt
     source.kills = lambda token_ids: token_ids[0] == prompt[0] and len(token_ids) >= len(prompt) + generated
+    source.death = ShardFailure("shard 0 failed: IndexError")
 
     outcomes = await answers(service, SAMPLED)
 
@@ -110,6 +114,70 @@ async def test_a_request_that_kills_the_shards_twice_fails_alone(start, steps_in
     assert outcomes == expected[:killer] + expected[killer + 1 :]
     await until(lambda: not service.dispatcher.recovering)
     assert source.starts == 3 and service.healthy
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+async def test_a_second_kill_while_a_suspect_runs_alone_loses_nothing(start, steps_in_flight):
+    service, source = await start(steps_in_flight=steps_in_flight)
+    expected = await answers(service, SAMPLED)
+    scheduler = service.load.scheduler
+    moments = [lambda: scheduler.alone, lambda: len(scheduler.running) == len(SAMPLED)]
+    source.kills = lambda _: moments and moments[-1]() and moments.pop()
+
+    assert await answers(service, SAMPLED) == expected
+    assert source.starts == 3
+
+
+@pytest.mark.parametrize(("others", "deaths"), [(0, 2), (4, 3)])
+async def test_a_crash_without_an_error_fails_a_request_that_was_alone_in_it_twice(start, others, deaths):
+    service, source = await start()
+    killer, *innocent = SAMPLED[: 1 + others]
+    expected = await answers(service, innocent)
+    source.kills = lambda token_ids: token_ids[0] == killer.prompt[0] and len(token_ids) >= 50
+
+    failed, *outcomes = await answers(service, [killer, *innocent])
+
+    assert "killed the shards twice" in str(failed) and outcomes == expected
+    await until(lambda: not service.dispatcher.recovering)
+    assert source.starts == 1 + deaths
+
+
+async def test_retries_of_a_killer_are_refused_for_a_while(start, monkeypatch):
+    service, source = await start()
+    killer = replace(SAMPLED[0], adapter_id="a")
+    source.kills = lambda token_ids: True
+    await answers(service, [killer])
+    source.kills = lambda token_ids: False
+
+    retried, *others = await answers(service, [replace(killer, sampling=SAMPLED[1].sampling), SAMPLED[0], SAMPLED[1]])
+
+    assert "killed the shards twice" in str(retried) and [len(tokens) for tokens in others] == [60, 60]
+    assert source.starts == 3
+    monkeypatch.setattr(suspects, "monotonic", lambda: math.inf)
+    assert len(await tokens_of(service, killer)) == 60
+
+
+async def test_a_killer_takes_the_other_answers_of_its_call_along_though_nobody_reads_them(start):
+    service, source = await start()
+    source.kills = lambda token_ids: len(token_ids) >= 50
+    source.death = ShardFailure("shard 0 failed: IndexError")
+
+    with await service.submit(SAMPLED) as stream:
+        await until(lambda: stream.error and not service.dispatcher.recovering)
+
+    assert source.starts == 3
+
+
+async def test_a_restart_that_hangs_is_given_up_and_counts(start, monkeypatch):
+    monkeypatch.setattr(restarts, "LEAST_RESTART_SECONDS", 0.01)
+    service, source = await start(max_shard_restarts=2)
+    running = await under_way(service, LONG)
+    source.may_start.clear()
+    source.shards.kill()
+
+    with pytest.raises(GenerationFailed, match=r"have not loaded in .* all 2 restarts"):
+        await running
+    assert source.starts == 3
 
 
 async def test_an_adapter_that_kills_the_shards_twice_fails_alone(start):
