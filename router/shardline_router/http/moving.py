@@ -13,6 +13,7 @@ import secrets
 import struct
 import time
 from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -49,11 +50,12 @@ class EventId(NamedTuple):
 
     @classmethod
     def decode(cls, text: str) -> Self:
-        try:
-            return cls(*_LAYOUT.unpack(base64.urlsafe_b64decode(text)))
-        except (ValueError, struct.error):
-            rule = f"`{HEADER}` must be {FROM_THE_START}, or the id of an event from this API"
-            raise ApiError(400, "validation", f"{rule}. Given: {text[:100]!a}") from None
+        with suppress(ValueError, struct.error):
+            event_id = cls(*_LAYOUT.unpack(base64.urlsafe_b64decode(text)))
+            if event_id.events > 0:
+                return event_id
+        rule = f"`{HEADER}` must be {FROM_THE_START}, or the id of an event from this API"
+        raise ApiError(400, "validation", f"{rule}. Given: {text[:100]!a}")
 
     def encode(self) -> bytes:
         return base64.urlsafe_b64encode(_LAYOUT.pack(*self))
@@ -83,7 +85,8 @@ class MovableStream:
         self.origin = Origin(last.nonce + request_digest, last.created, clock_is_stopped=True)
         self._last = last
         self._events = 0
-        self._hash = hashlib.blake2s(digest_size=DIGEST_BYTES)
+        # It covers the origin, or a damaged nonce would give another seed that the first events might not reveal.
+        self._hash = hashlib.blake2s(b"%d" % last.created, key=last.nonce, digest_size=DIGEST_BYTES)
 
     @property
     def is_catching_up(self) -> bool:

@@ -1,6 +1,7 @@
 """A stream that is resumed from any event, on any replica, yields exactly the rest or is refused."""
 
 import asyncio
+import base64
 import gzip
 import inspect
 import json
@@ -166,6 +167,18 @@ async def test_an_id_that_is_none_of_ours_is_a_bad_request(tmp_path, last_id):
     async with serve(tmp_path) as wire:
         reply = await resume(wire, "/generate_stream", HELLO, last_id)
     assert reply.status == 400 and "Last-Event-ID" in reply.json["error"] and len(reply.data) < 1000
+
+
+async def test_an_id_with_any_byte_damaged_is_refused(tmp_path):
+    body = {"prompt": "Hello", "stream": True}
+    async with serve(tmp_path) as wire:
+        for path, request in (("/v1/completions", body), ("/generate_stream", HELLO)):
+            last_id = base64.urlsafe_b64decode(id_of(events_of(await resume(wire, path, request))[0]))
+            for index in range(len(last_id)):
+                damaged = bytearray(last_id)
+                damaged[index] ^= 1
+                reply = await resume(wire, path, request, base64.urlsafe_b64encode(damaged).decode())
+                assert reply.status in (400, 409), (path, index)
 
 
 async def test_a_template_gets_the_date_on_which_the_stream_began(tmp_path, monkeypatch):
