@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardline_shard.models.loader import Loader
+from shardline_shard.ops.cpu import transport
 from shardline_shard.ops.cpu.native import Type
 from tests.adapters import tiny_adapter
 from tests.checkpoints import NATIVE, edit_tensors, shared_checkpoint, tiny_checkpoint
@@ -73,6 +74,13 @@ def test_every_family_with_and_without_an_adapter(tmp_path, family):
         return base, adapted
 
     check(path, observe, (2, 3, 4) if family in ON_EVERY_COUNT else (3,), max_loaded_adapters=1)
+
+
+def test_shards_that_share_no_memory_as_on_several_nodes(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(transport, "SHARED_MEMORY", tmp_path / "missing")
+    with caplog.at_level("INFO"):
+        check(shared_checkpoint("qwen3_moe"))
+    assert "gather over the network" in caplog.text
 
 
 def test_partial_sums_would_give_other_bits(monkeypatch):

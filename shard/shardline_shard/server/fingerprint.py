@@ -1,15 +1,19 @@
 """The shards' part of the fingerprint: a hash of everything that sets the bits of logits and of the KV cache."""
 
+from functools import cache
+from pathlib import Path
+
 import torch
 
-from shardline_common.identity import combined_digest, package_versions
+import shardline_shard
+from shardline_common.identity import combined_digest, file_digest, matching_files, package_versions
 from shardline_common.settings import ShardSettings
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import Ops
 from shardline_shard.ops.select import device_name
 
-ARITHMETIC_VERSION = 1
-"""Raise this with any change to a kernel, a layer, a family or a weight format that changes a bit of a result."""
+PACKAGE = Path(shardline_shard.__file__).parent
+SOURCE_FILES = ("**/*.py", "**/*.cpp", "**/*.h")
 FLAGS = (
     "kv_cache_dtype",
     "rope_scaling",
@@ -23,6 +27,12 @@ GPU_FLAGS = (
 )
 
 
+@cache
+def source_digest(package: Path) -> str:
+    """Hash the shard's own code, so that a changed kernel never loads the blocks that the old one computed."""
+    return combined_digest([file_digest(file) for file in matching_files(package, SOURCE_FILES)])
+
+
 def rank_fingerprint(model: Model, ops: Ops, settings: ShardSettings) -> str:
     """Return this rank's `InfoResponse.fingerprint`, for the weights that `model` holds now.
 
@@ -32,7 +42,7 @@ def rank_fingerprint(model: Model, ops: Ops, settings: ShardSettings) -> str:
         return ""
     spec = model.spec
     facts: dict[str, object] = {
-        "arithmetic": ARITHMETIC_VERSION,
+        "source": source_digest(PACKAGE),
         "checkpoint": model.identity.digest,
         "lane": spec.implementation,
         "dtype": str(ops.dtype),
@@ -49,6 +59,8 @@ def rank_fingerprint(model: Model, ops: Ops, settings: ShardSettings) -> str:
         packages.append("triton")
     if spec.implementation != "native" or spec.modalities:
         packages += ["transformers", "pillow"]
+    if spec.implementation != "native" and settings.trust_remote_code:
+        facts["model_source"] = [file_digest(file) for file in matching_files(model.identity.directory, ["*.py"])]
     if spec.pooling is not None and spec.pooling.whole_inputs:
         flags.append("max_batch_prefill_tokens")  # An input may be truncated to the rows of one step.
     if spec.implementation != "native" or not ops.reproducible:
