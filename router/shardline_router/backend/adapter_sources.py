@@ -39,7 +39,12 @@ class Found:
     @classmethod
     def of(cls, name: str, parts: Sequence[tuple[Path, float]]) -> Self:
         digest = fingerprint(parts)
-        return cls(name, parts, digest, _hash_contents(tuple(parts), digest))
+        try:
+            contents = _hash_contents(tuple(parts), digest)
+        except LaunchError:
+            # The load reports a file that stays unreadable. If it succeeds, no other adapter may share its prefixes.
+            contents = digest.hex()
+        return cls(name, parts, digest, contents)
 
 
 @lru_cache(maxsize=4096)
@@ -47,9 +52,8 @@ def _hash_contents(parts: Sequence[tuple[Path, float]], digest: bytes) -> str:
     """`digest` is only the cache's key, so that the files are read again when they change."""
     hashed = []
     for path, weight in parts:
-        with suppress(LaunchError):  # Loading the adapter reports an unreadable file.
-            files = matching_files(path, (CONFIG, *WEIGHTS, *TEMPLATE_FILES))
-            hashed.append([weight, *map(file_digest, files)])
+        files = matching_files(path, (CONFIG, *WEIGHTS, *TEMPLATE_FILES))
+        hashed.append([weight, *map(file_digest, files)])
     return combined_digest(hashed)
 
 
