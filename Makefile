@@ -7,7 +7,8 @@ ARGS ?=
 PIP_INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
 BUILD_KERNELS := $(PYTHON) shard/shardline_shard/ops/cpu/build.py
 
-.PHONY: serve serving best-kernels install test test-all lint unit integration proto bench soak gpu-check
+.PHONY: serve serving best-kernels install test test-all lint unit integration clients long-unit long-integration
+.PHONY: proto bench soak gpu-check
 
 serve:
 	@$(MAKE) --no-print-directory --jobs 2 serving
@@ -40,9 +41,8 @@ test: install
 
 # Adds the slow tests, and those that need a browser, helm, Prometheus or other clients' environments.
 test-all: test
-	$(BIN)/python -m tests.clients
-	$(BIN)/pytest tests --numprocesses 2 -m long $(ARGS)
-	$(BIN)/pytest integration-tests -m long $(ARGS)
+	@$(MAKE) --no-print-directory --jobs 2 clients long-unit
+	@$(MAKE) --no-print-directory long-integration
 
 lint: install
 	$(BIN)/ruff check .
@@ -55,6 +55,16 @@ unit: install
 
 integration: install
 	$(BIN)/pytest integration-tests -m 'not long' $(ARGS)
+
+clients: install
+	$(BIN)/python -m tests.clients
+
+long-unit: install
+	$(BIN)/pytest tests --numprocesses 2 --dist worksteal -m long $(ARGS)
+
+# A file's tests share their servers. Two workers share the cores, so torch's idle threads must not spin.
+long-integration: install
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest integration-tests --numprocesses 2 --dist loadfile -m long $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.race $(ARGS)

@@ -64,7 +64,7 @@ def shortened(reply, shown):
 
 
 def test_the_readme_gets_two_answers(smollm, tmp_path):
-    start, requests = code_blocks("README.md")
+    start, requests, _ = code_blocks("README.md")
     assert start.code == "make serve\n"
 
     printed = Terminal(tmp_path, smollm).run(requests)
