@@ -129,7 +129,9 @@ QUICK_VARIANTS = {"gptq-v1-int4-act-order": 1, "ct-mixed": 1}
 @pytest.mark.parametrize(("variant", "ranks"), on_one_and_two_ranks(VARIANTS, QUICK_VARIANTS))
 def test_quantized_checkpoints(tmp_path, variant, ranks):
     assemble(variant, tmp_path / "old")
-    check_reload(tmp_path / "old", edited_copy(tmp_path / "old", tmp_path / "new", trained), ranks)
+    new = edited_copy(tmp_path / "old", tmp_path / "new", trained)
+    # In ct-mixed an unquantized matrix is held as float16, in which its trained values no longer fit.
+    check_reload(tmp_path / "old", new, ranks, keeps_buffers=variant != "ct-mixed")
 
 
 @pytest.mark.parametrize(("tiny_values", "keeps_buffers"), [(12, True), (500, False)])
