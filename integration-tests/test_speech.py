@@ -68,7 +68,7 @@ def test_openai_reads_every_format_and_a_stream(hub_model, tmp_path):
     file.write_bytes(encoded(decode(RECORDING.read_bytes(), 60)[: 4 * RATE], "ipod", "aac"))
     with launch(TINY) as server:
         replies = clients.run(ask, server.url, str(file))
-        assert "WARN" not in server.logs
+        assert "WARN" not in server.logs and "/v1/audio/transcriptions -F file=@" in server.logs
 
     text, (*deltas, done) = replies["json"]["text"], replies["events"]
     assert "lighthouse" in text and "lighthouse" in replies["translation"]["text"]

@@ -97,11 +97,14 @@ def test_routes_are_the_same_on_two_shards_and_from_captured_steps():
 
 
 @pytest.mark.parametrize(
-    ("family", "start", "message"),
-    [("llama", 0, "only for a mixture of experts"), ("qwen3_moe", 51, "must be >= 0 and <= 50. Given: 51")],
+    ("family", "fields", "message"),
+    [
+        ("llama", {}, "only for a mixture of experts"),
+        ("qwen3_moe", {"routed_experts_prompt_start": 51}, "must be >= 0 and <= 50. Given: 51"),
+        ("qwen3_moe", {"use_beam_search": True, "n": 2}, "a beam search cannot report"),
+    ],
 )
-async def test_routes_that_cannot_be_given_are_refused(family, start, message):
-    parameters = {"return_routed_experts": True, "routed_experts_prompt_start": start}
+async def test_routes_that_cannot_be_given_are_refused(family, fields, message):
     async with serve_checkpoint(shared_checkpoint(family)) as wire:
-        reply = await wire.post(TOKENS, {"token_ids": PROMPT, "sampling_params": parameters})
+        reply = await wire.post("/v1/completions", {"prompt": PROMPT, "return_routed_experts": True} | fields)
     assert reply.status == 400 and message in reply.json["error"]["message"]

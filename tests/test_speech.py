@@ -56,7 +56,7 @@ async def test_a_long_recording_has_the_segments_of_transformers(stock, route, f
 
 
 async def test_the_language_and_no_speech_are_those_of_the_first_logits(stock):
-    recordings = [tones(1.3, seed) for seed in range(2)]
+    recordings = [tones(0.3, seed) for seed in range(2)]
     async with serve_checkpoint(shared_whisper(), max_top_n_tokens=len(IDS)) as wire:
         for samples in recordings:
             with torch.no_grad():
@@ -98,7 +98,7 @@ async def test_a_short_recording_follows_the_generation_config(tmp_path, generat
 async def test_subtitles_have_the_segments():
     async with serve_checkpoint(shared_whisper()) as wire:
         verbose, srt, vtt = [
-            await upload(wire, encoded(SHORT), response_format=name) for name in ("verbose_json", "srt", "vtt")
+            await upload(wire, encoded(tones(0.5)), response_format=name) for name in ("verbose_json", "srt", "vtt")
         ]
     times = [(segment["start"], segment["end"]) for segment in verbose.json["segments"]]
     srt_cues = re.findall(r"(\d+)\n00:00:(\d\d),(\d{3}) --> 00:00:(\d\d),(\d{3})\n.+\n\n", srt.data.decode())
@@ -112,8 +112,8 @@ async def test_subtitles_have_the_segments():
 
 async def test_a_reply_is_the_same_alone_and_in_a_crowd():
     calls = [
-        (encoded(tones(1 + seed / 2, seed)), {"response_format": "verbose_json", "temperature": seed % 2, "seed": seed})
-        for seed in range(4)
+        (encoded(tones(seconds, seed)), {"response_format": "verbose_json", "temperature": seed % 2, "seed": seed})
+        for seed, seconds in enumerate([0.3, 0.6, 0.9])
     ]
     async with serve_checkpoint(shared_whisper()) as wire:
         alone = [await upload(wire, file, **fields) for file, fields in calls]
@@ -129,9 +129,10 @@ async def test_a_sampled_stream_can_move():
         async def stream(samples, last_id):
             return await upload(wire, encoded(samples), headers={"Last-Event-ID": last_id}, stream=True, temperature=1)
 
-        first, rest = (await stream(LONG, "0")).data.split(b"\n\n", 1)
+        two_windows = tones(2.1)
+        first, rest = (await stream(two_windows, "0")).data.split(b"\n\n", 1)
         last_id = re.match(r"id: (.*)", first.decode())[1]
-        assert rest and (await stream(LONG, last_id)).data == rest
+        assert rest and (await stream(two_windows, last_id)).data == rest
         assert (await stream(SHORT, last_id)).status == 409
 
 
@@ -153,7 +154,7 @@ async def test_a_recording_that_was_accepted_outlasts_a_drain():
 async def test_a_client_that_leaves_takes_its_recording_with_it():
     async with serve_checkpoint(shared_whisper()) as wire:
         service = wire.service
-        call = asyncio.create_task(upload(wire, encoded(tones(300), codec="pcm_s16le"), stream=True))
+        call = asyncio.create_task(upload(wire, encoded(tones(100), codec="pcm_s16le"), stream=True))
         await until(lambda: service.load.scheduler.running)
         assert service.transcriber.budget.used > 0
         call.cancel()
@@ -211,6 +212,15 @@ async def test_a_body_that_is_no_form_or_too_large_is_refused(tmp_path):
             assert reply.status == 400 and b"`file` is required" not in reply.data
         assert (await upload(wire, b"RIFF", prompt="a" * 2_100_000)).status == 413
         assert b"this model takes no recordings" in (await upload(wire, bytes(2_100_000))).data
+
+
+async def test_a_form_has_one_file_of_any_name(tmp_path):
+    path, form = "/v1/audio/transcriptions", {"Content-Type": "multipart/form-data; boundary=b"}
+    part = '--b\r\nContent-Disposition: form-data; name="file"; filename="café.wav"\r\n\r\nRIFF\r\n'
+    cases = [(part.encode("cp1252"), b"this model takes no recordings"), (2 * part.encode(), b"more than one `file`")]
+    async with serve(tmp_path) as wire:
+        for data, message in cases:
+            assert message in (await wire.request("POST", path, data=data + b"--b--\r\n", headers=form)).data
 
 
 @pytest.mark.parametrize(

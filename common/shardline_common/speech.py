@@ -83,6 +83,10 @@ class SpeechConfig:
     defaults: SpeechDefaults
 
 
+def is_speech_model(directory: str | Path) -> bool:
+    return read_config(directory).get("model_type") == "whisper"
+
+
 def read_speech_config(directory: str | Path, ignore_generation_config: bool) -> SpeechConfig:
     """Raise LaunchError for what cannot be obeyed."""
     model = read_config(directory)

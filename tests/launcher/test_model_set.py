@@ -54,6 +54,12 @@ def test_a_table_has_flags_as_a_command_line_does_and_wins_over_it(read):
     assert (chat.trust_remote_code, small.trust_remote_code) == (False, True)
 
 
+def test_a_file_may_be_saved_as_on_windows(read):
+    (model,) = read("\ufeff[chat]\r\nmodel-id = 'owner/chat'\r\n")
+
+    assert (model.model_names, model.model_id) == (["chat"], "owner/chat")
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
@@ -67,6 +73,7 @@ def test_a_table_has_flags_as_a_command_line_does_and_wins_over_it(read):
         ("[a]\nmodel-id = 'x'\napi-key = 'k'", {}, "applies to the whole server"),
         ("[a]\nmodel-id = 'x'\nquantize = 'exl2'", {}, r"\[a\] --quantize exl2 is not implemented"),
         ("[a]\nmodel-id = 'x'\n[b]\nmodel-id = 'x'\nserved-model-name = 'a'", {}, "both named 'a'"),
+        ("[a]\nmodel-id = 'x'\n['a:latest']\nmodel-id = 'y'", {}, "both named 'a'"),
         ("[a]\nmodel-id = 'x'", {"served_model_name": ["b"]}, "Drop --served-model-name"),
         ("[a]\nmodel-id = 'x'", {"nnodes": 2}, "serves from one node"),
     ],

@@ -67,6 +67,7 @@ def fake_info(num_blocks: int = 1024, **fields) -> pb.InfoResponse:
         "protocol_version": pb.PROTOCOL_VERSION,
         "addresses": ["fake"],
         "model_type": "fake",
+        "implementation": "native",
         "max_positions": 2048,
         "block_size": 16,
         "pool_blocks": [num_blocks],

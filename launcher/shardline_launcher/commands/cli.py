@@ -14,6 +14,7 @@ from shardline_common.pooling import read_pooling
 from shardline_common.process import inherited, logs
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import Options, RouterSettings
+from shardline_common.speech import is_speech_model
 from shardline_common.tenants import read_api_keys
 from shardline_launcher.commands import batch, bench, check, compare
 from shardline_launcher.config import host
@@ -161,21 +162,28 @@ def _announce(settings: RouterSettings) -> None:
         logger.info("Serving the models of %s at %s", settings.models, url)
         logger.info("Try %s/playground, or list them at %s/v1/models", url, url)
         return
-    page, route, body = _example(settings.model_path)
+    page, route, arguments = _example(settings.model_path)
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.needs_key else ""
-    curl = f"curl {url}{route}{key} -H 'Content-Type: application/json' -d '{json.dumps(body)}'"
+    curl = f"curl {url}{route}{key} {arguments}"
     logger.info("Serving %s at %s", settings.model_id, url)
     logger.info("Try %s%s, or: %s", url, page, curl)
 
 
-def _example(model_path: str) -> tuple[str, str, dict[str, object]]:
-    """A page to open, a route that this model answers, and a body for that route."""
+def _example(model_path: str) -> tuple[str, str, str]:
+    """A page to open, a route that this model answers, and curl's arguments for a body."""
+    if is_speech_model(model_path):
+        return "/docs", "/v1/audio/transcriptions", "-F file=@speech.mp3"
     pooling = read_pooling(model_path)
     if pooling is None:
-        return "/playground", "/generate", {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}}
+        body = _json_body(inputs="The capital of France is", parameters={"max_new_tokens": 20})
+        return "/playground", "/generate", body
     if pooling.reranks:
         documents = ["Bees dance.", "The ferry leaves at noon."]
-        return "/docs", "/v1/rerank", {"query": "When is the boat?", "documents": documents}
+        return "/docs", "/v1/rerank", _json_body(query="When is the boat?", documents=documents)
     if pooling.labels:
-        return "/docs", "/predict", {"inputs": "The crossing was lovely."}
-    return "/docs", "/v1/embeddings", {"input": "The ferry leaves at noon."}
+        return "/docs", "/predict", _json_body(inputs="The crossing was lovely.")
+    return "/docs", "/v1/embeddings", _json_body(input="The ferry leaves at noon.")
+
+
+def _json_body(**fields: object) -> str:
+    return f"-H 'Content-Type: application/json' -d '{json.dumps(fields)}'"

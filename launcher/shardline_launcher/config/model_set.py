@@ -68,7 +68,8 @@ def read_model_set(options: Options) -> list[Options]:
             model = _read_table(name, table, options)
         except ValueError as error:
             raise UnreadableFile(path, str(error)) from None
-        for alias in model.model_names:
+        for given in model.model_names:
+            alias = given.removesuffix(":latest")  # Requests may add this tag to any name.
             if owners.setdefault(alias, name) != name:
                 raise UnreadableFile(path, f"[{owners[alias]}] and [{name}] are both named {alias!r}")
         models.append(model)

@@ -20,6 +20,9 @@ def with_beams(request: Request, config: GenerationConfig, settings: RouterSetti
         width = max(config.num_beams, request.candidates)
     if width in (None, 1) or request.max_new_tokens == 0:
         return replace(request, beams=None)
+    if request.routes_from is not None:
+        problem = "a beam search cannot report routed experts; send `return_routed_experts: false`"
+        raise InvalidRequest(problem, "return_routed_experts")
     beams = Beams(
         width=width,
         length_penalty=config.length_penalty if asked.length_penalty is None else asked.length_penalty,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import groupby
+from operator import attrgetter
 
 import av
 import numpy as np
@@ -20,6 +21,8 @@ Samples = NDArray[np.float32]
 DEMUXERS = "wav,w64,aiff,flac,mp3,aac,mov,mpeg,ogg,matroska"
 """FFmpeg's names: `mov` reads M4A and MP4, and `matroska` reads WebM. Playlists, which name other files, are absent."""
 FORMATS = "WAV, MP3, M4A, MP4, OGG, WebM or FLAC"
+LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
+"""Recorders stay within these. Beyond them, resampling a file of a few kilobytes can take gigabytes."""
 CODEC_PADDING_SECONDS = 1.0
 """Packets cover a little more time than the sound that they decode to."""
 LOUDEST_SAMPLE = 1e6
@@ -90,10 +93,13 @@ def _read_samples(container: InputContainer, max_seconds: float) -> Samples:
 def _resampled(container: InputContainer, max_seconds: float) -> Iterator[av.AudioFrame]:
     """Files that were joined may change their rate or their channels, and a resampler takes only one kind of frame."""
     seconds = 0.0
-    for _, frames in groupby(_decoded(container), lambda each: (each.format.name, each.layout.name, each.rate)):
+    for (rate, *_), frames in groupby(_decoded(container), attrgetter("rate", "format.name", "layout.name")):
+        if not LOWEST_RATE <= rate <= HIGHEST_RATE:
+            rule = f"`file` has a sample rate of {rate} Hz, and must have {LOWEST_RATE} to {HIGHEST_RATE}"
+            raise InvalidRequest(rule, "file")
         resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE, frame_size=SAMPLE_RATE)
         for frame in frames:
-            seconds += frame.samples / frame.rate
+            seconds += frame.samples / rate
             if seconds > max_seconds:
                 raise _too_long(max_seconds)
             yield from resampler.resample(frame)

@@ -20,8 +20,8 @@ _BASE64_ALPHABET = f"{string.ascii_letters}{string.digits}+/-_=".encode()
 _MARKUP_OPENING = re.compile(r"!\[\]\(data:")
 # The keys under which the dialects have prompts, and below them the keys that lead to the parts of a message.
 _PROMPT_KEYS = ("inputs", "prompt")
-_MESSAGES_KEYS = ("messages", "input")
-_PARTS_KEYS = ("content", "output", "source")
+_MESSAGES_KEYS = ("messages", "input", "questions")
+_PARTS_KEYS = ("content", "output", "source", "instructions")
 
 
 class BodyLimit:
@@ -80,7 +80,12 @@ def _image_bytes(body: Any) -> int:
         if isinstance(request, dict):
             total += sum(_in_markup(prompt) for key in _PROMPT_KEYS for prompt in _as_list(request.get(key)))
             total += sum(_in_parts(request.get(key)) for key in _MESSAGES_KEYS)
-    return total
+    return total + _in_image_list(body)
+
+
+def _in_image_list(holder: dict[str, Any]) -> int:
+    """Ollama's bodies and messages have their images beside the text, in bare base64."""
+    return sum(len(image) for image in _as_list(holder.get("images")) if isinstance(image, str))
 
 
 def _in_markup(prompt: Any) -> int:
@@ -104,7 +109,7 @@ def _in_parts(value: Any) -> int:
             return len(image)
         case {"type": "image", "source": {"type": "base64", "data": str(image)}}:
             return len(image)
-    return sum(_in_parts(value[key]) for key in _PARTS_KEYS if key in value)
+    return _in_image_list(value) + sum(_in_parts(value[key]) for key in _PARTS_KEYS if key in value)
 
 
 def _as_list(value: Any) -> list[Any]:

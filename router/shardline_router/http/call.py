@@ -22,7 +22,7 @@ from shardline_router.core.errors import InvalidRequest, Unavailable
 from shardline_router.core.request import Answer, Prompt, Request, Result, Update
 from shardline_router.core.workers import Offload
 from shardline_router.http.body_limit import BodyLimit
-from shardline_router.http.choice import model_for, model_named
+from shardline_router.http.choice import adapter_not_applied, model_for, model_named
 from shardline_router.http.errors import ApiError, ErrorFormat
 from shardline_router.http.headers import (
     LONGEST_NAME,
@@ -115,12 +115,14 @@ class Call:
             raise Unavailable(f"Model is unavailable: {self.model.failure or 'its first request will load it'}")
         return self._service
 
-    async def choose_model(self, name: str | None, task: Task) -> None:
+    async def choose_model(self, name: str | None, task: Task, *, may_be_adapter: bool) -> None:
         """With `--models`, choose by the name or else by the task. With one model, `adapter_of` checks the name."""
         if not self.settings.models:
             return
         if name:
             self.model = await model_named(self.models, name, self.tenant)
+            if not (may_be_adapter or self.model.is_named(name)):
+                raise adapter_not_applied(name, self.model)
         else:
             self.model = model_for(self.models, task)
         self._service = self.model.service

@@ -29,6 +29,11 @@ async def model_named(models: Models, name: str, tenant: Tenant) -> ServedModel:
     raise ApiError(404, "not_found", message, "model")
 
 
+def adapter_not_applied(name: str, model: ServedModel) -> InvalidRequest:
+    problem = f"{name[:LONGEST_QUOTED_NAME]!r} is an adapter of {model.name}, and only a model can be named here"
+    return InvalidRequest(f"{problem}; name the adapter in the route's own field, `model` or `adapter_id`", "model")
+
+
 def model_for(models: Models, task: Task) -> ServedModel:
     """The only model that can do this task, for a call that names none."""
     able = [model for model in models if task in model.tasks]

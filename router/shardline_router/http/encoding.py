@@ -32,6 +32,9 @@ class Encoded(Generic[_Value]):
 
 
 def raw_json(text: str | bytes) -> Encoded[Any]:
+    """A model may indent what it writes, but a line break would end an event of a stream."""
+    if isinstance(text, str):
+        text = text.replace("\n", " ").replace("\r", " ")
     return cast("Encoded[Any]", orjson.Fragment(text))
 
 

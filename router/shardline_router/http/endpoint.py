@@ -7,7 +7,7 @@ from aiohttp import web
 from pydantic import TypeAdapter
 
 from shardline_router.http import moving, reading
-from shardline_router.http.body import check, unknown_fields
+from shardline_router.http.body import Body, check, unknown_fields
 from shardline_router.http.call import Call
 from shardline_router.http.errors import ApiError
 from shardline_router.http.form import parse_form
@@ -67,10 +67,13 @@ class Endpoint:
         route = self._route
         if route.task is None:
             return
-        name = getattr(body, "model", None)
-        if not isinstance(name, str):  # A body that does not declare the field keeps whatever was sent.
-            name = None
-        await call.choose_model(call.http.query.get("model") or name, route.task)
+        in_body = getattr(body, "model", None)
+        if not isinstance(in_body, str):  # A body that does not declare the field keeps whatever was sent.
+            in_body = None
+        name = call.http.query.get("model") or in_body
+        # A handler applies an adapter only if the name is in a field of its own.
+        handler_reads_name = name == in_body and isinstance(body, Body) and "model" in type(body).model_fields
+        await call.choose_model(name, route.task, may_be_adapter=handler_reads_name)
         if route.loads:
             await call.load()
 
@@ -102,7 +105,8 @@ class Endpoint:
         else:
             body, digest, unknown = await self._frontend.workers.for_size(size)(parse)
         limit.hold(limit.size)
-        if call.settings.models and "model" in unknown:  # On any route, it chooses among several models.
+        # On any route, it chooses among several models.
+        if call.settings.models and "model" in unknown and not call.http.query.get("model"):
             unknown.remove("model")
         call.ignore(unknown)
         return body, digest

@@ -20,15 +20,22 @@ def parse_form(data: bytes, encoding: str, content_type: str, limit: BodyLimit) 
         raise ApiError(415, "validation", "send the body as multipart/form-data, as `curl -F file=@speech.wav` does")
     if is_compressed(encoding):
         data = decompress(data, encoding, limit.max_bytes)
-    # These limits keep every part in memory, where the whole body already is.
     parser = MultipartParser(
-        io.BytesIO(data), options["boundary"], part_limit=MOST_PARTS, spool_limit=len(data), memory_limit=len(data)
+        io.BytesIO(data),
+        options["boundary"],
+        charset="latin-1",  # Only for the headers: a file's name is not used, and may be in any encoding.
+        part_limit=MOST_PARTS,
+        # These two keep every part in memory, where the whole body already is.
+        spool_limit=len(data),
+        memory_limit=len(data),
     )
     fields: dict[str, Any] = {}
     lists: dict[str, list[str]] = {}
     try:
         for part in parser:
             if part.name == FILE_FIELD:
+                if FILE_FIELD in fields:
+                    raise ApiError(400, "validation", f"the form has more than one `{FILE_FIELD}`; send one at a time")
                 fields[part.name] = part.raw
             elif part.name.endswith("[]"):
                 lists.setdefault(part.name.removesuffix("[]"), []).append(part.raw.decode())

@@ -173,7 +173,8 @@ class CacheManager:
         if sequence.kept_parent is not None:
             admit.parent_id = sequence.kept_parent.kept_id
             for file in admit.media:
-                if file.source_length:  # It reads its parent's source blocks, so each beam need not carry the audio.
+                # What the parent has encoded is not read again, so no beam need carry an image or a recording.
+                if file.source_length or file.start + file.length <= sequence.computed:
                     file.ClearField("data")
         sequence.parent = None  # After a preemption it has more tokens, and the prefix cache may have more of them.
         for index, table in enumerate(sequence.tables):

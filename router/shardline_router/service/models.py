@@ -85,11 +85,12 @@ class Models:
 
     async def hold(self, model: ServedModel) -> ExitStack:
         """Return once the model is loaded, which it stays until the result is closed. Raises a RequestError."""
-        await self._until(lambda: self._leaving is not model or self._draining)
+        must_wait = not model.loaded or self._leaving is model
+        if must_wait and model.calls + model.held_back >= model.settings.max_concurrent_requests:
+            raise Overloaded
+        await self._wait_while_leaving(model)
         if model.last_failure and monotonic() >= model.retry_at:
             model.last_failure = None
-        if not model.loaded and model.calls >= model.settings.max_concurrent_requests:
-            raise Overloaded
         with ExitStack() as held:
             model.calls += 1
             held.callback(self._release, model)
@@ -103,7 +104,7 @@ class Models:
             return held.pop_all()
 
     def keep_alive(self, model: ServedModel, seconds: float) -> None:
-        """Let the model be idle this long before it is unloaded. A server that was told of no unloading does none."""
+        """Let the model be idle this long before it is unloaded. A plain server of one model never unloads it."""
         if model.settings.models or model.settings.model_idle_timeout:
             model.keep_alive = seconds
             self._notify()
@@ -127,6 +128,13 @@ class Models:
     @property
     def _services(self) -> list[Service]:
         return [model.service for model in self if model.service]
+
+    async def _wait_while_leaving(self, model: ServedModel) -> None:
+        model.held_back += 1
+        try:
+            await self._until(lambda: self._leaving is not model or self._draining)
+        finally:
+            model.held_back -= 1
 
     async def _preload(self, model: ServedModel) -> None:
         with suppress(Unavailable):

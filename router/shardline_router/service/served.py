@@ -8,10 +8,10 @@ from functools import cached_property
 from time import monotonic, time
 from typing import Literal, Self
 
-from shardline_common.model_files import read_config
 from shardline_common.pooling import read_pooling
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import RouterSettings
+from shardline_common.speech import is_speech_model
 from shardline_common.tenants import Tenant
 from shardline_router.backend.adapter_sources import AdapterSources
 from shardline_router.backend.launcher import LaunchedShards, ShardSource
@@ -44,6 +44,8 @@ class ServedModel:
         self.state = State.UNLOADED
         self.calls = 0
         """Those that use the model, or wait for it to load."""
+        self.held_back = 0
+        """Calls that wait for it to make room for another model, and will then load it again."""
         self.last_used = monotonic()
         self.keep_alive: float | None = None
         """Seconds that replace `--model-idle-timeout` until the model is unloaded."""
@@ -67,12 +69,11 @@ class ServedModel:
         if self.settings.download_failure:
             return set()
         try:
-            model_type = read_config(self.settings.model_path).get("model_type")
+            if is_speech_model(self.settings.model_path):
+                return {"transcribe"}
             pooling = read_pooling(self.settings.model_path)
         except LaunchError:  # It cannot load either.
             return set()
-        if model_type == "whisper":
-            return {"transcribe"}
         if pooling is None:
             return {"generate"}
         tasks: set[Task] = {"generate"} if pooling.generates else set()

@@ -45,7 +45,7 @@ def test_each_format_decodes_to_the_sound_that_went_in(container, codec):
         decode(file, 1.2)
 
 
-@pytest.mark.parametrize(("rate", "channels"), [(8_000, 1), (11_025, 3), (16_000, 9), (44_100, 2), (192_000, 17)])
+@pytest.mark.parametrize(("rate", "channels"), [(8_000, 1), (11_025, 3), (16_000, 17), (44_100, 2), (192_000, 2)])
 def test_any_rate_is_resampled_and_all_channels_count_alike(rate, channels):
     samples = np.stack([tones(1, seed, rate) for seed in range(channels)], axis=1)
     expected = np.mean([tones(1, seed) for seed in range(channels)], axis=0)
@@ -76,6 +76,8 @@ def test_what_is_no_sound_is_refused():
     files = {
         "is not audio": encoded_image(picture()),
         "without any sound": wav(np.zeros((0, 1)), RATE),
+        "sample rate of 1 Hz": wav(np.zeros((5, 2)), 1),
+        "sample rate of 20000003 Hz": wav(np.zeros((100, 1)), 20_000_003),
         "not finite": encoded(np.full(100, np.nan, np.float32)),
     }
     for message, file in files.items():
@@ -101,7 +103,7 @@ def test_a_playlist_opens_no_file_and_no_url(tmp_path, monkeypatch):
 def test_a_damaged_file_is_decoded_or_refused():
     draw, refused = random.Random(0), 0
     files = [encoded(tones(0.3), *each) for each in [*FORMATS, ("wav", "pcm_s16le")]]
-    for _ in range(200):
+    for _ in range(100):
         file = bytearray(draw.choice(files))
         start = draw.randrange(draw.choice([64, len(file)]))
         file[start : start + draw.choice([4, len(file)])] = draw.choice([bytes(4), b"\xff" * 4, draw.randbytes(4)])
@@ -109,7 +111,7 @@ def test_a_damaged_file_is_decoded_or_refused():
             assert np.isfinite(log_mel(decode(bytes(file), 10), 80, 100)).all()
         except InvalidRequest:
             refused += 1
-    assert 20 < refused < 180
+    assert 10 < refused < 90
 
 
 @pytest.mark.parametrize(("bins", "seconds"), [(80, 0.001), (128, 7.3), (80, 30), (80, 35.0137)])

@@ -47,6 +47,16 @@ async def test_a_stream_adds_up_to_the_whole_reply_and_calls_arrive_whole(tmp_pa
     assert [call["function"] for call in cut_off["message"]["tool_calls"]] == functions[:1]
 
 
+async def test_arguments_that_the_model_indents_stay_on_one_line(tmp_path):
+    arguments = {"room": "hall\nway"}
+    written = f'{{"name": "lamp", "arguments": {json.dumps(arguments, indent=2)}}}'
+    async with reasoner(tmp_path, f"<tool_call>\n{written}\n</tool_call>") as wire:
+        lines = lines_of(await wire.post("/api/chat", ASK | {"tools": TOOLS[CHAT], "stream": True}))
+
+    (call,) = [call for line in lines for call in line["message"].get("tool_calls", ())]
+    assert call["function"]["arguments"] == arguments
+
+
 @pytest.mark.parametrize(("think", "effort"), [(None, None), (False, "none"), ("high", "high")])
 async def test_results_without_ids_find_their_calls_by_name(tmp_path, think, effort):
     calls = [{"function": {"name": name, "arguments": {"room": "hall"}}} for name in ("lamp", "bell")]
@@ -162,6 +172,30 @@ async def test_calls_load_and_unload_models_and_listing_loads_none(stack):  # no
     assert served.loaded == "b"
     assert lines_of(await wire.post("/api/chat", ASK | {"model": "b", "keep_alive": "0s", "stream": True}))[-1]["done"]
     await until(lambda: not served.loaded)
+
+
+async def test_a_tenant_can_neither_unload_a_model_nor_keep_it_loaded(stack, tmp_path):  # noqa: F811
+    keys = tmp_path / "keys.toml"
+    keys.write_text('[team]\nkey = "team"\n')
+    served = await stack("a", api_keys_file=str(keys), api_key="operator", model_idle_timeout=3600)
+
+    async def chat(key, **fields):
+        return await served.wire.post("/api/chat", fields | {"model": "a"}, headers={"x-api-key": key})
+
+    for keep_alive in (0, -1):
+        reply = await chat("team", **ASK, keep_alive=keep_alive)
+        assert (reply.status, reply.headers.get("x-ignored-parameters")) == (200, "keep_alive")
+    assert (await chat("team", keep_alive=0)).status == 403
+    assert served.loaded == "a" and 0 < served.models.first.seconds_left <= 3600
+    assert (await chat("operator", keep_alive=0)).status == 200 and not served.loaded
+
+
+async def test_a_model_without_files_is_not_listed_and_showing_it_gives_the_cause(stack):  # noqa: F811
+    wire = (await stack({"a": {}, "b": {"download_failure": "it is gated"}})).wire
+
+    assert [each["model"] for each in (await wire.get("/api/tags")).json["models"]] == ["a:latest"]
+    reply = await wire.post("/api/show", {"model": "b"})
+    assert reply.status == 503 and "it is gated" in reply.json["error"]
 
 
 async def test_errors_are_one_text_also_within_a_stream(tmp_path):

@@ -33,7 +33,8 @@ def image_part(data):
 
 PHOTO = photo(2_100_000)
 BLOCK = {"type": "image", "source": {"type": "base64", "media_type": "image/jpeg", "data": PHOTO}}
-RESPONSE = {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": link(PHOTO)}]}]}
+INPUT_IMAGE = {"type": "input_image", "image_url": link(PHOTO)}
+RESPONSE = {"input": [{"role": "user", "content": [INPUT_IMAGE]}]}
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +70,10 @@ async def test_a_photo_is_taken_on_every_route(model):
         ("/v1/completions", {"prompt": [markup]}),
         ("/generate", {"inputs": markup}),
         ("/vertex", {"instances": [{"inputs": markup}]}),
+        ("/api/chat", {"messages": [{"role": "user", "images": [PHOTO]}]}),
+        ("/api/generate", {"images": [PHOTO]}),
+        ("/v1/systemone", {"state": "", "images": [PHOTO], "questions": {"a": {"type": "noul", "instructions": "?"}}}),
+        ("/v1/decisions", {"input": "", "questions": [{"type": "predicate", "instructions": [INPUT_IMAGE]}]}),
     ]
     async with serve_images(model) as wire:
         for path, body in requests:
@@ -84,6 +89,14 @@ async def test_three_photos_of_five_megabytes_fit_in_one_chat(model):
         reply = await wire.post("/v1/chat/completions", chat(*[image_part(photo(5_000_000))] * 3))
 
         assert (reply.status, len(wire.admitted.media)) == (200, 3)
+
+
+async def test_only_the_first_beam_carries_the_photo_to_the_shards(model):
+    body = chat(image_part(PHOTO), use_beam_search=True, n=3, max_tokens=3, ignore_eos=True)
+    async with serve_images(model) as wire:
+        assert (await wire.post("/v1/chat/completions", body)).status == 200
+
+        assert [len(admit.media[0].data) for admit in wire.shards.admits] == [2_100_000] + [0] * 6
 
 
 async def test_a_stored_conversation_keeps_its_photo(model):

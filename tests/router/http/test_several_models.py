@@ -137,6 +137,21 @@ async def test_an_adapter_leads_to_its_model_and_a_404_lists_only_what_the_calle
     assert (await served.chat("both", params={"model": "a"}, **key)).json["model"] == "both"
 
 
+async def test_an_adapter_is_refused_where_the_base_model_would_answer_in_its_place(stack, tmp_path):
+    served = await stack({"a": {}, "b": {"lora_adapters": {"tuned": str(write_adapter(tmp_path / "tuned"))}}})
+    for path, body in [
+        ("/v1/chat/completions?model=tuned", CHAT),
+        ("/generate?model=tuned", BODIES["/generate"]),
+        ("/generate", BODIES["/generate"] | {"model": "tuned"}),
+    ]:
+        reply = await served.wire.post(path, body)
+        assert reply.status // 100 == 4 and b"'tuned' is an adapter of b" in reply.data, path
+
+    overruled = await served.wire.post("/generate?model=b", BODIES["/generate"] | {"model": "tuned"})
+    assert overruled.headers["x-ignored-parameters"] == "model"
+    assert (await served.chat("tuned", params={"model": "tuned"})).json["model"] == "tuned"
+
+
 async def test_the_least_recently_used_model_leaves_and_comes_back_with_its_answers(stack):
     served = await stack("abc", max_loaded_models=2)
     body = {"model": "b", "prompt": "Hi", "max_tokens": 9, "temperature": 0}
@@ -178,6 +193,23 @@ async def test_a_busy_model_is_never_unloaded_but_cannot_keep_another_out_for_ev
     (await later).close()
     assert (await waiting).status == 200
     assert served.sources["a"].starts == (1 if patience else 2)
+
+
+async def test_calls_that_queue_behind_a_load_do_not_take_the_places_of_other_models(stack, monkeypatch):
+    monkeypatch.setattr(models_module, "PATIENCE_SECONDS", 0)
+    served = await stack("ab", max_loaded_models=1, max_concurrent_requests=2)
+    a, b = served.models
+    calls = [await served.busy("a"), asyncio.create_task(served.chat("b"))]
+    await until(lambda: b.calls)
+    await asyncio.sleep(0)
+    calls.append(asyncio.create_task(served.chat("a")))
+    await until(lambda: a.held_back)
+
+    assert (await served.chat("a")).status == 429
+    calls.append(asyncio.create_task(served.chat("b")))
+    await until(lambda: b.calls == 2)
+    served.sources["a"].shards.running.set()
+    assert [reply.status for reply in await asyncio.gather(*calls)] == [200] * 4
 
 
 async def test_a_load_that_nobody_waits_for_any_more_displaces_nothing(stack):

@@ -34,9 +34,9 @@ async def start(tmp_path):
         write_adapter(tmp_path / "adapters" / name, f"weights of {name}")
     async with AsyncExitStack() as stack:
 
-        async def start(**flags):
+        async def start(slots=2, **flags):
             settings = fake_settings(tmp_path, lora_adapter_dir=str(tmp_path / "adapters"), **flags)
-            source = FakeSource(settings, adapter_slots=2, max_drafts=2)
+            source = FakeSource(settings, adapter_slots=slots, max_drafts=2)
             return await stack.enter_async_context(connected(settings, source)), source
 
         yield start

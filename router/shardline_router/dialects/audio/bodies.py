@@ -14,7 +14,7 @@ Granularities = Annotated[
 
 class TranscriptionRequest(Tenancy):
     file: bytes
-    """WAV, MP3, M4A, MP4, OGG, WebM or FLAC, at any sample rate and with any number of channels."""
+    """WAV, MP3, M4A, MP4, OGG, WebM or FLAC, sampled at 4 to 768 kHz, with up to 64 channels."""
     model: str | None = None
     language: str | None = None
     """The recording's language, such as `de` or `german`. By default it is detected."""

@@ -43,6 +43,9 @@ class KeepAlive(Body):
         seconds = self.keep_alive
         if seconds is None:
             return
+        if call.tenant.name:  # All tenants share the model and its cache, so none decides for the others.
+            call.ignore(["keep_alive"])
+            return
         if not 0 <= seconds <= FOR_EVER_SECONDS:
             seconds = math.inf
         call.models.keep_alive(call.model, seconds)

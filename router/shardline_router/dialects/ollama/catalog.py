@@ -5,6 +5,7 @@ import hashlib
 
 from aiohttp import web
 
+from shardline_router.core.errors import Unavailable
 from shardline_router.dialects.ollama.bodies import ShowRequest
 from shardline_router.dialects.ollama.facts import Abilities, Facts, read_abilities, read_facts
 from shardline_router.dialects.ollama.replies import (
@@ -45,14 +46,15 @@ async def tags(call: Call) -> web.Response:
 async def ps(call: Call) -> web.Response:
     running: list[RunningModel] = []
     for model in call.models:
-        if not model.loaded or model.service is None:
+        service, expires_at = model.service, model.expires_at  # It may be unloaded while its files are read.
+        if not model.loaded or service is None:
             continue
         listed = _listed(model, await asyncio.to_thread(read_facts, model.settings.model_path), model.name)
         running.append(
             {
                 **listed,
-                "expires_at": NEVER_EXPIRES if model.expires_at is None else timestamp(model.expires_at),
-                "size_vram": 0 if model.service.info.device == "cpu" else listed["size"],
+                "expires_at": NEVER_EXPIRES if expires_at is None else timestamp(expires_at),
+                "size_vram": 0 if service.info.device == "cpu" else listed["size"],
                 "context_length": model.max_total_tokens,
             }
         )
@@ -61,6 +63,8 @@ async def ps(call: Call) -> web.Response:
 
 async def show(call: Call, body: ShowRequest) -> web.Response:
     model = call.model
+    if model.settings.download_failure:
+        raise Unavailable(f"Model is unavailable: {model.failure}")
     name = body.model or model.name
     if model.service is not None:
         name = await call.adapter_of(body.model) or model.name

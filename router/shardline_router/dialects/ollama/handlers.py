@@ -27,6 +27,7 @@ from shardline_router.dialects.openai import template_source
 from shardline_router.dialects.turns import image_link
 from shardline_router.http.body import refuse_unsupported
 from shardline_router.http.call import Call
+from shardline_router.http.errors import ApiError
 from shardline_router.http.sse import NDJSON
 from shardline_router.service.stream import Stream
 
@@ -86,12 +87,15 @@ def _name(call: Call, body: ModelCall) -> str:
 
 async def _load(call: Call, body: ModelCall) -> None:
     await call.load()
+    call.permit.enter_context(call.service.take_permits(call.tenant))
     body.apply_keep_alive(call)
 
 
 async def _load_or_unload(call: Call, body: ModelCall, shape: Shape) -> web.Response:
     line = new_line(call, _name(call, body))
     if body.keep_alive == 0:
+        if call.tenant.name:
+            raise ApiError(403, "permission", "unloading a model takes the key of --api-key, and not a tenant's")
         await call.models.unload(call.model)
         line.progress |= {"done": True, "done_reason": "unload"}
     else:
