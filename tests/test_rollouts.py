@@ -165,6 +165,22 @@ async def test_the_samples_of_a_prompt_compute_it_once_and_equal_those_asked_for
     )
 
 
+@pytest.mark.parametrize("family", ["t5", pytest.param("bart", marks=pytest.mark.long)])
+async def test_an_encoder_decoder_encodes_the_source_of_all_samples_once(family, monkeypatch):
+    body = {"prompt": PROMPT, "max_tokens": 3, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+    async with serve_checkpoint(shared_checkpoint(family)) as wire:
+        work = count_work(monkeypatch)
+        choices = (await post(wire, COMPLETIONS, n=4, seed=1, **body))["choices"]
+        assert (work.encodings, work.rows) == (1, 1 + 4 * 3)
+
+        for index, choice in enumerate(choices):
+            seed = choice_seed(Sampling(seed=1), 1, index)
+            (alone,) = (await post(wire, COMPLETIONS, seed=seed, **body))["choices"]
+            assert choice | {"index": 0} == alone
+        await wire.service.drain()
+        assert wire.service.load.cache_usage == 0
+
+
 async def test_a_scored_prompt_is_computed_once_but_for_its_last_block(path, monkeypatch):
     async with serve_checkpoint(path) as wire:
         work = count_work(monkeypatch)

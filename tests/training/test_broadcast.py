@@ -161,6 +161,21 @@ async def test_a_trainer_that_dies_in_a_broadcast_changes_nothing(tmp_path):
         assert (await rig.bits(cache_salt="cold"), rig.staged) == (before, [])
 
 
+async def test_the_next_trainer_does_not_inherit_half_an_update(tmp_path):
+    old = shared_checkpoint("llama")
+    first, _ = halves(trained(load_file(old / "model.safetensors")))
+    async with serve(old, tmp_path) as rig:
+        before = await rig.bits()
+        group = await join_named_group(rig, 1)
+        await rig.ok("/pause_generation")
+        assert (await send_bucket(rig, group, first)).status == 200
+        distributed.destroy_process_group()
+
+        await join_named_group(rig, 1)
+        await rig.ok("/continue_generation")
+        assert (await rig.bits(cache_salt="cold"), rig.staged) == (before, [])
+
+
 @pytest.mark.parametrize("family", ["qwen2", pytest.param("qwen3_moe", marks=pytest.mark.long)])
 async def test_a_trainers_own_layout_and_type(tmp_path, family):
     """Its parameters are float32, with no tied head and with stacked experts. The checkpoint is otherwise."""

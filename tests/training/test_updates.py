@@ -5,16 +5,19 @@ import errno
 import gc
 import shutil
 import weakref
+from itertools import count
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from shardline_router.backend.beams import BeamSet
 from shardline_shard.models.reload import Reload
 from shardline_shard.speculation import self_draft
 from tests.adapters import tiny_adapter, trained_adapter
 from tests.checkpoints import edit_config, shared_checkpoint, stock_model, tiny_checkpoint
+from tests.router.fakes import until
 from tests.shard.models.test_reload import DOWN, cut_off, edited_copy, trained, with_tensor, without
 from tests.speculators import add_prediction_head
 from tests.training.rig import PROMPT, fresh_bits, serve
@@ -68,6 +71,22 @@ async def test_a_checkpoint_on_another_file_system_is_copied(old, new, tmp_path,
         cut_off(new)
         rig.launches[-1].kill()
         assert await rig.bits() == expected
+
+
+async def test_a_wake_does_not_serve_weights_that_were_written_over_those_of_an_update(old, new, tmp_path):
+    async with serve(old, tmp_path) as rig:
+        before = await rig.bits()
+        await rig.ok(UPDATE, {"model_path": str(new)})
+        await rig.ok("/sleep")
+        shutil.copyfile(old / "model.safetensors", new / "model.safetensors")
+        try:
+            reply = await rig.post("/wake_up")
+            assert reply.status == 400 and "overwritten" in reply.json["message"]
+            await rig.ok(UPDATE, {"model_path": str(new)})
+            assert await rig.ok("/wake_up") == {"is_sleeping": False}
+        finally:
+            gc.unfreeze()
+        assert await rig.bits() == before
 
 
 async def test_a_bad_checkpoint_gets_a_400_and_disturbs_no_request(old, tmp_path):
@@ -145,6 +164,19 @@ async def test_an_update_waits_for_the_requests_in_flight_unless_a_pause_keeps_t
         assert choice["token_ids"][:cut] == new_ids[:cut]
         rest = choice["token_ids"][cut:], choice["logprobs"]["token_logprobs"][cut:]
         assert rest == await rig.bits(prompt=PROMPT + new_ids[:cut], max_tokens=12 - cut, cache_salt="cold")
+
+
+async def test_a_beams_tokens_have_the_version_of_the_round_that_computed_them(old, tmp_path, monkeypatch):
+    async with serve(old, tmp_path) as rig:
+        advance, rounds = BeamSet.advance, count(1)
+
+        def rename_the_weights(beams, *arguments):
+            rig.service.weights.version = str(next(rounds))
+            return advance(beams, *arguments)
+
+        monkeypatch.setattr(BeamSet, "advance", rename_the_weights)
+        (choice,) = (await rig.complete(max_tokens=3, use_beam_search=True, best_of=3))["choices"]
+    assert [span["version"] for span in choice["weight_versions"]] == ["default", "1", "2"]
 
 
 async def test_weights_in_another_layout_drop_the_captures_of_the_model_and_its_self_draft(tmp_path, monkeypatch):
@@ -235,6 +267,40 @@ async def test_dora_and_saved_modules_are_worked_out_again_for_the_new_weights(o
         before = await rig.bits(model="policy")
         await rig.ok(UPDATE, {"model_path": str(new)})
         assert await rig.bits(model="policy") == expected != before
+
+        # The shards load it for these weights, and the router hears of that only once an update has stopped the steps.
+        shards, loaded = rig.service.shards, asyncio.Event()
+        load = shards.load_adapter
+
+        async def load_slowly(*arguments):
+            shards.load_adapter = load
+            await load(*arguments)
+            loaded.set()
+            await until(lambda: rig.service.weights.version == "last" or not rig.service.adapters._not_held.is_set())
+
+        await rig.ok(UPDATE, {"model_path": str(new)})
+        shards.load_adapter = load_slowly
+        loading = asyncio.create_task(rig.bits(model="policy"))
+        await loaded.wait()
+        await rig.ok(UPDATE, {"model_path": str(old), "weight_version": "last"})
+        await loading
+        assert await rig.bits(model="policy", cache_salt="cold") == before
+
+
+async def test_a_request_for_an_adapter_waits_out_a_sleep_but_not_a_drain(old, tmp_path):
+    flags = {"max_loaded_adapters": 1, "lora_adapters": {"policy": str(tiny_adapter(old, tmp_path / "adapter"))}}
+    async with serve(old, tmp_path, **flags) as rig:
+        adapters = rig.service.adapters
+        await rig.ok(UPDATE, {"model_path": str(old)})  # It empties the idle slot.
+        await rig.ok("/sleep")
+        adapters._load_seconds = 0
+        waiting = asyncio.create_task(rig.post("/v1/completions", {"model": "policy", "prompt": "a"}))
+        await until(lambda: adapters.waiting or waiting.done())
+        assert (await rig.get("/is_sleeping")).json["is_sleeping"] and adapters.waiting
+
+        adapters._load_seconds = 300
+        await asyncio.wait_for(rig.service.drain(), 20)
+        assert (await waiting).status == 503
 
 
 async def test_an_adapter_is_loaded_replaced_and_unloaded_by_name(old, tmp_path):

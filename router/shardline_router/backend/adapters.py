@@ -107,9 +107,11 @@ class AdapterPool:
         self.enabled = self._sources.any
         self._load = load
         self._load_seconds = settings.step_timeout
-        self.can_load = asyncio.Event()
-        """Cleared while the shards are asleep."""
-        self.can_load.set()
+        self._not_held = asyncio.Event()
+        self._not_held.set()
+        self._refusal: RequestError | None = None
+        self._loading: set[asyncio.Task[None]] = set()
+        """The loads that the shards have been asked for."""
         self.size = slots
         self._empty = list(range(slots, 0, -1))
         self._slots: OrderedDict[bytes, Slot] = OrderedDict()
@@ -160,6 +162,20 @@ class AdapterPool:
             del self._slots[found.digest]
             self._empty.append(slot.number)
         return True
+
+    async def hold_loads(self) -> None:
+        """Wait for the loads in progress, and begin none until `release_loads`. They read the base model's weights."""
+        self._not_held.clear()
+        if not self._loading:
+            return
+        _, unfinished = await asyncio.wait(self._loading, timeout=self._load_seconds)
+        if unfinished:
+            raise GenerationFailed(f"an adapter is still loading after {self._load_seconds:g} s (--step-timeout)")
+
+    def release_loads(self, refusal: RequestError | None = None) -> None:
+        """With a `refusal`, loads fail with it from now on."""
+        self._refusal = refusal
+        self._not_held.set()
 
     async def reload(self, load: Load) -> None:
         """Load the adapters that are in use into the same slots of new shards, with `load`, and forget the others."""
@@ -282,6 +298,8 @@ class AdapterPool:
             self._queue[0].turn.set()
 
     async def _until_filled(self, slot: Slot, name: str) -> None:
+        if not slot.filled.done():
+            await self._not_held.wait()  # A sleep does not count against the deadline.
         # Only the wait ends at the deadline. A rank may still be writing to the slot, so the load keeps it.
         await asyncio.wait([slot.filled], timeout=self._load_seconds)
         if not slot.filled.done():
@@ -309,8 +327,13 @@ class AdapterPool:
             )
 
     async def _fill(self, found: Found, lease: Lease) -> None:
+        task = self._slots[found.digest].filled
         try:
-            await self.can_load.wait()
+            while not self._not_held.is_set():
+                await self._not_held.wait()
+            if self._refusal is not None:
+                raise self._refusal
+            self._loading.add(task)
             await self._load(lease.slot, found.name, found.parts)
             self._slots[found.digest].written = True
             await self._check_unchanged(found)
@@ -319,4 +342,5 @@ class AdapterPool:
             self._empty.append(lease.slot)
             raise
         finally:
+            self._loading.discard(task)
             lease.release()

@@ -89,6 +89,8 @@ class AnswerWriter:
             self.sequence.unrouted = self._routes.start
         self._contents: list[str] = []
         """For each generated token, the text that it adds to the answer."""
+        self.weight_versions: list[str] = []
+        """For each generated token, if a beam search delivers them later than they were computed."""
         self._last_tokens: list[Token] = []
         self._speculated = self.grammar_wait_ns = 0
         self.started = self.first_token = self._last_token = 0.0
@@ -178,6 +180,8 @@ class AnswerWriter:
             else:
                 content = ""
             token = Token(token_id, text, content, logprobs[index], special, index < accepted)
+            if self.weight_versions:
+                weight_version = self.weight_versions[len(self._contents)]
             token.weight_version = weight_version
             if request.top_n_tokens:
                 token.alternatives = Alternatives(generation.top_tokens[index], self.context.tokenizer)

@@ -93,6 +93,8 @@ class BeamSearch:
         if any(writer.alternatives is None for writer in writers):
             return
         self._dispatcher.remove(self._previous)
+        for answer in self.answers:
+            answer.weight_versions.append(answer.context.weight_version())
         is_last = len(self._beams.running[0].choices) + 1 == self._validated.prompt.max_new_tokens
         max_time = self._validated.request.max_time
         if max_time is not None and now - self.answers[0].started >= max_time:

@@ -7,7 +7,7 @@ from shardline_router.admission.validation import Validated
 from shardline_router.backend.answer import AnswerWriter
 from shardline_router.backend.beam_search import BeamSearch
 from shardline_router.backend.dispatcher import Dispatcher
-from shardline_router.backend.shared_prefix import PrefixWriter, shared_length
+from shardline_router.backend.shared_prefix import PrefixWriter, share_source, shared_length
 from shardline_router.backend.writer import Writer
 from shardline_router.core.request import Request
 
@@ -44,7 +44,7 @@ def _queue_samples(request: Request, samples: Sequence[AnswerWriter], dispatcher
 
 def _queue_behind_prefix(answers: Sequence[AnswerWriter], length: int, dispatcher: Dispatcher) -> list[Writer]:
     writers: list[Writer] = list(answers)
-    if length:
+    if length or (answers and share_source([answer.sequence for answer in answers])):
         writers.insert(0, PrefixWriter(answers, length))
     dispatcher.add(writers)
     return writers

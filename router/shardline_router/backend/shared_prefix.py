@@ -19,17 +19,21 @@ class PrefixWriter:
     generated_tokens = 0
 
     def __init__(self, answers: Listed[AnswerWriter], length: int) -> None:
+        """With a `length` of 0 they share only their encoded source, and the parent's one row goes unused."""
         first = answers[0].sequence
+        rows = max(length, 1)
         admit = pb.Admit(
-            token_ids=first.token_ids[:length],
-            prompt_length=length,
+            token_ids=first.token_ids[:rows],
+            prompt_length=rows,
+            source_ids=first.admit.source_ids,
             adapter_slot=first.admit.adapter_slot,
-            media=[file for file in first.admit.media if file.start < length],
+            media=[file for file in first.admit.media if file.start < rows],
             spans=[span for span in first.admit.spans if span.start < length],
         )
         self.context = answers[0].context
         self.sequence = Sequence(admit, first.salts, priority=first.priority, tenant=first.tenant, call=first.call)
         self.sequence.keep = True
+        self.sequence.kept_length = length
         self.sequence.waiting_children = len(answers)
         self._first_answer = answers[0]
         for answer in answers:
@@ -50,10 +54,16 @@ class PrefixWriter:
         """Its answers are aborted too."""
 
 
+def share_source(sequences: Listed[Sequence]) -> bool:
+    """Whether these are several samples of one source of an encoder-decoder."""
+    first, *others = sequences
+    return bool(others and first.source_length) and all(other.admit is first.admit for other in others)
+
+
 def shared_length(sequences: Listed[Sequence]) -> int:
     """How many leading tokens a parent can compute for all of these. It is 0 if there is nothing to gain."""
     first, *others = sequences
-    if not others or first.source_length:
+    if not others or (first.source_length and not share_source(sequences)):
         return 0
     # Each computes at least its last token, and the one before any token that it scores.
     length = min(min(sequence.unscored - 1, sequence.unrouted) for sequence in sequences)

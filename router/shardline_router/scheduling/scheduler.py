@@ -371,6 +371,7 @@ class Scheduler:
             self.waiting.withdraw(sequence)
         if keep:
             sequence.kept_id = sequence.id
+            sequence.computed = min(sequence.computed, sequence.kept_length)
             self._kept[sequence.id] = sequence
         else:
             self._free(sequence, sequence.id)

@@ -101,6 +101,8 @@ class Sequence:
         """It is a parent: once it has finished, it holds its cache until `Scheduler.let_go`."""
         self.waiting_children: int | None = None
         """If known: how many have yet to go on from it. The scheduler lets it go after the last."""
+        self.kept_length = NEVER
+        """The most of its tokens that its children inherit."""
         self.kept_id = 0
         """The id by which the shards know it, while it is finished and kept."""
 

@@ -1,7 +1,6 @@
 """What a trainer can do to the step loop: pause it, abort its requests, and put the shards to sleep."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
 from contextlib import asynccontextmanager
 from functools import wraps
@@ -14,7 +13,11 @@ from shardline_router.core.limits import derive_capacity
 if TYPE_CHECKING:
     from shardline_router.service.service import Service
 
-logger = logging.getLogger(__name__)
+DRAIN_CHECK_SECONDS = 0.05
+OVERWRITTEN = (
+    "the files of the weights were overwritten during the sleep, so the server stays asleep; "
+    "update the weights, and then wake it"
+)
 
 PauseMode = Literal["abort", "wait", "keep"]
 """What the requests in flight do: end with the tokens that they have, run to their ends, or stand still."""
@@ -55,6 +58,8 @@ class Control:
         self.paused = False
         self.asleep: set[WakeTag] = set()
         """What `wake` has yet to bring back."""
+        self.needs_update = False
+        """It has woken with other weights than it had. They may be updated, but must not serve."""
         self.queue_is_open = asyncio.Event()
         """Cleared while the requests in flight run to their ends, so that new ones wait outside the queue."""
         self.queue_is_open.set()
@@ -106,6 +111,10 @@ class Control:
         wanted = self.asleep.intersection(tags or known)
         if "weights" in self.asleep and wanted & {"weights", "kv_cache"}:
             await self._load_weights()
+        if self.needs_update:
+            if set(tags) == {"weights"}:
+                return
+            raise InvalidRequest(OVERWRITTEN)
         if "kv_cache" in wanted:
             await self._start_engine()
         self.asleep.discard("scheduling")
@@ -119,12 +128,16 @@ class Control:
         """Restarted shards are awake. Their steps still wait for `wake`."""
         if "kv_cache" in self.asleep:
             self.asleep = {"scheduling"}
-            self._service.adapters.can_load.set()
+            self._service.adapters.release_loads()
 
-    def end_for_shutdown(self) -> None:
-        """Nobody will resume a server that is draining, so its requests would wait for ever."""
-        if self.paused or self.asleep:
-            self.abort()
+    async def end_stranded_requests(self) -> None:
+        """Run this during a drain, when nobody will resume the server. A pause or a request may yet be on its way."""
+        while True:
+            if self.paused or self.asleep:
+                self.abort()
+            if "weights" in self.asleep:
+                self._service.adapters.release_loads(Unavailable("Model is unavailable: the server is shutting down"))
+            await asyncio.sleep(DRAIN_CHECK_SECONDS)
 
     @asynccontextmanager
     async def between_streams(self, mode: PauseMode) -> AsyncIterator[None]:
@@ -149,6 +162,17 @@ class Control:
         service = self._service
         service.dispatcher.use_shards(service.shards, derive_capacity(service.settings, service.shards.info))
 
+    @asynccontextmanager
+    async def holding_adapter_loads(self) -> AsyncIterator[None]:
+        """No adapter is loaded within the block, nor after it while the weights are asleep."""
+        adapters = self._service.adapters
+        try:
+            await adapters.hold_loads()
+            yield
+        finally:
+            if "weights" not in self.asleep:
+                adapters.release_loads()
+
     async def reload_adapters(self) -> None:
         """Call between streams."""
         service = self._service
@@ -172,9 +196,9 @@ class Control:
             self._service.dispatcher.resume()
 
     async def _unload(self) -> None:
-        self._service.adapters.can_load.clear()
-        await self.send(pb.ControlRequest(sleep=True))
-        self.asleep |= {"weights", "kv_cache"}
+        async with self.holding_adapter_loads():
+            await self.send(pb.ControlRequest(sleep=True))
+            self.asleep |= {"weights", "kv_cache"}
         self.clear_cache()
 
     async def _load_weights(self) -> None:
@@ -182,9 +206,9 @@ class Control:
         info = await self.send(pb.ControlRequest(load_weights=True))
         self.asleep.discard("weights")
         if info.fingerprint != service.info.fingerprint:
-            logger.warning("The model's files changed during the sleep, so it wakes with other weights")
+            self.needs_update = True
             service.weights.note_new_weights(info.fingerprint)
-        service.adapters.can_load.set()
+        service.adapters.release_loads()
         await self.reload_adapters()
 
     async def _start_engine(self) -> None:

@@ -203,8 +203,11 @@ class Service:
     async def drain(self) -> None:
         """Refuse new calls, and return when those that were accepted have ended and the shards are idle."""
         self.draining = True
-        self.control.end_for_shutdown()
-        await self.wait_for_calls()
+        ending = asyncio.create_task(self.control.end_stranded_requests())
+        try:
+            await self.wait_for_calls()
+        finally:
+            ending.cancel()
         await self.dispatcher.save_prefixes()
         self.dispatcher.stop()
         await self.stopped()

@@ -33,6 +33,8 @@ class _Update:
     """What error messages call it."""
     version: str | None = None
     ends_at_resume: bool = False
+    groups: set[str] = field(default_factory=set)
+    """Those over which its tensors have been sent."""
     failure: RequestError | None = None
     """A part of it was lost, so the rest must not be applied."""
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -62,8 +64,7 @@ class WeightUpdates:
     @exclusive
     async def begin(self, origin: str) -> None:
         """Open an update for `add_tensors`. One that was left open is dropped."""
-        if self._open is not None:
-            await self._discard(self._open.name)
+        await self._drop_open_update()
         self._open = _Update(origin)
 
     @exclusive
@@ -113,6 +114,8 @@ class WeightUpdates:
                 f"shards. Given: {group.world_size}",
                 "world_size",
             )
+        if self._open is not None and group.name in self._open.groups:
+            await self._drop_open_update()  # Its trainer has died halfway, and this is the next one.
         await self._control.send(pb.ControlRequest(join=group))
 
     @exclusive
@@ -136,9 +139,16 @@ class WeightUpdates:
             raise InvalidRequest("no weight update is open; call /start_weight_update first")
         return self._open
 
+    async def _drop_open_update(self) -> None:
+        update, self._open = self._open, None
+        if update is not None:
+            await self._discard(update.name)
+
     async def _add(self, request: pb.ControlRequest) -> None:
         update = self._open_update()
         request.update = update.name
+        if request.add_tensors.HasField("group"):
+            update.groups.add(request.add_tensors.group)
         try:
             await self._control.send(request)
         except RequestError as error:
@@ -160,10 +170,11 @@ class WeightUpdates:
         # The check comes before `mode` takes effect, so that no request is aborted or held up for a bad checkpoint.
         async with control.between_streams("keep"):
             await control.send(pb.ControlRequest(update=update.name, prepare=update.origin))
-        async with control.between_streams(mode):
+        async with control.between_streams(mode), control.holding_adapter_loads():
             info = await control.send(pb.ControlRequest(update=update.name, commit=True))
             previous, self._committed = self._committed, update.name
             self.note_new_weights(info.fingerprint, update.version)
+            control.needs_update = False
             control.clear_cache()
             await control.reload_adapters()  # What a DoRA adapter adds depends on the base weights.
         seconds = round(time.monotonic() - update.started, 3)

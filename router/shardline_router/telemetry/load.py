@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Protocol
 
 from prometheus_client.metrics_core import GaugeMetricFamily
@@ -37,6 +38,13 @@ class Load:
         return max(pool.used / pool.size for pool in self.scheduler.cache.pools)
 
     @property
+    def waiting(self) -> int:
+        """The sequences in the queue. A parent that computes a shared prompt stands for one of its children."""
+        sequences = chain(self.scheduler.waiting, self.scheduler.running.values())
+        parents = sum(1 for sequence in sequences if sequence.keep and sequence.waiting_children)
+        return len(self.scheduler.waiting) - parents
+
+    @property
     def most_tokens(self) -> int:
         """What the running sequences may grow to."""
         return sum(each.row_limit + 1 + each.source_length for each in self.scheduler.running.values())
@@ -44,7 +52,7 @@ class Load:
     def gauges(self, reader: Tenant) -> Iterator[GaugeMetricFamily]:
         """Only the adapters that `reader` may use are named."""
         scheduler, adapters = self.scheduler, self.adapters
-        waiting = len(scheduler.waiting) + len(adapters.waiting)
+        waiting = self.waiting + len(adapters.waiting)
         model = {"model_name": self.model_name}
         yield _gauge(
             "num_requests_waiting", "Sequences in the queue, and calls that wait for an adapter", waiting, model

@@ -201,7 +201,7 @@ class Metrics:
         scheduler = load.scheduler
         running = scheduler.running
         for name, description, read in (
-            ("tgi_queue_size", "Sequences waiting", lambda: len(scheduler.waiting)),
+            ("tgi_queue_size", "Sequences waiting", lambda: load.waiting),
             ("tgi_batch_current_size", "Sequences running", lambda: len(running)),
             ("tgi_batch_current_max_tokens", "Tokens that running sequences may grow to", lambda: load.most_tokens),
             ("shardline_kv_blocks", "Blocks in the KV cache", lambda: scheduler.pool.size),

@@ -11,8 +11,9 @@ from torch import Tensor
 from shardline_shard.execution.sequence import Chunk
 from shardline_shard.execution.staging import BatchShape
 from shardline_shard.execution.transfer import upload
-from shardline_shard.layers.adapter_layers import AdapterLayers, HeadRows, SavedNormOps
+from shardline_shard.layers.adapter_layers import AdapterLayers, HeadRows
 from shardline_shard.layers.batch import Batch
+from shardline_shard.layers.saved_norms import SavedNormOps
 from shardline_shard.models.interface import Model, PoolingSpec
 from shardline_shard.ops.interface import Ops
 
@@ -32,14 +33,13 @@ class AdapterRows:
         updates_tokens = any(layers.embedding is not None for layers in used)
         return replace(shape, updates_tokens=updates_tokens, saved_norms=any(layers.norms for layers in used))
 
-    def extend(self, batch: Batch, shape: BatchShape, chunks: list[Chunk]) -> Batch:
+    def extend(self, batch: Batch, shape: BatchShape) -> Batch:
         """Give a batch the inputs that its shape calls for. `write_token_updates` fills those that graphs read."""
         if shape.updates_tokens:
             batch = replace(batch, token_updates=self._buffer()[: shape.rows])
         if shape.saved_norms and batch.adapters is not None:
-            slots = {chunk.sequence.adapter_slot for chunk in chunks}
-            norms = {slot: self._model.adapter_layers[slot].norms for slot in slots}
-            batch = replace(batch, norm_ops=cast(Ops, SavedNormOps(self._ops, batch.adapters, norms)))
+            banks = next(layers.norms for layers in self._model.adapter_layers if layers.norms)
+            batch = replace(batch, norm_ops=cast(Ops, SavedNormOps(self._ops, banks, batch.adapters)))
         return batch
 
     def write_token_updates(self, chunks: list[Chunk], token_ids: Tensor) -> None:

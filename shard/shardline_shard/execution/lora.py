@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from shardline_shard.execution.lora_layout import LoraLayout, common_name
 from shardline_shard.execution.lora_loading import AdapterLoader, write_affine
 from shardline_shard.layers.adapter_layers import AdapterLayers
 from shardline_shard.layers.linear import Linear, Part
+from shardline_shard.layers.saved_norms import NormBanks
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import LoraBank, Ops
 from shardline_shard.weights.peft import LoraUpdate
@@ -46,6 +47,7 @@ class Adapters:
         model.adapter_layers = self._layers = [AdapterLayers()] * (self._slots + 1)
         self._layout = LoraLayout(model, ops.dtype, settings.max_lora_rank)
         self._targets: list[BankedPart] = []
+        self._norms = NormBanks((named.norm for named in model.norms), self._slots + 1, ops)
         self._turn = threading.Lock()
         # A row for each target, so that one write switches a slot in all of them.
         shape = sum(len(linear.parts) for linear in model.linears), self._slots + 1
@@ -99,13 +101,14 @@ class Adapters:
         self._layers[slot] = AdapterLayers()
         try:
             loader = AdapterLoader(self._model, self._ops, self._layout, self._layout.read(parts))
-            updates, layers = loader.linear_updates(), loader.layers()
+            updates, norms, layers = loader.linear_updates(), loader.norms(), loader.layers()
         except ValueError as error:
             raise ValueError(f"adapter {name!r} cannot be served: {error}") from error
         except (MemoryError, OSError, torch.OutOfMemoryError) as error:
             raise ValueError(f"adapter {name!r} cannot be served: too little memory for its saved modules") from error
         self._write(slot, updates)
-        self._layers[slot] = layers
+        self._norms.write(slot, norms)
+        self._layers[slot] = replace(layers, norms=self._norms) if norms else layers
 
     def _write(self, slot: int, updates: Mapping[str, LoraUpdate]) -> None:
         count = len(self._targets)

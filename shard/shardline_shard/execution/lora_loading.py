@@ -81,13 +81,17 @@ class AdapterLoader:
         parts = self._layout.parts
         return {name: self._linear(name, parts[name]) for name in self._changes if name in parts}
 
+    def norms(self) -> dict[int, Norm]:
+        """Return the saved norms, by the `id` of the norm that each replaces."""
+        norms = self._layout.norms
+        return {id(named.norm): self._norm(name) for name, named in norms.items() if name in self._changes}
+
     def layers(self) -> AdapterLayers:
         layout, tower = self._layout, self._model.tower
         in_tower = {name: change for name, change in self._changes.items() if name in layout.tower}
         return AdapterLayers(
             embedding=self._table(layout.embedding),
             head=self._table(layout.head),
-            norms={id(named.norm): self._norm(name) for name, named in layout.norms.items() if name in self._changes},
             projections=self._projections(),
             tower=tower.adapted(in_tower) if tower is not None and in_tower else None,
         )

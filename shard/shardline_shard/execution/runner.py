@@ -103,7 +103,7 @@ class Runner:
         with_routes: bool,
     ) -> tuple[Tensor, Chosen]:
         """Return the hidden states of the outputs or, from a graph, those of all rows; and the experts if wanted."""
-        padded = self._bucket(shape) if embeddings is None and not shape.saved_norms else None
+        padded = self._bucket(shape) if embeddings is None else None
         if padded is not None:
             graph = self._graph(padded)
             self._stage(chunks, padded, carried)
@@ -111,7 +111,7 @@ class Runner:
         self._stage(chunks, shape, carried)
         batch = replace(self._staging.batch(shape, embeddings), memos=[chunk.sequence.memo for chunk in chunks])
         with self._recording_routes(with_routes) as chosen:
-            return self.model.forward(self.adapter_rows.extend(batch, shape, chunks), self.cache.layers), chosen
+            return self.model.forward(self.adapter_rows.extend(batch, shape), self.cache.layers), chosen
 
     def _recording_routes(self, wanted: bool) -> AbstractContextManager[Chosen]:
         if wanted and self.model.routes is not None:
@@ -155,7 +155,7 @@ class Runner:
         if shape not in self._graphs:
             # Capturing may run the step, so give it only padding, which advances no sequence's state.
             self._staging.write([], shape)
-            batch = self.adapter_rows.extend(self._staging.batch(shape), shape, [])
+            batch = self.adapter_rows.extend(self._staging.batch(shape), shape)
             with self._recording_routes(wanted=True) as chosen:  # It adds no work to a replay.
                 replay = self.ops.capture(partial(self.model.forward, batch, self.cache.layers))
             self._graphs[shape] = Graph(replay, chosen)

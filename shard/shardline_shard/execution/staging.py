@@ -37,7 +37,7 @@ class BatchShape:
     updates_tokens: bool = False
     """An adapter changes the token embedding."""
     saved_norms: bool = False
-    """An adapter has norms of its own. Such a step is not captured."""
+    """An adapter has norms of its own."""
 
     @classmethod
     def of(cls, chunks: list[Chunk], adaptable: bool) -> "BatchShape":

@@ -1,14 +1,15 @@
 """What an adapter has beside its updates in the LoRA banks. These take memory only while it is loaded."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardline_shard.layers.projection import Projection
-from shardline_shard.ops.interface import LoraBank, Norm, Ops, Packed
+from shardline_shard.layers.saved_norms import NormBanks
+from shardline_shard.ops.interface import LoraBank, Ops, Packed
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,33 +59,9 @@ class HeadRows(NamedTuple):
 class AdapterLayers:
     embedding: TableUpdate | None = None
     head: TableUpdate | None = None
-    norms: Mapping[int, Norm] = field(default_factory=dict)
-    """By the `id` of the norm that each replaces."""
+    norms: NormBanks | None = None
+    """Set if it has saved any. All adapters share the banks."""
     projections: Sequence[Projection] | None = None
     """In place of those that follow pooling."""
     tower: Callable[[Any], Tensor] | None = None
     """A copy of the vision tower, which shares the tensors that it does not change."""
-
-
-class SavedNormOps:
-    """Stands in for a back end in one eager forward pass, and gives each row the norms that its adapter has saved."""
-
-    def __init__(self, ops: Ops, slots: Tensor, norms_by_slot: Mapping[int, Mapping[int, Norm]]) -> None:
-        self._ops = ops
-        self._adapters = [((slots == slot)[:, None], norms) for slot, norms in norms_by_slot.items()]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
-
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._with_saved(self._ops.norm(x, norm), x, norm)
-
-    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        normed, total = self._ops.add_norm(x, residual, norm)
-        return self._with_saved(normed, total, norm), total
-
-    def _with_saved(self, normed: Tensor, x: Tensor, norm: Norm) -> Tensor:
-        for own_rows, norms in self._adapters:
-            if id(norm) in norms:
-                normed = torch.where(own_rows, self._ops.norm(x, norms[id(norm)]), normed)
-        return normed

@@ -41,6 +41,7 @@ class ControlledService(GenerateService):
         except Refused as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:LONGEST_DETAILS])
         except Exception as error:
+            self.use(None, None)  # No step may run on weights that are half written.
             self.ended.set_exception(error)
             context.abort(grpc.StatusCode.UNAVAILABLE, "the shard has failed")
         self._follow_resident()

@@ -1,6 +1,7 @@
 """Measures the memory that is left for the KV cache, and starts an engine whose cache takes it."""
 
 import gc
+from heapq import nlargest
 from pathlib import Path
 
 from shardline_common.process.memory import available_memory
@@ -12,6 +13,7 @@ from shardline_shard.ops.device import free_and_total_memory, release_unused_mem
 from shardline_shard.server import warmup
 from shardline_shard.server.assembly import Assembly
 from shardline_shard.server.cache_plan import MIN_TOKENS
+from shardline_shard.weights.peft import count_saved_values
 
 # These leave memory for the router, the page cache and whatever else shares the machine or the card.
 HOST_SHARE = 0.8
@@ -27,6 +29,7 @@ def start_engine(assembly: Assembly) -> Engine:
     """Size the cache, then build and warm up the engine that will serve."""
     on_gpu = assembly.traits.is_accelerator
     room = gpu_room(assembly) if on_gpu else host_room(assembly)
+    room -= saved_module_bytes(assembly)
     room = min(room, assembly.settings.max_cache_bytes or room)
     # The router has accepted requests for the first cache, so a restarted rank makes one of the same size.
     size_file = Path(assembly.settings.cache_size_file)
@@ -45,6 +48,13 @@ def start_engine(assembly: Assembly) -> Engine:
         unfinished.write_text(str(room))
         unfinished.rename(size_file)
     return engine
+
+
+def saved_module_bytes(assembly: Assembly) -> int:
+    """Return the most that the saved modules of `--lora-adapters` take at once. They are loaded after the cache."""
+    settings = assembly.settings
+    counts = (count_saved_values(Path(path)) for path in settings.lora_adapters.values())
+    return sum(nlargest(settings.max_loaded_adapters, counts)) * assembly.ops.dtype.itemsize
 
 
 def host_room(assembly: Assembly) -> int:

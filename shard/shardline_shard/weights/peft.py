@@ -95,6 +95,17 @@ def read_adapter(directory: Path) -> Adapter:
     return adapter
 
 
+def count_saved_values(directory: Path) -> int:
+    """Return the size of an adapter's `modules_to_save`, or 0 for a bad adapter, which its load will report."""
+    try:
+        if not read_config(directory / "adapter_config.json").get("modules_to_save"):
+            return 0
+        changes = read_adapter(directory).changes
+    except ValueError:
+        return 0
+    return sum(tensor.numel() for change in changes.values() for tensor in change.saved.values())
+
+
 def merge(adapters: Iterable[tuple[Mapping[str, Change], float]]) -> dict[str, Change]:
     """LoRAX's linear merge: A and B are each the weighted sum over the adapters, at the first adapter's scale."""
     merged: dict[str, Change] = {}

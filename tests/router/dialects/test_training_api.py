@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from shardline_common.tenants import Tenant
 from shardline_router.dialects.training import sglang, vllm
 from tests.router.fakes import until
 from tests.router.wire import serve
@@ -138,6 +139,44 @@ async def test_a_paused_server_can_drain(wire):
     assert (await queued).json["choices"][0]["finish_reason"] == "abort"
 
 
+async def test_a_pause_during_a_drain_strands_no_request(wire):
+    running = await started(wire)
+    drain = asyncio.create_task(wire.service.drain())
+    paused = await pause(wire, "mode=keep")
+    wire.shards.running.set()
+    await asyncio.wait_for(asyncio.gather(paused, drain), 20)
+    assert (await running).json["choices"][0]["finish_reason"] == "abort"
+
+
+async def test_a_drain_ends_the_requests_that_a_waiting_pause_has_held_back(wire):
+    old = await started(wire)
+    paused = await pause(wire, "mode=wait")
+    new = asyncio.create_task(wire.post("/v1/completions", LONG))
+    await until(lambda: wire.service._permits.taken == 2)
+    drain = asyncio.create_task(wire.service.drain())
+    wire.shards.running.set()
+    await asyncio.wait_for(asyncio.gather(paused, drain), 20)
+    assert [(await call).json["choices"][0]["finish_reason"] for call in (old, new)] == ["length", "abort"]
+
+
+async def test_the_gauges_count_samples_and_not_their_parent(wire):
+    def gauges():
+        values = {gauge.name: gauge.samples[0].value for gauge in wire.service.load.gauges(Tenant())}
+        return values["vllm:num_requests_running"], values["vllm:num_requests_waiting"]
+
+    await wire.post("/pause")
+    reply = asyncio.create_task(wire.post("/v1/completions", {"prompt": [5, 6, 7], "n": 3, "max_tokens": 1}))
+    await until(lambda: len(wire.service.dispatcher.writers) == 4)
+    assert gauges() == (0, 3)
+    wire.shards.running.clear()
+    await wire.post("/resume")
+    await until(lambda: gauges()[0])
+    assert gauges() == (1, 2)
+    wire.shards.running.set()
+    await reply
+    assert gauges() == (0, 0)
+
+
 async def test_bad_input_names_its_cause_and_pauses_nothing(wire):
     meeting = {"master_address": "127.0.0.1", "master_port": 1, "rank_offset": 1, "world_size": 2}
     tensors = {"names": ["a", "b"], "dtypes": ["float32"], "shapes": [[1]]}
@@ -149,6 +188,7 @@ async def test_bad_input_names_its_cause_and_pauses_nothing(wire):
         ("/init_weight_transfer_engine", {"init_info": meeting | {"packed": True}}, "vLLM's own NCCL communicator"),
         ("/init_weights_update_group", meeting | {"rank_offset": 2}, "`world_size` must be at least 3"),
         ("/update_weights_from_distributed", tensors, "2 names, 1 types"),
+        ("/update_weights_from_distributed", {key: value[:1] * 2 for key, value in tensors.items()}, "twice"),
         ("/finish_weight_update", None, "/start_weight_update"),
     ]:
         reply = await wire.post(path, body)

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.server.memory import saved_module_bytes
 from tests import vision_families
 from tests.adapters import stock_adapted, trained_adapter
 from tests.checkpoints import copied_checkpoint, edit_tensors, shared_checkpoint, stock_model
@@ -94,6 +96,38 @@ def test_each_kind_agrees_with_peft_and_has_the_same_bits_alone_with_drafts_and_
     assert [answer.content for answer in alone] == [answer.content for answer in together]
     sharded = answers_of(path, adapters, ranks=2)
     assert [answer.content for answer in sharded] == [answer.content for answer in together]
+
+
+def test_a_step_with_saved_norms_is_replayed_and_follows_the_adapters_in_the_slots(tmp_path, monkeypatch):
+    path = shared_checkpoint("llama")
+    norms, final_norm, plain = write_adapters(
+        path, tmp_path, {name: KINDS[name] for name in ("saved layers", "saved final norm", "head")}
+    )
+    requests = [request(PROMPT[:2], 4, adapter_slot=slot) for slot in range(3)]
+
+    def answers(shards, *adapters):
+        for slot, adapter in enumerate(adapters, 1):
+            shards.load_adapter(slot, adapter)
+        return [answer.content for answer in shards.generate(requests)]
+
+    with Shards(path, max_loaded_adapters=2, max_lora_rank=96) as shards:
+        expected = answers(shards, plain, final_norm)
+    with Shards(path, max_loaded_adapters=2, max_lora_rank=96) as shards:
+        assert answers(shards, norms, plain) != expected
+        monkeypatch.setattr(shards.engines[0].runner.model, "forward", None)  # Only graphs can run now.
+        assert answers(shards, plain, final_norm) == expected
+
+
+def test_the_cache_leaves_room_for_the_saved_modules_of_listed_adapters(tmp_path):
+    path = shared_checkpoint("llama")
+    adapters = write_adapters(path, tmp_path, {name: KINDS[name] for name in ("saved head", "saved tables", "dora")})
+    listed = {adapter.name: str(adapter) for adapter in [*adapters, tmp_path / "missing"]}
+    table_bytes = stock_model(path).lm_head.weight.nbytes
+
+    for slots, tables in [(1, 2), (4, 3)]:
+        settings = SimpleNamespace(lora_adapters=listed, max_loaded_adapters=slots)
+        assembly = SimpleNamespace(settings=settings, ops=SimpleNamespace(dtype=torch.float32))
+        assert saved_module_bytes(assembly) == tables * table_bytes
 
 
 def test_each_kind_applies_on_top_of_int8_weights(tmp_path):

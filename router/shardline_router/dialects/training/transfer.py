@@ -43,6 +43,8 @@ def tensor_list(names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Sh
             f"Given: {len(names)} names, {len(dtypes)} types and {len(shapes)} shapes",
             "names",
         )
+    if len(set(names)) < len(names):
+        raise InvalidRequest("`names` has a name twice", "names")
     tensors = pb.TensorList(group=group)
     for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
         tensors.tensors.add(name=name, dtype=dtype, shape=shape)

@@ -152,7 +152,8 @@ class StockModel(Model):
             raise ValueError(describe_failure(error)) from error
 
     def inherit(self, memo: Memo, parent: Memo) -> None:
-        memo.kept = StockSequence(parent.kept.decoding.fork())
+        decoding = parent.kept.decoding.fork()
+        memo.kept = StockSequence(decoding, decoding.last_logits)  # for a child that begins at the parent's last row
 
     def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:
         layout, vocab_size = batch.layouts[0], self.spec.vocab_size

@@ -93,6 +93,12 @@ class Decoding:
         self._outputs.logits = logits[None, -1:].clone()
         return logits[max(len(logits) - keep, 0) :].float()
 
+    @property
+    def last_logits(self) -> Tensor:
+        """`[1, vocabulary]`: those of the last row that was run."""
+        logits: Tensor = self._outputs.logits[0]
+        return logits.float()
+
     def fork(self) -> "Decoding":
         """Return a copy that goes on by itself. It shares the encoded source, which no later token changes."""
         caches = [self._model_kwargs.get("past_key_values"), getattr(self._outputs, "past_key_values", None)]
