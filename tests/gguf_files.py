@@ -96,6 +96,14 @@ def write_llama(
     return path
 
 
+def write_mixtral(path: Path, kinds: Sequence[str]) -> Path:
+    dense = [f"blk.0.ffn_{name}" for name in ("gate", "up", "down")]
+    stacks = {f"{name}_exps": (3, *MATRICES[name]) for name in dense}
+    router = {"blk.0.ffn_gate_inp": np.random.default_rng(0).normal(0, 0.1, (3, WIDTH))}
+    metadata = {"llama.expert_count": 3, "llama.expert_used_count": 2}
+    return write_llama(path, kinds, metadata, dict.fromkeys(dense) | stacks, vectors=router)
+
+
 def write_qwen3(path: Path, kinds: Sequence[str] = ("F32",), **changes: Any) -> Path:
     head_norms = {f"blk.0.attn_{name}_norm": np.linspace(0.5, 1.5, 64) for name in "qk"}
     return write_llama(path, kinds, architecture="qwen3", vectors=head_norms, **changes)

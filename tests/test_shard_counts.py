@@ -14,7 +14,7 @@ from tests.adapters import tiny_adapter
 from tests.checkpoints import NATIVE, edit_tensors, shared_checkpoint, tiny_checkpoint
 from tests.comparison import ask, random_prompts
 from tests.embedders import tiny_embedder
-from tests.gguf_files import write_llama
+from tests.gguf_files import write_llama, write_mixtral
 from tests.harness import Shards, cpu_ops, request
 from tests.shard.execution.test_adapter_kinds import write_adapters
 from tests.shard.models import test_gemma4_and_mistral3 as gemma4
@@ -110,6 +110,7 @@ def test_quantizing_on_load(quantize):
 @pytest.mark.long
 def test_gguf_and_mxfp4(tmp_path):
     check(directory_of(write_llama(tmp_path / "model.gguf", ("Q8_0", "Q4_K", "Q6_K", "Q4_0", "Q2_K"))))
+    check(directory_of(write_mixtral(tmp_path / "experts.gguf", ("IQ3_S", "IQ1_S", "Q2_K", "IQ2_XXS"))))
     gpt_oss_in_mxfp4(tmp_path / "mxfp4")
     check(tmp_path / "mxfp4", counts=[4])
 

@@ -14,10 +14,11 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueTy
 from shardline_common.process.errors import LaunchError
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-KEPT_TYPES = ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4")
-"""These keep their size in memory."""
-WIDER_BITS = {"Q3_K": 6.625, "IQ4_NL": 9.0, "IQ4_XS": 9.0}
-"""What a weight of these types takes in memory, without loss. All others become floats."""
+KEPT_TYPES = (
+    *("Q8_0", "Q4_0", "Q5_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
+)
+"""These keep their size in memory. All others become floats."""
 
 BLOCK = re.compile(r"blk\.(\d+)\.")
 """The start of the name of a layer's tensor."""

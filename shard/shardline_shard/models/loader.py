@@ -183,8 +183,30 @@ class Loader:
         return packed
 
     def pack_stack(self, matrices: Sequence[Sequence[Part]], into: Stack | None = None) -> Stack:
-        """Pack matrices of one shape, each given by its parts. See `Ops.pack_experts`."""
-        return self.ops.pack_experts((self._with_unsharded(self.weight(parts), parts) for parts in matrices), into)
+        """Pack matrices of one shape, each given by its parts. See `Ops.pack_experts`.
+
+        If the parts differ in format, as an expert's gate and up may, the result is a tuple with a stack for each.
+        """
+        stacks = self.split_stack(matrices)
+        old = into if isinstance(into, tuple) else (into,)
+        if len(old) != len(stacks):
+            old = (None,) * len(stacks)
+        packed = []
+        for stack, old_stack in zip(stacks, old, strict=True):
+            weights = (self._with_unsharded(self.weight(parts), parts) for parts in stack)
+            packed.append(self.ops.pack_experts(weights, old_stack))
+        if all(map(operator.is_, packed, old)):
+            return into
+        if len(packed) == 1:
+            return packed[0]
+        return tuple(packed)
+
+    def split_stack(self, matrices: Sequence[Sequence[Part]]) -> list[Sequence[Sequence[Part]]]:
+        """Return the stack whole if its first matrix's parts can be concatenated, and else a stack for each part."""
+        first = matrices[0]
+        if len(first) == 1 or len(runs([self.read(part) for part in first])) == 1:
+            return [matrices]
+        return [[[parts[index]] for parts in matrices] for index in range(len(first))]
 
     def _with_unsharded(self, weight: Weight, parts: Sequence[Part]) -> Weight:
         own_outputs = sum(len(span) for part in parts for span in part.outputs)

@@ -71,8 +71,10 @@ class DeferringLoader(Loader):
         return Deferred(partial(self._as(Loader).pack, parts))
 
     def pack_stack(self, matrices: Sequence[Sequence[Part]], into: Stack | None = None) -> Deferred:
-        for parts in matrices:
-            self._as(DryLoader).weight(parts)
+        dry = self._as(DryLoader)
+        for stack in dry.split_stack(matrices):
+            for parts in stack:
+                dry.weight(parts)
         return Deferred(partial(self._as(Loader).pack_stack, matrices))
 
     def _as(self, kind: type[Loader]) -> Loader:

@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from shardline_shard.ops.codebook import BLOCK, Codebook
 from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
 from shardline_shard.ops.sparse import SparseOps
 from shardline_shard.ops.streams import StreamOps
@@ -68,12 +69,16 @@ class Weight:
     """float16 or float32. The groups are whole groups of `scales`."""
     super_mins: Tensor | None = None
     """In the type and shape of `super_scales`."""
+    codebook: Codebook | None = None
+    """Explains `values`, which are then uint8 `[outputs, blocks, bytes]`, with float16 `scales` and `mins`."""
     unsharded: Unsharded | None = None
     """Set for a reproducible back end, if this rank has only some rows of the matrix."""
 
     @property
     def shape(self) -> tuple[int, int]:
-        outputs, stored = self.values.shape
+        outputs, stored = self.values.shape[:2]
+        if self.codebook is not None:
+            return outputs, BLOCK * stored
         if self.values.dtype in (torch.uint8, FP4):  # two values in each byte
             return outputs, 2 * stored
         return outputs, stored
@@ -320,7 +325,7 @@ class Ops(SparseOps, StreamOps, Protocol):
         x: Tensor,
         chosen: Tensor,
         weights: Tensor,
-        up: Stack,
+        up: Stack | tuple[Stack, Stack],
         down: Stack,
         activation: Activation,
         lora: ExpertLora | None = None,
@@ -328,6 +333,7 @@ class Ops(SparseOps, StreamOps, Protocol):
     ) -> Tensor:
         """Return each row's weighted sum of `down[e](activation(up[e](row)))` over its experts `e`.
 
+        `up` may be two stacks, of the gates and of the up projections, which then need not have one format.
         With `gather`, `up` makes only this rank's columns of the activations, and `down` reads all of them.
         """
 

@@ -57,6 +57,9 @@ class ReferenceCache:
 def dequantize(weight: Weight) -> Tensor:
     """Return the float32 matrix that quantized values stand for, in their own order of inputs."""
     values = weight.values
+    if weight.codebook is not None:
+        assert weight.scales is not None
+        return weight.codebook.decode(values, weight.scales, weight.mins)
     if values.dtype in (torch.uint8, FP4):
         pairs = values.view(torch.uint8)
         values = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
@@ -155,13 +158,15 @@ class ReferenceOps(ReferenceSparse, ReferenceStreams):
         x: Tensor,
         chosen: Tensor,
         weights: Tensor,
-        up: list[Weight],
+        up: list[Weight] | tuple[list[Weight], list[Weight]],
         down: list[Weight],
         activation: Activation,
         lora: ExpertLora | None = None,
         gather: Gather | None = None,
     ) -> Tensor:
-        return reference_experts.mix_experts(self, x, chosen, weights, up, down, activation, lora, gather)
+        each_up: Sequence[Weight | list[Weight]]
+        each_up = [list(halves) for halves in zip(*up, strict=True)] if isinstance(up, tuple) else up
+        return reference_experts.mix_experts(self, x, chosen, weights, each_up, down, activation, lora, gather)
 
     def linear_by_head(
         self, x: Tensor, stack: list[Weight], lora: LoraBank | None = None, slots: Tensor | None = None

@@ -1,20 +1,44 @@
 """Random weights in the block formats, for checking and timing kernels."""
 
 import math
-from functools import partial
+from functools import cache, partial
 
 import torch
 
+from shardline_shard.ops.codebook import BLOCK, Codebook
 from shardline_shard.ops.interface import FP4, Weight
+
+CODEBOOKS = ("planes", "grid-of-4", "grid-of-8")
+"""Random codebooks, which between them have every field."""
+
+
+@cache
+def random_codebook(kind: str) -> Codebook:
+    integers = partial(torch.randint, generator=torch.Generator().manual_seed(0))
+    levels = (-128, 127, *integers(-128, 128, (14,)).tolist())
+    if kind == "planes":
+        return Codebook(levels, planes=4, spans=2, scale_bits=5, scale_step=1 / 16, scale_base=-1, min_bits=6)
+    if kind == "grid-of-4":
+        return Codebook(levels, integers(8, (512, 4)).tolist(), planes=1, scale_base=1)
+    return Codebook(levels, integers(16, (4096, 8)).tolist(), shared_bits=1, scale_bits=3, scale_step=1 / 4)
 
 
 def random_blocks(kind: str, outputs: int, inputs: int, generator: torch.Generator | None = None) -> Weight:
-    """`kind` is a GGUF type in lower case, mxfp4 or nvfp4. Products with unit normal inputs are of the order of 1."""
+    """`kind` is a GGUF type in lower case, mxfp4, nvfp4 or one of `CODEBOOKS`.
+
+    Products with unit normal inputs are of the order of 1.
+    """
     integers = partial(torch.randint, generator=generator)
     size = inputs**-0.5
 
     def around(middle: float, span: int) -> torch.Tensor:
         return (torch.rand(outputs, inputs // span, generator=generator) + 0.5) * middle
+
+    if kind in CODEBOOKS:
+        book, group = random_codebook(kind), math.gcd(256, inputs)
+        blocks = integers(0, 256, (outputs, inputs // BLOCK, book.block_bytes), dtype=torch.uint8)
+        mins = around(size / 128, group).half() if book.min_bits else None
+        return Weight(blocks, scales=around(size / 80, group).half(), mins=mins, codebook=book)
 
     if kind.endswith("fp4"):
         pairs = integers(0, 256, (outputs, inputs // 2), dtype=torch.uint8).view(FP4)

@@ -11,6 +11,7 @@ import torch
 from shardline_shard.ops.cuda import TritonOps, checks, expert_checks, sparse_checks
 from shardline_shard.ops.cuda.tiles import TORCH_PRODUCTS
 from shardline_shard.ops.interface import Activation, Heads, Routing
+from shardline_shard.ops.samples import CODEBOOKS
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -79,6 +80,19 @@ CASES = {
     "int4 in small groups": (F32, matrix(torch.uint8, (37, 144), [1, 18, 130], groups=9, extras=True)),
     "fp8 weights": (BF16, matrix(E4M3, (80, 192), [1, 2], groups=2)),
     "4-bit floats": (BF16, partial(checks.check_blocks, rows=[1, 3], shape=(21, 160), kinds=["mxfp4", "nvfp4"])),
+    "codebooks": (F16, partial(checks.check_blocks, rows=[1], shape=(21, 160), kinds=CODEBOOKS)),
+    "experts of two types": (
+        F16,
+        partial(
+            expert_checks.check_experts,
+            rows=[3],
+            experts=(3, 2),
+            shape=(64, 32),
+            activation=Activation("silu", gated=True),
+            kind="grid-of-8",
+            gate_kind="q4_0",
+        ),
+    ),
     "k-quants": (F16, partial(checks.check_blocks, rows=[1, 3], shape=(21, 512), kinds=["q4_k", "q5_k", "q6_k"])),
     "blocks of 32": (F32, partial(checks.check_blocks, rows=[1, 130], shape=(21, 96), kinds=["q4_0", "q5_0", "q8_0"])),
     "adapters": (

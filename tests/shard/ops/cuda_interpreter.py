@@ -20,6 +20,12 @@ def interpreted_ops(dtype=torch.float32, capability=80, processors=2, **use):
     return TritonOps(torch.device("cpu"), dtype, Hardware(capability, processors, **use))
 
 
+def flattened(argument):
+    if not isinstance(argument, tuple):
+        return [argument]
+    return [item for each in argument for item in flattened(each)]
+
+
 @contextmanager
 def strict_interpreter():
     """Fail on an access outside a kernel's tensors, and fill fresh memory with NaN. Yield the launches so far."""
@@ -29,7 +35,7 @@ def strict_interpreter():
     new_empty = torch.Tensor.new_empty
 
     def recorded_run(kernel, *arguments, grid, warmup, **options):
-        flat = [item for each in arguments for item in (each if isinstance(each, tuple) else [each])]
+        flat = flattened(arguments)
         extents[:] = [extent(argument) for argument in flat if torch.is_tensor(argument) and argument.numel()]
         prepared.clear()
         described = [(a.shape, a.stride()) if torch.is_tensor(a) else a for a in flat]

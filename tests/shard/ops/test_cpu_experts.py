@@ -40,6 +40,7 @@ CHECKS = {
     "clamped, in part of a panel": experts(CLAMPED, shape=(50, 22)),
     "squared, with adapters": experts(Activation("relu2"), adapters=True),
     "int4, with adapters": experts(GATED, kind=torch.uint8, extras=True, adapters=True),
+    "gate and up of two types": experts(GATED, shape=(96, 32), kind="planes", gate_kind="q4_k", adapters=True),
     "heads": partial(expert_checks.check_heads, rows=[0, 1, 19], heads=3, shape=(40, 24), kept=6),
     "int8 heads": partial(expert_checks.check_heads, rows=[9], heads=2, shape=(24, 64), kept=0, kind=torch.int8),
     "latent attention": partial(LATENT, heads=Heads(5, 1, 80, latent=64)),

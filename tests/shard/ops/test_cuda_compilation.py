@@ -31,7 +31,7 @@ SAMPLE = {
     89: ["torch's fp8", "latent attention, e4m3"],
     90: ["attention, groups of 7", "int4 in groups", "rotation", "pooled keys, overlapping"],
     100: ["reproducible matrix", "residual streams"],
-    120: ["experts", "sparse latents"],
+    120: ["experts of two types", "sparse latents"],
 }
 TILED = ("attention, groups of 7", "attention, e4m3 and ALiBi", "reproducible attention", "int8", "int4 in groups")
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from shardline_common.gguf_files import KEPT_TYPES, WIDER_BITS
+from shardline_common.gguf_files import KEPT_TYPES
 from shardline_common.process.errors import LaunchError
 from shardline_launcher.prepare.gguf.directory import write_directory
 from shardline_shard.ops.reference import dequantize
@@ -18,18 +18,14 @@ from shardline_shard.weights.formats import weight_format
 from tests import llama_cpp
 from tests.checkpoints import DECODER, DELTA_NET, NATIVE, edit_config, edit_tensors, stock_model, tiny_checkpoint
 from tests.comparison import ask, assert_like_stock, random_prompts
-from tests.gguf_files import WIDTH, random_blocks, write_llama
+from tests.gguf_files import WIDTH, random_blocks, write_llama, write_mixtral
 from tests.harness import Shards, cpu_ops
 from tests.server import launch
 from tests.shard.models.test_gemma4_and_mistral3 import SHAPES
 from tests.shard.weights.makers import assemble, gpt_oss_in_mxfp4
 from tests.vision_families import vary_buffers
 
-WIDENED_TYPES = (
-    "Q4_1",
-    "Q2_K",
-    *(pytest.param(kind, marks=pytest.mark.long) for kind in ("Q5_1", "IQ2_XXS", "IQ3_S", "TQ2_0")),
-)
+WIDENED_TYPES = ("Q4_1", *(pytest.param(kind, marks=pytest.mark.long) for kind in ("Q5_1", "TQ2_0")))
 DOWN, DOWN_SHAPE = "model.layers.0.mlp.down_proj", (WIDTH, 2 * WIDTH)
 
 
@@ -47,7 +43,7 @@ def prompt_logprobs(model, prompt):
     return model(torch.tensor([prompt])).logits[0].log_softmax(dim=1)[range(len(prompt) - 1), prompt[1:]]
 
 
-@pytest.mark.parametrize("kind", [*KEPT_TYPES, *WIDER_BITS, *WIDENED_TYPES])
+@pytest.mark.parametrize("kind", [*KEPT_TYPES, *WIDENED_TYPES])
 def test_a_type_stands_for_what_the_gguf_package_says_and_takes_the_memory_that_is_announced(kind, tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
         checkpoint = Checkpoint(directory_of(write_llama(tmp_path / "model.gguf", [kind])))
@@ -63,10 +59,10 @@ def test_a_type_stands_for_what_the_gguf_package_says_and_takes_the_memory_that_
         assert (ops.linear(x, packed) - x @ expected.T).norm() < error * (x @ expected.T).norm()
 
     if kind in KEPT_TYPES:
-        assert packed.nbytes <= 1.1 * stored.nbytes
+        assert packed.nbytes <= 1.13 * stored.nbytes
         assert "which are widened" not in caplog.text
     else:
-        assert 8 * packed.nbytes <= 1.05 * WIDER_BITS.get(kind, 16) * expected.numel()
+        assert 8 * packed.nbytes <= 1.05 * 16 * expected.numel()
         assert f"{kind}, which are widened" in caplog.text
 
 
@@ -80,6 +76,20 @@ def test_a_llama_of_mixed_types_answers_as_in_transformers(kinds, tmp_path):
         with Shards(directory, ranks) as shards:
             assert shards.info.quantization == "gguf"
             assert_like_stock(shards, stock)
+
+
+def test_an_experts_gate_and_up_keep_their_different_types(tmp_path):
+    file = write_mixtral(tmp_path / "model.gguf", ("IQ2_XS", "Q3_K", "Q4_K"))
+    floats = directory_of(file)
+    edit_config(floats, quantization_config=None)  # The gguf package then widens every matrix.
+    with Shards(floats) as shards:
+        (expected,) = ask(shards, random_prompts(20), 2, prefill=True)
+
+    with Shards(write_directory([file], tmp_path / "kept"), ranks=2) as shards:
+        (answer,) = ask(shards, random_prompts(20), 2, prefill=True)
+        stacks = shards.engines[0].runner.model.blocks[0].mlp.experts.up.weight
+    assert [stack.each[0].buffers["panels"].nbytes / (WIDTH * WIDTH / 8) for stack in stacks] == [2.5, 3.5]
+    assert answer.prefill_logprobs == pytest.approx(expected.prefill_logprobs, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pathlib import Path
 from gguf import PoolingType
 from tokenizers import Tokenizer
 
-from shardline_common.gguf_files import FLOAT_TYPES, KEPT_TYPES, WIDER_BITS, GgufTensor, read_gguf
+from shardline_common.gguf_files import FLOAT_TYPES, KEPT_TYPES, GgufTensor, read_gguf
 from shardline_common.model_files import MODEL_CONFIG
 from shardline_common.process.errors import LaunchError
 from shardline_launcher.prepare.gguf.config import architecture_section, model_config
@@ -69,7 +69,7 @@ def _report_size(file: Path, tensors: Mapping[str, GgufTensor]) -> int:
         size: float = tensor.nbytes
         stored += size
         if tensor.type not in (*FLOAT_TYPES, *KEPT_TYPES):
-            size = math.prod(tensor.shape) * WIDER_BITS.get(tensor.type, 16) / 8
+            size = 2 * math.prod(tensor.shape)
             widened.add(tensor.type)
         held += size
     if widened:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardline_shard.ops.codebook import Codebook
+from shardline_shard.ops.codebook import tables as codebook_tables
 from shardline_shard.ops.cpu.fields import Record
 from shardline_shard.ops.cpu.memory import Arena
 from shardline_shard.ops.cpu.native import TYPES, Kernels, Type
@@ -41,7 +43,10 @@ BLOCK_FORMATS = {
     (FP4, 8, torch.float8_e8m0fnu): BlockFormat(Type.MXFP4, 32, 4.25, torch.float32),
     (FP4, 8, torch.float8_e4m3fn): BlockFormat(Type.NVFP4, 16, 4.5, torch.float32),
 }
-BUFFERS = ("panels", "scales", "zeros", "super_scales", "super_mins", "bias", "order", "stray_starts", "strays")
+BUFFERS = (
+    *("panels", "scales", "zeros", "super_scales", "super_mins"),
+    *("bias", "order", "stray_starts", "strays", "codebook"),
+)
 """The pointers in a `Matrix` record."""
 
 
@@ -103,7 +108,7 @@ class Packer:
             outputs, inputs = weight.shape
             padded_outputs = outputs + -outputs % self._kernels.panel_width
             padded_inputs = inputs + -inputs % PADDING
-            panels = self._arena.take(int(padded_outputs * padded_inputs * encoding.bits) // 8)
+            panels = self._arena.take(round(padded_outputs * padded_inputs * encoding.bits / 8))
             matrix = self._describe(weight, encoding, tables | {"panels": torch.from_numpy(panels)})
 
         values, scales, mins = map(_contiguous, (encoding.values, encoding.scales, encoding.mins))
@@ -128,6 +133,8 @@ class Packer:
         """Whether `matrix` can hold the weight under its present record, of which captured steps have copies."""
         if tables.keys() != matrix.buffers.keys() - {"panels"}:
             return False
+        if "codebook" in tables and not torch.equal(tables["codebook"], matrix.buffers["codebook"]):
+            return False
         described = self._describe(weight, encoding, matrix.buffers)
         return described.record == matrix.record and described.inputs == matrix.inputs
 
@@ -137,6 +144,8 @@ class Packer:
         inputs, groups = weight.shape[1], weight.scales.shape[1]
         if inputs % groups:
             raise ValueError(f"{inputs} inputs do not fall into {groups} equal groups")
+        if weight.codebook is not None:
+            return self._encode_coded(weight, weight.scales, weight.codebook)
         block_format = BLOCK_FORMATS.get((weight.values.dtype, weight.bits, weight.scales.dtype))
         if block_format is not None:
             return self._encode_blocks(weight, weight.scales, block_format)
@@ -178,6 +187,28 @@ class Packer:
         if weight.super_mins is not None:
             tables["super_mins"] = self._by_panel(weight.super_mins)
         return _Encoding(blocks.type, blocks.bits, groups, tables, weight.values, scales, weight.mins)
+
+    def _encode_coded(self, weight: Weight, scales: Tensor, book: Codebook) -> _Encoding:
+        """See `kernels/codebook.h`."""
+        shared = codebook_tables(book, scales.device)
+        sizes = ("block_bytes", "shared_bits", "indices", "index_bits", "planes", "spans", "scale_bits", "min_bits")
+        record = self._kernels.record(
+            "Codebook",
+            **{name: getattr(book, name) for name in (*sizes, "scale_step", "scale_base")},
+            grid=shared.grid_words,
+            levels=shared.unsigned_levels,
+        )
+        tables = {
+            "codebook": torch.frombuffer(bytearray(record.words), dtype=torch.int64),
+            "super_scales": self._by_panel(scales),
+        }
+        if weight.mins is not None:
+            tables["super_mins"] = self._by_panel(weight.mins)
+        rows, inputs = weight.values.flatten(1), weight.shape[1]
+        if rows.shape[1] % 4:
+            rows = functional.pad(rows, (0, -rows.shape[1] % 4))
+        bits = 8 * rows.shape[1] / (inputs + -inputs % PADDING)
+        return _Encoding(Type.CODED, bits, scales.shape[1], tables, rows)
 
     def _bf12_tables(self, values: Tensor, unsharded: Unsharded | None) -> dict[str, Tensor] | None:
         """Return the tables for packing bfloat16 losslessly in 12 bits, or None if the values do not suit that.

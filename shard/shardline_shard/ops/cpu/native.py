@@ -33,6 +33,7 @@ class Type(StrEnum):
     INT8 = auto()
     INT4 = auto()
     BF12 = auto()
+    CODED = auto()
     Q4_0 = auto()
     Q5_0 = auto()
     Q4_K = auto()

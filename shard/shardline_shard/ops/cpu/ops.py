@@ -176,14 +176,16 @@ class CpuOps(CpuSparse, CpuStreams):
         x: Tensor,
         chosen: Tensor,
         weights: Tensor,
-        up: Matrices,
+        up: Matrices | tuple[Matrices, Matrices],
         down: Matrices,
         activation: Activation,
         lora: ExpertLora | None = None,
         gather: Gather | None = None,
     ) -> Tensor:
         count, active = chosen.shape
-        expect(x, count, up.each[0].inputs)
+        ups = up if isinstance(up, tuple) else (up,)
+        for stack in ups:
+            expect(x, count, stack.each[0].inputs)
         expect(weights, count, active)
         out = self._result(count, down.each[0].outputs)
         slots, slots_each = None, 0
@@ -201,7 +203,8 @@ class CpuOps(CpuSparse, CpuStreams):
             x=x,
             chosen=chosen,
             weights=weights,
-            up=up.record,
+            up=ups[0].record,
+            second_up=ups[1].record if len(ups) > 1 else None,
             down=down.record,
             activation=self._activation(activation),
             slots=slots,
@@ -213,7 +216,8 @@ class CpuOps(CpuSparse, CpuStreams):
         if gather is None:
             self._run(experts)
             return out
-        own_inner = self._result(count * active, up.each[0].outputs // (2 if activation.gated else 1))
+        up_outputs = sum(stack.each[0].outputs for stack in ups)
+        own_inner = self._result(count * active, up_outputs // (2 if activation.gated else 1))
         self._call("ExpertsUp", experts=experts, inner=own_inner)
         inner = gather(own_inner)
         expect(inner, count * active, down.each[0].inputs)

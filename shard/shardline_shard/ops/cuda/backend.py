@@ -86,13 +86,14 @@ class TritonOps(TritonSparse, TritonStreams):
         x: Tensor,
         chosen: Tensor,
         weights: Tensor,
-        up: Matrices,
+        up: Matrices | tuple[Matrices, Matrices],
         down: Matrices,
         activation: Activation,
         lora: ExpertLora | None = None,
         gather: Gather | None = None,
     ) -> Tensor:
-        return mix_experts(x, chosen, weights, up, down, activation, lora, self.hardware, gather)
+        ups = up if isinstance(up, tuple) else (up,)
+        return mix_experts(x, chosen, weights, ups, down, activation, lora, self.hardware, gather)
 
     def linear_by_head(
         self, x: Tensor, stack: Matrices, lora: LoraBank | None = None, slots: Tensor | None = None

@@ -62,13 +62,20 @@ def check_experts(
     kind: Format = None,
     extras: bool = False,
     adapters: bool = False,
+    gate_kind: Format = None,
 ) -> list[Tensor]:
-    """`experts` is how many there are and how many are active, and `shape` the outer and the inner width."""
+    """`experts` is how many there are and how many are active, and `shape` the outer and the inner width.
+
+    With `gate_kind`, the gates are a stack of their own.
+    """
     ops = inputs.ops
     count, active = experts
     width, inner = shape
     halves = 2 if activation.gated else 1
-    up = stack(inputs, count, (halves * inner, width), kind, extras)
+    if gate_kind is None:
+        up = stack(inputs, count, (halves * inner, width), kind, extras)
+    else:
+        up = tuple(stack(inputs, count, (inner, width), each, extras) for each in (gate_kind, kind))
     down = stack(inputs, count, (width, inner), kind, extras)
     results = []
     for size in rows:

@@ -60,7 +60,7 @@ class Matrices:
 
 def layout(weight: Weight) -> tuple[object, ...]:
     tensors = ((name, tensor.dtype, tensor.shape) for name, tensor in weight.tensors().items())
-    return weight.bits, weight.order is None, *tensors
+    return weight.bits, weight.codebook, weight.order is None, *tensors
 
 
 def widen(weight: Weight, dtype: torch.dtype) -> Weight:
@@ -164,15 +164,17 @@ def deal(chosen: Tensor, experts: int, tile: ProductTile) -> Pairs:
 
 
 def mix_experts(
-    x: Tensor, chosen: Tensor, weights: Tensor, up: Matrices, down: Matrices, activation: Activation,
+    x: Tensor, chosen: Tensor, weights: Tensor, ups: Sequence[Matrices], down: Matrices, activation: Activation,
     lora: ExpertLora | None, hardware: Hardware, gather: Gather | None = None,
 ) -> Tensor:  # fmt: skip
     (rows, active), count = chosen.shape, chosen.numel()
     out = x.new_empty(rows, down.outputs)
     if not rows:
         return out
-    pairs = deal(chosen.contiguous(), up.count, stack_tile(count / up.count, x.dtype, hardware))
-    wide = pairs.multiply(x.new_empty(count, up.outputs), x, 0, up)
+    pairs = deal(chosen.contiguous(), down.count, stack_tile(count / down.count, x.dtype, hardware))
+    wide = x.new_empty(count, sum(up.outputs for up in ups))
+    for columns, up in zip(wide.chunk(len(ups), dim=1), ups, strict=True):
+        pairs.multiply(columns, x, 0, up)
     if lora is not None:
         slots, repeated = bank_slots(lora.down, down, chosen, lora.slots), x[:, None].expand(-1, active, -1)
         for columns, bank in zip(wide.chunk(len(lora.up), dim=1), lora.up, strict=True):

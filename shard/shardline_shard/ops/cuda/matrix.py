@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline_shard.ops.cuda.codebook import KernelCodebook, decode_octets, kernel_codebook
 from shardline_shard.ops.cuda.fp8 import readable, widen
 from shardline_shard.ops.cuda.tiles import Hardware, ceil_div, row_stride
 from shardline_shard.ops.cuda.vendor import Fp8Product, Int4Product
@@ -31,9 +32,10 @@ class KernelMatrix(NamedTuple):
     mins: Tensor | None
     super_scales: Tensor | None
     super_mins: Tensor | None
+    codebook: KernelCodebook | None
     outputs: int
     width: int
-    """Of `data`. Triton uses wide loads only if it sees this to be a multiple of 16."""
+    """Of `data`, or with a codebook the inputs. Triton uses wide loads only if it sees this to be a multiple of 16."""
     group_size: int
     super_size: int
     NIBBLES: tl.constexpr
@@ -43,7 +45,7 @@ class KernelMatrix(NamedTuple):
     OFFSET: tl.constexpr
     """What was added to signed integers."""
     BLOCK: tl.constexpr
-    """The `group_size` of a block format, in which it is 16 or 32. Otherwise 0."""
+    """The `group_size` of a block format, in which it is 16 or 32 unless there is a codebook. Otherwise 0."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,7 @@ class Matrix:
     @classmethod
     def pack(cls, weight: Weight, device: torch.device, dtype: torch.dtype, hardware: Hardware) -> Self:
         outputs, inputs = weight.shape
-        floats = weight.values.dtype == FP4
+        floats, book = weight.values.dtype == FP4, weight.codebook
 
         def by_group(table: Tensor | None) -> Tensor | None:
             if table is None:
@@ -95,11 +97,12 @@ class Matrix:
             mins=by_group(weight.mins),
             super_scales=by_group(weight.super_scales),
             super_mins=by_group(weight.super_mins),
+            codebook=None if book is None else kernel_codebook(book, device),
             outputs=outputs,
-            width=values.shape[1],
+            width=values.shape[1] if book is None else inputs,
             group_size=size(weight.scales),
             super_size=size(weight.super_scales),
-            NIBBLES=tl.constexpr(values.dtype == torch.uint8),
+            NIBBLES=tl.constexpr(values.dtype == torch.uint8 and book is None),
             E2M1=tl.constexpr(floats),
             HIGH_BITS=tl.constexpr(high_bits),
             OFFSET=tl.constexpr(offset),
@@ -107,7 +110,7 @@ class Matrix:
         )
         bias = None if weight.bias is None else weight.bias.to(device, dtype).contiguous()
         vendor: Int4Product | Fp8Product | None = None
-        if "torch-int4" in hardware.kernels:
+        if "torch-int4" in hardware.kernels and book is None:
             vendor = Int4Product.of(weight, values, offset)
         if vendor is None and "torch-fp8" in hardware.kernels:
             vendor = Fp8Product.of(weight, values)
@@ -209,7 +212,27 @@ def load_table(matrix, table, supers, rows, columns):
 
 @triton.jit
 def load_weights(matrix, rows, start, ONE_GROUP: tl.constexpr, INPUTS: tl.constexpr):
-    """Return the weights that `load_values` stands for. `ONE_GROUP` promises that these columns share their scale."""
+    """As `load_values`, but the weights that they stand for. `ONE_GROUP` promises that these columns share a scale."""
+    if matrix.codebook is not None:
+        weights = load_coded(matrix, rows, start, INPUTS)
+    else:
+        weights = load_scaled(matrix, rows, start, ONE_GROUP, INPUTS)
+    return weights
+
+
+@triton.jit
+def load_coded(matrix, rows, start, INPUTS: tl.constexpr):
+    firsts = tl.minimum(start + 8 * tl.arange(0, INPUTS // 8)[None, :], matrix.width - 8)
+    blocks = matrix.data + (rows.to(tl.int64) * (matrix.width // 32) + firsts // 32) * matrix.codebook.BYTES
+    scales = load_table(matrix, matrix.scales, None, rows, firsts)
+    mins = scales
+    if matrix.mins is not None:
+        mins = load_table(matrix, matrix.mins, None, rows, firsts)
+    return tl.reshape(decode_octets(matrix.codebook, blocks, firsts // 8 % 4, scales, mins), rows.shape[0], INPUTS)
+
+
+@triton.jit
+def load_scaled(matrix, rows, start, ONE_GROUP: tl.constexpr, INPUTS: tl.constexpr):
     weights, last = load_values(matrix, rows, start, INPUTS), count_inputs(matrix) - 1
     if matrix.BLOCK != 0:
         firsts = tl.minimum(start + matrix.BLOCK * tl.arange(0, INPUTS // matrix.BLOCK)[None, :], last)

@@ -129,7 +129,8 @@ def multiply(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
     span = per_load(matrix)
     if 0 < stored.BLOCK.value < span:
         span = stored.BLOCK.value
-    if len(x) == 1 and (stored.group_size == matrix.shape[1] or stored.group_size % span == 0):
+    spans_share_scales = stored.group_size == matrix.shape[1] or stored.group_size % span == 0
+    if len(x) == 1 and spans_share_scales and stored.codebook is None:
         return multiply_vector(x.contiguous(), matrix, span, hardware)
     if matrix.quantized and len(x) <= FEW_PRODUCT_ROWS:
         return multiply_tiles(x, matrix, hardware)

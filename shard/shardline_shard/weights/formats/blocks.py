@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardline_common.process.errors import LaunchError
+from shardline_shard.ops.codebook import BLOCK
 from shardline_shard.ops.interface import FP4, Weight
 from shardline_shard.ops.reference import dequantize
 
@@ -39,7 +40,9 @@ class BlockQuantized:
         run = math.gcd(len(places), *starts.tolist(), *places[starts].tolist())
         assert whole.scales is not None
         alignment = inputs // whole.scales.shape[1]
-        if whole.super_scales is not None and whole.super_scales.shape[1] > 1:
+        if whole.codebook is not None:
+            alignment = BLOCK
+        elif whole.super_scales is not None and whole.super_scales.shape[1] > 1:
             alignment = SUPER_BLOCK_STEP
         if run % alignment:
             _warn_of_cut_blocks()

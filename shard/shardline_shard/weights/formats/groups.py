@@ -119,8 +119,8 @@ def concatenate(weights: Sequence[Weight]) -> Weight:
         return weights[0]
     if len(runs(weights)) > 1:
         raise LaunchError(
-            "the checkpoint quantizes projections that must be one matrix (an expert's gate and up) to "
-            "different types or in different orders, which is not supported"
+            "the checkpoint quantizes projections that must be one matrix to different types or in different "
+            "orders, which is not supported"
         )
     held = [weight.tensors() for weight in weights]
     joined: dict[str, Any] = {"values": torch.cat([weight.values for weight in weights])}
@@ -166,6 +166,8 @@ def _same_layout(first: Weight, second: Weight) -> bool:
 def _layout(weight: Weight) -> tuple[object, ...]:
     if weight.scales is None:
         return ()
+    if weight.codebook is not None:
+        return weight.codebook, weight.scales.shape[1]
     if weight.scales.dtype == torch.float32:  # of any group size, since scales can be repeated
         return (weight.values.dtype,)
     return weight.values.dtype, weight.bits, weight.scales.dtype, weight.scales.shape[1], weight.mins is None

@@ -177,7 +177,7 @@ template <int R, class Block>
 __attribute__((noinline)) void multiply_expanded(const Tile& tile) {
     constexpr int BYTES = BLOCK_STEPS * VECTOR;  // of four bits; the pace allows for the others
     Floats sums[R][2] = {};
-    Lookahead lookahead{tile.lookahead.next, ceil_div(tile.lookahead.pace * block_bytes(tile.matrix.type), BLOCK / 2)};
+    Lookahead lookahead{tile.lookahead.next, ceil_div(tile.lookahead.pace * block_bytes(tile.matrix), BLOCK / 2)};
     const Levels* x = reinterpret_cast<const Levels*>(tile.x);
     const Block* block = reinterpret_cast<const Block*>(tile.decoded);
     for (Index left = ceil_div(tile.matrix.inputs, BLOCK); left--; x += R) {

@@ -4,7 +4,7 @@
 #include "declarations.h"
 
 // clang-format off
-ENUMERATION(Type, F32, BF16, F16, E4M3, E5M2, INT8, INT4, BF12, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, MXFP4, NVFP4);
+ENUMERATION(Type, F32, BF16, F16, E4M3, E5M2, INT8, INT4, BF12, CODED, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, MXFP4, NVFP4);
 
 // Call `visit` with a value of the floating-point type that `type` names.
 template <class Visit>
@@ -24,6 +24,14 @@ struct Stray {
     float value;
 };
 
+// See ops/codebook.py.
+RECORD(Codebook,
+    Index block_bytes, shared_bits, indices, index_bits, planes, spans, scale_bits, min_bits;
+    double scale_step, scale_base;
+    const uint32_t* grid;
+    const uint8_t* levels;  // 16, each plus 128
+);
+
 RECORD(Matrix,
     Type type;
     Index outputs, inputs;
@@ -38,6 +46,7 @@ RECORD(Matrix,
     const int32_t* order;
     const int32_t* stray_starts;  // [panels + 1]
     Stray* strays;
+    const Codebook* codebook;
 );
 
 KERNEL(Survey,

@@ -21,6 +21,7 @@ KERNEL(Experts,
     Rows<const int32_t> chosen;
     Rows<const float> weights;
     Stack up, down;
+    Stack second_up;  // if it has matrices, `up` has only the gates, and this has the columns after theirs
     Activation activation;
     const int32_t* slots;  // null without adapters
     Index slots_each;      // of one expert, in a bank
@@ -146,13 +147,16 @@ private:
 
     void project_up(Rows<float> inner, const std::vector<int32_t>& slots) const {
         static thread_local Scratch wide_memory, x_memory;
-        const Index outputs = call.up.matrices->outputs, width = call.activation.gated ? outputs / 2 : outputs;
+        const bool apart = call.second_up.count > 0;
+        const Index outputs = call.up.matrices->outputs * (apart ? 2 : 1);
+        const Index width = call.activation.gated ? outputs / 2 : outputs;
         const auto x = [&](Index i) { return call.x[row_at(starts[first] + i)]; };
-        if (slots.empty() && !(call.activation.gated && width % PANEL)) {
+        if (slots.empty() && !apart && !(call.activation.gated && width % PANEL)) {
             multiply(inner, call.up, call.activation, x);
         } else {
             const Rows<float> wide = take(wide_memory, outputs);
             multiply(wide, call.up, {}, x);
+            if (apart) multiply({wide.data + width, wide.stride}, call.second_up, {}, x);
             if (!slots.empty()) {
                 const Rows<float> gathered = take(x_memory, call.up.inputs);
                 pool.for_rows(wave_size(), call.up.inputs,

@@ -1,5 +1,6 @@
 // Matrix products.
 #include "blocks.h"
+#include "codebook.h"
 #include "pointwise.h"
 #include "tiles.h"
 
@@ -25,7 +26,7 @@ using Floating = FloatKernel<Plain<float>>;
 void run_dequantized(const Tile& given, Index rows, Role role) {
     Tile tile = given;
     if (role == Role::ALONE) tile.lookahead = {panel_at(tile.matrix, tile.panel + 1), 256};
-    tile.lookahead.pace = ceil_div(tile.lookahead.pace * block_bytes(tile.matrix.type), block_bytes(Type::F32));
+    tile.lookahead.pace = ceil_div(tile.lookahead.pace * block_bytes(tile.matrix), 32 * sizeof(float));
     for (int half = 0; role != Role::LATER && half < 2; half++)
         unpack(tile.matrix, tile.panel, half, reinterpret_cast<float*>(tile.decoded) + half * LANES, PANEL);
     Floating::run<Role::LATER>(tile, rows);
@@ -46,6 +47,7 @@ Multiplier multiplier_for(const Matrix& matrix) {
         default: break;
     }
     if (matrix.type == Type::E4M3 || matrix.exact) return DEQUANTIZING;
+    if (matrix.type == Type::CODED) return coded_multiplier(matrix);
     if (is_in_blocks(matrix.type)) return block_multiplier(matrix.type);
     if (matrix.groups > 1 && matrix.inputs / matrix.groups % 32) return DEQUANTIZING;
     if (matrix.type == Type::INT4) return USING<IntegerKernel<Integers<4>, true>>;

@@ -1,6 +1,7 @@
 // Packing weights into panels, and reading them back.
 #include "bf12.h"
 #include "blocks.h"
+#include "codebook.h"
 
 namespace {
 
@@ -28,6 +29,8 @@ struct PanelSource {
         interleave<T>(to, outputs, inputs, padded,
                       [*this](Index o, Index i) { return read<T>(rows[o] + i * sizeof(T)); });
     }
+
+    void copy_words(char* to, Index words) const { PanelSource{rows, outputs, words, words}.copy_plain<uint32_t>(to); }
 
     void copy_pairs(char* to) const {
         interleave<uint32_t>(to, outputs, inputs / 2, padded / 2,
@@ -143,6 +146,7 @@ void unpack(const Matrix& matrix, Index panel, int half, float* out, Index strid
         case Type::E4M3: return unpack_as<Plain<E4m3>>(matrix, panel, half, out, stride);
         case Type::INT8: return unpack_as<Integers<8>>(matrix, panel, half, out, stride);
         case Type::INT4: return unpack_as<Integers<4>>(matrix, panel, half, out, stride);
+        case Type::CODED: return unpack_coded(matrix, panel, half, out, stride);
         case Type::BF12: break;
         default: return unpack_as<Plain<float>>(matrix, panel, half, out, stride);
     }
@@ -189,6 +193,7 @@ void execute(Pool& pool, const Pack& call) {
             case Type::F16: return source.copy_plain<uint16_t>(to);
             case Type::BF16: return source.copy_pairs(to);
             case Type::BF12: return pack_bf12(matrix, panel, source);
+            case Type::CODED: return source.copy_words(to, panel_bytes(matrix) / PANEL / 4);
             case Type::INT8: return source.copy_integers<8>(to);
             case Type::INT4: return source.copy_integers<4>(to);
             default: return source.copy_plain<uint8_t>(to);

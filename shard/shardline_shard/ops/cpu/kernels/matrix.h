@@ -15,12 +15,16 @@ INLINE Index padded_inputs(const Matrix& matrix) { return round_up(matrix.inputs
 INLINE bool is_in_blocks(Type type) { return type >= Type::Q4_0; }
 
 // What 32 inputs of one output take in a panel.
-INLINE Index block_bytes(Type type) {
-    constexpr Index bytes[] = {128, 64, 64, 32, 32, 32, 16, 48, 18, 22, 18, 22, 26, 17, 18};
-    return bytes[Index(type)];
+INLINE Index block_bytes(const Matrix& matrix) {
+    constexpr Index bytes[] = {128, 64, 64, 32, 32, 32, 16, 48, 0, 18, 22, 18, 22, 26, 17, 18};
+    return matrix.type == Type::CODED ? matrix.codebook->block_bytes : bytes[Index(matrix.type)];
 }
 
-INLINE Index panel_bytes(const Matrix& matrix) { return padded_inputs(matrix) / 32 * PANEL * block_bytes(matrix.type); }
+INLINE Index panel_bytes(const Matrix& matrix) {
+    if (matrix.type == Type::CODED) return round_up(matrix.inputs / 32 * block_bytes(matrix), 4) * PANEL;
+    return padded_inputs(matrix) / 32 * PANEL * block_bytes(matrix);
+}
+
 INLINE char* panel_at(const Matrix& matrix, Index panel) { return matrix.panels + panel * panel_bytes(matrix); }
 
 // [inputs, PANEL] of T.

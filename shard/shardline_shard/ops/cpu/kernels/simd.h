@@ -207,6 +207,17 @@ INLINE Words look_up(const uint8_t (&table)[16], Words bytes) {
 #endif
 }
 
+INLINE Words gather_words(const uint32_t* table, Words indices) {
+#if defined(USE_AVX512)
+    return Words(_mm512_i32gather_epi32(__m512i(indices), table, 4));
+#elif defined(USE_AVX2)
+    return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
+#else
+    UNROLLED for (int lane = 0; lane < LANES; lane++) indices[lane] = table[indices[lane]];
+    return indices;
+#endif
+}
+
 // For values that fit.
 INLINE Vector<int8_t> narrow_to_bytes(Ints x) {
 #if defined(USE_AVX2)  // GCC would move the lanes one by one
