@@ -77,6 +77,19 @@ LATENT = DECODER | {
 INDEXER = {"index_n_heads": 24, "index_head_dim": 16}
 SPARSE_LATENT = LATENT | ROUTED | INDEXER | {"index_topk": 12, "first_k_dense_replace": 1}
 YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16}
+QWEN4 = DELTA_NET | {
+    "layer_types": ["linear_attention", "indexed_attention", "linear_attention"],
+    "hc_count": 3,
+    "hc_lowrank": 16,
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 4,
+    "partial_rotary_factor": 0.5,
+}
+NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 32, "heads_per_ngram": 2, "ngram_vocab_size_base": 99}
+QWEN4_MOE = QWEN4 | FEW_EXPERTS | NGRAMS | {"shared_expert_intermediate_size": 64, "split_ngram_parts": 4}
 NATIVE: dict[str, dict[str, Any]] = {
     **RECURRENT,
     "llama": DECODER,
@@ -128,6 +141,7 @@ NATIVE: dict[str, dict[str, Any]] = {
         "swiglu_limit": 2.0,
         "rope_parameters": YARN,
     },
+    "qwen4_exp_text": QWEN4_MOE | {"output_gate_type": "sigmoid"},
     "gpt2": {"n_embd": 96, "n_layer": 2, "n_head": 3, "n_positions": 1024},
     "bloom": {"hidden_size": 96, "n_layer": 2, "n_head": 6},
     "t5": {

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
+from shardline_shard.speculation.mtp import MtpSpeculator
 from tests.checkpoints import edit_tensors
 
 
@@ -72,6 +73,20 @@ def stream_head(tensors, like, width, generator):
     return {f"mtp.0.{name}": tensor for name, tensor in head.items()}
 
 
+def qwen4_head(tensors, like, config, generator):
+    width = config["hidden_size"]
+    head = {"pre_fc_norm_embedding.weight": torch.rand(width, generator=generator)}
+    head["pre_fc_norm_hidden.weight"] = torch.rand(config["hc_count"] * width, generator=generator)
+    for name in ("fc_embedding", "fc_hidden"):
+        head[f"{name}.weight"] = torch.randn(width, width, generator=generator) * width**-0.5
+    for name, tensor in tensors.items():
+        if f"layers.{like}." in name:
+            head["layers.0." + name.partition(f"layers.{like}.")[2]] = tensor.roll(1, dims=-1)
+        elif "hyper_connection_mixer" in name:
+            head[name[name.index("hyper_connection_mixer") :]] = tensor.roll(1, dims=-1)
+    return {f"mtp.{name}": tensor for name, tensor in head.items()}
+
+
 def add_prediction_head(checkpoint, like):
     """Add a head in the layout that the family publishes. Its layer is a shuffled copy of layer `like`."""
     config = json.loads((checkpoint / "config.json").read_text())
@@ -85,6 +100,10 @@ def add_prediction_head(checkpoint, like):
         edit_tensors(checkpoint, lambda tensors: tensors | stream_head(tensors, like, width, generator))
         return checkpoint
 
+    if config["model_type"].startswith("qwen4"):
+        edit_tensors(checkpoint, lambda tensors: tensors | qwen4_head(tensors, like, config, generator))
+        return checkpoint
+
     def add(tensors):
         head = {f"{module}.weight": 0.5 + torch.rand(width, generator=generator) for module in modules[1:]}
         head[f"{modules[0]}.weight"] = torch.randn(width, 2 * width, generator=generator) * width**-0.5
@@ -95,3 +114,16 @@ def add_prediction_head(checkpoint, like):
 
     edit_tensors(checkpoint, add)
     return checkpoint
+
+
+def record_head_drafts(monkeypatch):
+    """Return a list that gets a sequence's tokens and its drafts, whenever a prediction head drafts."""
+    drafted, draft = [], MtpSpeculator.draft
+
+    def recording_draft(self, sequences, counts):
+        drafts = draft(self, sequences, counts)
+        drafted.extend((list(sequence.tokens), own) for sequence, own in zip(sequences, drafts, strict=True))
+        return drafts
+
+    monkeypatch.setattr(MtpSpeculator, "draft", recording_draft)
+    return drafted

@@ -73,6 +73,7 @@ def files_in(state):
         ("qwen3_5_text", 1, True),
         pytest.param("deepseek_v3", 1, False, marks=pytest.mark.long),
         pytest.param("deepseek_v4", 1, False, marks=pytest.mark.long),
+        pytest.param("qwen4_exp_text", 1, False, marks=pytest.mark.long),
         pytest.param("nemotron_h", 2, False, marks=pytest.mark.long),
         pytest.param("lfm2", 1, False, marks=pytest.mark.long),
     ],

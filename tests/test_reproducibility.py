@@ -129,11 +129,17 @@ CASES = {
     "delta net and prediction head, running ahead": {"family": "qwen3_5_moe_text", "speculator": "mtp", "ahead": True},
     "shared indexers and prediction head": {"family": "glm_moe_dsa", "speculator": "mtp", "dtype": torch.bfloat16},
     "pooled keys, streams and prediction head": {"family": "deepseek_v4", "speculator": "mtp", "adapters": 1},
+    "n-grams and chosen runs, running ahead": {"family": "qwen4_exp_text", "speculator": "mtp", "ahead": True},
     "sinks and quantized experts": {"family": "gpt_oss", "quantize": "int4", "crowd": 10},
     "t5": {"family": "t5"},
     "running ahead in bfloat16": {"ahead": True, "dtype": torch.bfloat16},
 }
-SLOW_CASES = ["three ranks", "mamba on two ranks, running ahead", "pooled keys, streams and prediction head"]
+SLOW_CASES = [
+    "three ranks",
+    "mamba on two ranks, running ahead",
+    "pooled keys, streams and prediction head",
+    "n-grams and chosen runs, running ahead",
+]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer
 
-from tests.checkpoints import BOS, DECODER, EOS, PAD, VOCAB_SIZE, randomize, write_tokenizer
+from tests.checkpoints import BOS, DECODER, EOS, PAD, QWEN4_MOE, VOCAB_SIZE, randomize, write_tokenizer
 
 MARKS = ["<image>", "<start>", "<end>", "[IMG_BREAK]", "[IMG_END]"]
 IMAGE, START, END = range(VOCAB_SIZE, VOCAB_SIZE + 3)
@@ -62,6 +62,7 @@ FAMILIES = {  # name: the model type, its config, the stem of its image processo
             partial_rotary_factor=0.5,
         ),
     ),
+    "qwen4-moe": ("qwen4_moe", *qwen(QWEN4_MOE, QWEN3_EYE, [3, 3, 2], partial_rotary_factor=0.5)),
     "gemma3": (
         "gemma3",
         {

@@ -59,6 +59,8 @@ class Runner:
         self._staging = Staging(ops.device, most_rows, blocks, ops.block_size, cache)
         self._buckets = capacity.buckets if spec.capturable else ()
         self.adapter_rows = AdapterRows(model, ops, most_rows)
+        for lookup in model.lookups:
+            lookup.reserve(most_rows)
         self._graphs: dict[BatchShape, Graph] = {}
         self.reader: StateReader | None = None
         """Set by a speculator that needs the hidden states of all rows, such as an MTP head."""
@@ -108,7 +110,7 @@ class Runner:
             graph = self._graph(padded)
             self._stage(chunks, padded, carried)
             return graph.replay()[: shape.rows], graph.chosen
-        self._stage(chunks, shape, carried)
+        self._stage(chunks, shape, carried, embeddings)
         batch = replace(self._staging.batch(shape, embeddings), memos=[chunk.sequence.memo for chunk in chunks])
         with self._recording_routes(with_routes) as chosen:
             return self.model.forward(self.adapter_rows.extend(batch, shape), self.cache.layers), chosen
@@ -118,10 +120,14 @@ class Runner:
             return self.model.routes.recording()
         return nullcontext({})
 
-    def _stage(self, chunks: list[Chunk], shape: BatchShape, carried: Tensor | None) -> None:
+    def _stage(
+        self, chunks: list[Chunk], shape: BatchShape, carried: Tensor | None, embeddings: Embeddings | None = None
+    ) -> None:
         self._staging.write(chunks, shape, carried)
         if shape.updates_tokens:
             self.adapter_rows.write_token_updates(chunks, self._staging.batch(shape).token_ids)
+        for lookup in self.model.lookups:
+            lookup.fill(self._staging.batch(shape, embeddings), self.cache.layers)
         self.staged_ns = time.perf_counter_ns()
 
     def capture_graphs(self, adapters: bool) -> None:

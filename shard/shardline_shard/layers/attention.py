@@ -13,6 +13,14 @@ from shardline_shard.ops.interface import Heads, Norm, Ops, Rotation, Scores
 NO_ROTATION = Rotation()
 
 
+def rotary_entries(batch: Batch, columns: int) -> Tensor:
+    """Return each row's position for each column of the rotary table. They differ only in an image."""
+    entries, embeddings = batch.positions[:, None].repeat(1, columns), batch.embeddings
+    if embeddings is not None and embeddings.offsets is not None:
+        entries[embeddings.places] += embeddings.offsets
+    return entries
+
+
 def rotation_in(batch: Batch, rotation: Rotation) -> tuple[Tensor, Rotation]:
     """Return the indices into the rotary table, and the rotation.
 
@@ -21,8 +29,7 @@ def rotation_in(batch: Batch, rotation: Rotation) -> tuple[Tensor, Rotation]:
     embeddings, table = batch.embeddings, rotation.table
     if embeddings is None or embeddings.offsets is None or table is None:
         return batch.positions, rotation
-    entries = batch.positions[:, None].repeat(1, table.shape[1]).long()
-    entries[embeddings.places] += embeddings.offsets
+    entries = rotary_entries(batch, table.shape[1]).long()
     rows = torch.arange(len(entries), dtype=torch.int32, device=entries.device)
     return rows, replace(rotation, table=table.gather(0, entries))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardline_shard.layers.batch import Batch, Outputs
 from shardline_shard.layers.cache import CacheKind, CacheSpec, LayerCache
 from shardline_shard.layers.linear import Linear, OutputProjection
-from shardline_shard.ops.interface import Norm, Ops
+from shardline_shard.ops.interface import GateFunction, Norm, Ops
 from shardline_shard.ops.recurrence import Convolution, Recurrence
 
 
@@ -86,6 +86,8 @@ class Recurrent:
     """The columns that this rank gives to `out`. Ranks that split one norm group each compute the whole group."""
     out: OutputProjection
     cache_spec: RecurrentState
+    gate_function: GateFunction = "silu"
+    """Of a delta net's output gate."""
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, outputs: Outputs | None) -> Tensor:
         assert batch.states is not None
@@ -96,7 +98,7 @@ class Recurrent:
         inputs = ops.convolve(inputs, self.convolution, batch.states, rings)
         mixed = ops.scan(inputs, self.gates(x, batch.adapters), self.rule, batch.states, scan_rings, states)
         if self.gain is None:
-            mixed = ops.gate(self._normed(mixed), gate, "silu")
+            mixed = ops.gate(self._normed(mixed), gate, self.gate_function)
         else:
             mixed = ops.gate(self._normed(ops.gate(mixed, gate, "silu")), self.gain.expand(len(x), -1), None)
         return _project(self.out, mixed[:, self.columns], batch, outputs)

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardline_shard.layers.batch import Batch, Outputs
 from shardline_shard.layers.cache import CacheKind, CacheSpec, LayerCache, LayerCaches
 from shardline_shard.layers.linear import Linear
+from shardline_shard.layers.lookups import RunStartAngles
 from shardline_shard.ops.interface import Norm, Ops
 from shardline_shard.ops.sparse import Entries, KeyPooling, Rope
 
@@ -71,13 +72,23 @@ def columns_of(entries: Entries, columns: slice) -> Entries:
 class PooledKeys:
     """One key for each run of positions: their vectors pooled, then normed, then rotated as at the run's start.
 
-    The vectors wait in a sliding window. So a rejected draft needs no undoing, and a prefix can end within a run.
+    The vectors wait in a sliding window, or with `keeps_inputs` stay for good. So a rejected draft needs no undoing,
+    and a prefix can end within a run. `run_starts` is for a model with multimodal RoPE.
     """
 
-    def __init__(self, ops: Ops, pooling: KeyPooling, norm: Norm, rope: Rope) -> None:
-        self.ops, self.pooling, self.norm = ops, pooling, norm
+    def __init__(
+        self,
+        ops: Ops,
+        pooling: KeyPooling,
+        norm: Norm,
+        rope: Rope,
+        run_starts: RunStartAngles | None = None,
+        *,
+        keeps_inputs: bool = False,
+    ) -> None:
+        self.ops, self.pooling, self.norm, self.run_starts = ops, pooling, norm, run_starts
         self.rope = replace(rope, lag=pooling.stride - 1)
-        self.recent = EntryCache(EntryShape(pooling.inputs), window=pooling.reach, exact=True)
+        self.recent = EntryCache(EntryShape(pooling.inputs), window=0 if keeps_inputs else pooling.reach, exact=True)
         self.pooled = EntryCache(EntryShape(pooling.width, pooling.stride))
 
     @property
@@ -89,7 +100,11 @@ class PooledKeys:
         recent = self.recent.entries(ops, batch, caches[self.recent])
         ops.store_entries(vectors, recent)
         pooled = ops.pool_entries(recent, pooling, len(vectors))
-        keys = ops.rotate(pooled, batch.positions, pooling.width, self.rope, self.norm)
+        positions, rope = batch.positions, self.rope
+        if self.run_starts is not None:
+            positions = self.run_starts.row_numbers[: len(vectors)]
+            rope = replace(rope, table=self.run_starts.result(batch), lag=0)
+        keys = ops.rotate(pooled, positions, pooling.width, rope, self.norm)
         ops.store_entries(keys, self.entries(batch, caches))
 
     def entries(self, batch: Batch, caches: LayerCaches, outputs: Outputs | None = None) -> Entries:

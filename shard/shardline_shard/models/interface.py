@@ -13,6 +13,7 @@ from shardline_shard.layers.adapter_layers import AdapterLayers, HeadRows
 from shardline_shard.layers.batch import Batch, Embeddings, Memo
 from shardline_shard.layers.cache import CacheSpec, LayerCaches
 from shardline_shard.layers.linear import Linear
+from shardline_shard.layers.lookups import Lookup
 from shardline_shard.layers.projection import Projection
 from shardline_shard.layers.routes import RouteLog
 from shardline_shard.layers.vocabulary import Vocabularies
@@ -133,6 +134,8 @@ class Model(ABC):
     tower: AdaptableTower | None = None
     adapter_layers: Sequence[AdapterLayers] = ()
     """For each adapter slot, or empty on a server without adapters."""
+    lookups: Sequence[Lookup] = ()
+    """The runner fills these before each `forward`."""
     routes: RouteLog | None = None
     """Set if it can report the experts that its rows are routed to."""
 

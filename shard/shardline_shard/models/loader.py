@@ -152,6 +152,13 @@ class Loader:
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.ops.device, torch.float32).contiguous()
 
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """Read a whole tensor that is not a module's matrix, as it is stored."""
+        tensor = self.checkpoint.read(name)
+        if tensor.shape != shape:
+            raise LaunchError(f"`{name}` has shape {list(tensor.shape)}, but the model's config implies {list(shape)}.")
+        return tensor
+
     def norm(self, module: str, eps: float, *, centered: bool = False, offset: float = 0.0) -> Norm:
         """`offset` is added to the stored weight."""
         weight = self.place(self.checkpoint.read(f"{module}.weight")) + offset

@@ -11,8 +11,11 @@ from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.cache import CacheKind, LayerCaches
 from shardline_shard.layers.linear import Part
 from shardline_shard.models.decoder import Block, Decoder
+from shardline_shard.models.experts import whole
 from shardline_shard.models.families.llama import Llama
 from shardline_shard.models.interface import Model
+from shardline_shard.models.streams import StreamBlock, StreamOutput
+from shardline_shard.ops.interface import Norm
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,3 +123,37 @@ class LayerHead(PredictionHead):
             residual = outputs.select(residual)
         hidden, _ = block.feed_forward(ops, update, residual, None, self.final_norm)
         return hidden
+
+
+class StreamHead(PredictionHead):
+    """Reads the target's residual streams, adds the next token to each, and ends in an output connection of its own.
+
+    `norms` and `projections` have the token's first, and then the streams'.
+    """
+
+    block: StreamBlock
+
+    def __init__(
+        self,
+        family: Llama,
+        target: Decoder,
+        block: StreamBlock,
+        output: StreamOutput,
+        norms: tuple[Norm, Norm],
+        projections: tuple[str, str],
+    ) -> None:
+        self.token_norm, self.state_norm = norms
+        super().__init__(family, target, block, state_width=len(self.state_norm.weight))
+        loader, width = family.loader, family.width
+        self.from_token, self.from_state = (loader.linear([whole(module, width, width)]) for module in projections)
+        self.output, self.streams = output, self._state_width // width
+
+    def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:
+        ops, rows, count = self.ops, len(batch.token_ids), self.streams
+        tokens = self.from_token(ops.norm(self.tokens.embed(batch.token_ids), self.token_norm))
+        states = ops.norm_streams(self._states[:rows], self.state_norm, count)
+        states = self.from_state(states.view(rows * count, -1)).view(rows, -1)
+        return self.block.run(ops, ops.write_streams(states, tokens, count), batch, cache, batch.outputs)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return super().logits(self.output(self.ops, hidden))

@@ -61,6 +61,9 @@ FAMILIES = {
     "qwen3_moe": "mixtures:Qwen3Moe",
     "qwen3_vl_moe_text": "qwen_vl:Qwen3VlMoe",
     "qwen3_vl_text": "qwen_vl:Qwen3Vl",
+    "qwen4_exp_text": "qwen4:Qwen4Moe",
+    "qwen4_moe_text": "qwen4:Qwen4Moe",
+    "qwen4_text": "qwen4:Qwen4",
     "t5": "t5:T5",
     "whisper": "whisper:Whisper",
     **dict.fromkeys(ENCODERS, "bert:Bert"),
@@ -90,6 +93,9 @@ WRAPPERS = {
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text", "QwenTower"),
     "qwen3_vl": Wrapper("qwen3_vl_text", "QwenTower"),
     "qwen3_vl_moe": Wrapper("qwen3_vl_moe_text", "QwenTower"),
+    "qwen4": Wrapper("qwen4_text", "QwenTower"),
+    "qwen4_exp": Wrapper("qwen4_exp_text", "QwenTower"),
+    "qwen4_moe": Wrapper("qwen4_moe_text", "QwenTower"),
     "smolvlm": Wrapper("llama", "Idefics3Tower"),
 }
 

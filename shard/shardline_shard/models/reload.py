@@ -35,6 +35,7 @@ from shardline_shard.models.registry import checkpoint_dtype, load_with_family
 from shardline_shard.ops.interface import Ops, Packed, Stack, Weight
 from shardline_shard.ops.select import select_dtype
 from shardline_shard.parallel import Group
+from shardline_shard.weights.mapped import MappedTable
 
 logger = logging.getLogger(__name__)
 
@@ -186,6 +187,8 @@ class Comparison:
             self._compare_member(getattr(old, attribute), getattr(new, attribute), f"{name}.{attribute}", setter)
 
     def _compare_member(self, old: Any, new: Any, name: str, setter: Callable[[Packed], None]) -> None:
+        if isinstance(new, MappedTable):
+            new = Deferred(new.take_place_of)
         if isinstance(new, Deferred) and old is not None:
             write = self.matrices.setdefault((id(old), id(new)), MatrixWrite(old, new))
             write.setters.append(setter)

@@ -1,14 +1,16 @@
 """The decoder stack for families whose residual is several streams wide."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from shardline_shard.layers.adapter_layers import HeadRows
 from shardline_shard.layers.batch import Batch, Outputs
-from shardline_shard.layers.cache import LayerCaches
+from shardline_shard.layers.cache import CacheSpec, LayerCaches
+from shardline_shard.layers.lookups import Lookup
 from shardline_shard.layers.moe import Mixture
+from shardline_shard.layers.ngrams import NgramLayer
 from shardline_shard.layers.streams import Connection
 from shardline_shard.layers.vocabulary import VocabParallelEmbedding
 from shardline_shard.models.decoder import Block, Decoder, InputEmbedding
@@ -20,10 +22,23 @@ from shardline_shard.ops.interface import Norm, Ops
 class StreamBlock(Block):
     mixer_connection: Connection
     mlp_connection: Connection
+    ngrams: NgramLayer | None = None
+    """Runs first."""
+    lookups: Sequence[Lookup] = ()
+    """Those that its layers read."""
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        specs = [self.mixer.cache_spec, *self.mixer.cache_spec.companions, *(each.cache_spec for each in self.lookups)]
+        if self.ngrams is not None:
+            specs.append(self.ngrams.state)
+        return specs
 
     def run(self, ops: Ops, streams: Tensor, batch: Batch, cache: LayerCaches, outputs: Outputs | None) -> Tensor:
         """Cache every row. Return the streams after this layer for `outputs`, or for all rows if None."""
         assert self.mlp is not None and self.mlp_norm is not None
+        if self.ngrams is not None:
+            streams = self.ngrams(ops, streams, batch, cache)
         x, weights = self.mixer_connection.read(ops, streams, self.mixer_norm, batch.adapters)
         update = self.mixer(x, batch, cache[self.mixer.cache_spec], outputs)
         if outputs is not None:
@@ -69,6 +84,8 @@ class StreamDecoder(Decoder):
     ) -> None:
         super().__init__(loader, embed, blocks, output.norm, head, max_positions)
         self.output, self.streams = output, streams
+        self.spec = replace(self.spec, width=head.width)
+        self.lookups = list(dict.fromkeys(lookup for block in blocks for lookup in block.lookups))
         # The last norm runs outside `forward`, where an adapter's own could not take its place.
         self.norms = [named for named in self.norms if named.norm is not output.norm]
 

@@ -3,10 +3,22 @@
 import torch
 from torch import Tensor
 
+from shardline_shard.ops.interface import Norm
 from shardline_shard.ops.streams import StreamGates
 
 
 class ReferenceStreams:
+    def norm_streams(self, streams: Tensor, norm: Norm, count: int) -> Tensor:
+        each = streams.float().unflatten(1, (count, -1))
+        each = each * torch.rsqrt(each.square().mean(dim=2, keepdim=True) + norm.eps)
+        normed: Tensor = each.flatten(1) * norm.weight
+        return normed.to(streams.dtype)
+
+    def match_streams(self, queries: Tensor, keys: Tensor, count: int) -> Tensor:
+        products = (queries.float() * keys.float()).unflatten(1, (count, -1))
+        scores: Tensor = products.sum(dim=2) * products.shape[2] ** -0.5
+        return torch.sigmoid(scores.sign() * scores.abs().clamp(min=1e-6).sqrt())
+
     def stream_logits(self, streams: Tensor, matrix: Tensor, eps: float) -> Tensor:
         wide = streams.float()
         return wide @ matrix.T * torch.rsqrt(wide.square().mean(dim=1, keepdim=True) + eps)

@@ -1,9 +1,14 @@
 """The ops of a residual that is several streams wide (hyper-connections). Streams are `[rows, count * width]`."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from shardline_shard.ops.interface import Norm
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +33,15 @@ class StreamGates:
 
 class StreamOps(Protocol):
     """A part of `Ops`. Weights are float32, and may be one row that is broadcast with stride 0."""
+
+    def norm_streams(self, streams: Tensor, norm: Norm, count: int) -> Tensor:
+        """Apply an RMS norm without a bias to each stream by itself. The weight has a gain for every column of all."""
+
+    def match_streams(self, queries: Tensor, keys: Tensor, count: int) -> Tensor:
+        """Return weights `[rows, count]`, each from `s`, the dot product of two streams over `sqrt(width)`.
+
+        The weight is `sigmoid(sign(s) * sqrt(max(abs(s), 1e-6)))`.
+        """
 
     def stream_logits(self, streams: Tensor, matrix: Tensor, eps: float) -> Tensor:
         """Return float32 `rms_norm(streams) @ matrix.T`, for a float32 matrix of a few rows."""

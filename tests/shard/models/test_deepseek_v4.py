@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 from shardline_common.process.errors import LaunchError
 from shardline_shard.execution.pools import arrange
 from shardline_shard.ops.reference import E2M1
-from shardline_shard.speculation.mtp import MtpSpeculator
 from tests.checkpoints import (
     YARN,
     copied_checkpoint,
@@ -23,7 +22,7 @@ from tests.checkpoints import (
 )
 from tests.comparison import assert_like_stock, random_prompts
 from tests.harness import Shards, request
-from tests.speculators import add_prediction_head
+from tests.speculators import add_prediction_head, record_head_drafts
 
 FP8 = r"(attn\.(wq_a|wq_b|wkv|wo_a|wo_b)|indexer\.wq_b|shared_experts\.w\d)\.weight$"
 FP4 = r"\.experts\.\d+\.w\d\.weight$"
@@ -117,14 +116,7 @@ def stock_head(path):
 
 def test_the_prediction_head_reads_the_streams(tmp_path, monkeypatch):
     path = add_prediction_head(copied_checkpoint("deepseek_v4", tmp_path), like=1)
-    drafted, draft = [], MtpSpeculator.draft
-
-    def recording_draft(self, sequences, counts):
-        drafts = draft(self, sequences, counts)
-        drafted.extend((list(sequence.tokens), own) for sequence, own in zip(sequences, drafts, strict=True))
-        return drafts
-
-    monkeypatch.setattr(MtpSpeculator, "draft", recording_draft)
+    drafted = record_head_drafts(monkeypatch)
     with Shards(path, speculate=2) as shards:
         shards.generate([request(prompt, 5) for prompt in random_prompts(21, 2)], chunk=13)
 

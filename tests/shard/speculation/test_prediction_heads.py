@@ -4,11 +4,10 @@ import pytest
 import torch
 from transformers.modeling_layers import MtpModel
 
-from shardline_shard.speculation.mtp import MtpSpeculator
 from tests.checkpoints import edit_tensors, stock_model, tiny_checkpoint
 from tests.comparison import random_prompts
 from tests.harness import Shards, request
-from tests.speculators import add_prediction_head
+from tests.speculators import add_prediction_head, record_head_drafts
 
 
 def stock_head(path):
@@ -35,14 +34,7 @@ def stock_head(path):
 def test_drafts_equal_those_of_transformers(tmp_path, monkeypatch, family, ranks):
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]} if "qwen" in family else {}
     path = add_prediction_head(tiny_checkpoint(family, tmp_path, **layers), like=1)
-    drafted, draft = [], MtpSpeculator.draft
-
-    def recording_draft(self, sequences, counts):
-        drafts = draft(self, sequences, counts)
-        drafted.extend((list(sequence.tokens), own) for sequence, own in zip(sequences, drafts, strict=True))
-        return drafts
-
-    monkeypatch.setattr(MtpSpeculator, "draft", recording_draft)
+    drafted = record_head_drafts(monkeypatch)
     with Shards(path, ranks, speculate=3) as shards:
         assert shards.info.speculator == "mtp"
         shards.generate([request(prompt, 6) for prompt in random_prompts(37, 2, 18)], chunk=13)

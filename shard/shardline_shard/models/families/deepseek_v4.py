@@ -9,8 +9,6 @@ from torch import Tensor
 
 from shardline_common.model_files import Config
 from shardline_common.process.errors import LaunchError
-from shardline_shard.layers.batch import Batch
-from shardline_shard.layers.cache import LayerCaches
 from shardline_shard.layers.compressed import CompressedAttention, Compressor, PooledIndexer
 from shardline_shard.layers.linear import Linear, OutputProjection, Part
 from shardline_shard.layers.moe import Mixture
@@ -20,7 +18,7 @@ from shardline_shard.layers.streams import HyperConnection
 from shardline_shard.models.decoder import Decoder, InputEmbedding
 from shardline_shard.models.experts import ExpertShape, load_mixture, whole
 from shardline_shard.models.loader import Loader, activation
-from shardline_shard.models.prediction import FamilyWithHead, PredictionHead
+from shardline_shard.models.prediction import FamilyWithHead, PredictionHead, StreamHead
 from shardline_shard.models.streams import StreamBlock, StreamDecoder, StreamOutput
 from shardline_shard.ops.interface import Heads, Norm, Routing
 from shardline_shard.ops.sparse import KeyPooling, Rope
@@ -80,7 +78,15 @@ class DeepseekV4(FamilyWithHead):
     def prediction_head(self, target: Decoder) -> PredictionHead:
         if self.loader.checkpoint.has_module(f"{HEAD}.self_attn.compressor"):
             raise LaunchError("its layer pools keys, and only a sliding window is supported there.")
-        return StreamHead(self, target)
+        state_norm = self.norm(f"{HEAD}.hnorm")  # All streams share its gains.
+        return StreamHead(
+            self,
+            target,
+            self.stream_block(HEAD, SLIDING, is_hashed=False),
+            self.output(HEAD),
+            norms=(self.norm(f"{HEAD}.enorm"), replace(state_norm, weight=state_norm.weight.repeat(self.streams))),
+            projections=(f"{HEAD}.e_proj", f"{HEAD}.h_proj"),
+        )
 
     def attention_kind(self, index: int) -> str:
         config = self.config
@@ -136,10 +142,10 @@ class DeepseekV4(FamilyWithHead):
     def connection(self, prefix: str, writes: int) -> HyperConnection:
         config, count = self.config, self.streams
         sizes = [count, writes, writes**2] if writes else [count]  # Each part of the weights has one scale.
-        scales = self.tensor(f"{prefix}scale", len(sizes)).repeat_interleave(torch.tensor(sizes))
+        scales = self.loader.tensor(f"{prefix}scale", len(sizes)).repeat_interleave(torch.tensor(sizes))
         bias, matrix = (
-            self.tensor(f"{prefix}base", sum(sizes)),
-            self.tensor(f"{prefix}fn", sum(sizes), count * self.width),
+            self.loader.tensor(f"{prefix}base", sum(sizes)),
+            self.loader.tensor(f"{prefix}fn", sum(sizes), count * self.width),
         )
         steps = max(config["hc_sinkhorn_iters"], 1) if writes else 0
         place = self.loader.place
@@ -171,7 +177,7 @@ class DeepseekV4(FamilyWithHead):
             key_norm=self.norm(f"{module}.kv_norm"),
             rope=self.head_rope(kind, head_width),
             heads=Heads(len(heads), 1, head_width, latent=head_width),
-            sinks=loader.place(self.tensor(f"{module}.sinks", count)[heads.start : heads.stop]),
+            sinks=loader.place(self.loader.tensor(f"{module}.sinks", count)[heads.start : heads.stop]),
             compressor=compressor,
             indexer=indexer,
             group_outputs=group_outputs,
@@ -214,7 +220,9 @@ class DeepseekV4(FamilyWithHead):
         loader = self.loader
         stride = self.config.get(RATE_KEYS[kind]) or self.config["compress_rates"][kind]
         pooling = KeyPooling(stride, head_width, overlaps=kind == SPARSE)
-        pooling = replace(pooling, bias=loader.place(self.tensor(f"{module}.position_bias", stride, pooling.values)))
+        pooling = replace(
+            pooling, bias=loader.place(self.loader.tensor(f"{module}.position_bias", stride, pooling.values))
+        )
         parts = [whole(f"{module}.{name}", pooling.values, self.width, exact=True) for name in ("kv_proj", "gate_proj")]
         keys = PooledKeys(loader.ops, pooling, self.norm(f"{module}.kv_norm"), self.head_rope(kind, head_width))
         return Compressor(loader.linear(parts), keys)
@@ -242,12 +250,12 @@ class DeepseekV4(FamilyWithHead):
             raise LaunchError(f"The model's `scoring_func` is {config['scoring_func']}; {list(SCORING)} are supported.")
         routing = Routing(active, SCORING[config["scoring_func"]], scale=config["routed_scaling_factor"])
         if is_hashed:
-            by_token = self.tensor(f"{module}.gate.tid2eid", config["vocab_size"], active)
+            by_token = self.loader.tensor(f"{module}.gate.tid2eid", config["vocab_size"], active)
             if by_token.min() < 0 or by_token.max() >= count:
                 raise LaunchError(f"`{module}.gate.tid2eid` names an expert outside the model's {count}.")
             routing = replace(routing, by_token=by_token.to(self.loader.ops.device, torch.int32))
         else:
-            bias = self.tensor(f"{module}.gate.e_score_correction_bias", count)
+            bias = self.loader.tensor(f"{module}.gate.e_score_correction_bias", count)
             routing = replace(routing, bias=self.loader.place(bias))
         clamped = replace(
             activation(config["hidden_act"], gated=True), limit=config["swiglu_limit"] or None, up_shift=0
@@ -255,36 +263,3 @@ class DeepseekV4(FamilyWithHead):
         return load_mixture(
             self.loader, module, ExpertShape(count, self.width, inner, clamped), routing, shared_inner=inner
         )
-
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        tensor = self.loader.checkpoint.read(name)
-        if tensor.shape != shape:
-            raise LaunchError(f"`{name}` has shape {list(tensor.shape)}, but the model's config implies {list(shape)}.")
-        return tensor
-
-
-class StreamHead(PredictionHead):
-    """Reads the target's streams, adds the next token to each, and ends in an output connection of its own."""
-
-    block: StreamBlock
-
-    def __init__(self, family: DeepseekV4, target: Decoder) -> None:
-        loader, width = family.loader, family.width
-        block = family.stream_block(HEAD, SLIDING, is_hashed=False)
-        super().__init__(family, target, block, state_width=family.streams * width)
-        self.streams = family.streams
-        self.token_norm, self.state_norm = family.norm(f"{HEAD}.enorm"), family.norm(f"{HEAD}.hnorm")
-        self.from_token = loader.linear([whole(f"{HEAD}.e_proj", width, width)])
-        self.from_state = loader.linear([whole(f"{HEAD}.h_proj", width, width)])
-        self.output = family.output(HEAD)
-
-    def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:
-        ops, rows = self.ops, len(batch.token_ids)
-        tokens = self.from_token(ops.norm(self.tokens.embed(batch.token_ids), self.token_norm))
-        each_stream = self._states[:rows].view(rows * self.streams, -1)
-        states = self.from_state(ops.norm(each_stream, self.state_norm)).view(rows, -1)
-        streams = ops.write_streams(states, tokens, self.streams)
-        return self.block.run(ops, streams, batch, cache, batch.outputs)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return super().logits(self.output(self.ops, hidden))

@@ -22,14 +22,15 @@ class Qwen35(Llama):
     normed_heads = True
 
     def mixer(self, layer: str, index: int) -> Mixer:
-        layer_types = self.config.get("layer_types")
-        if layer_types:
-            attends = layer_types[index] == "full_attention"
-        else:
-            attends = (index + 1) % self.config["full_attention_interval"] == 0
-        if attends:
+        if self.attends(index):
             return super().mixer(layer, index)
         return load_delta_net(self.loader, f"{layer}.linear_attn", self.config)
+
+    def attends(self, index: int) -> bool:
+        layer_types = self.config.get("layer_types")
+        if layer_types:
+            return layer_types[index] in ("full_attention", "indexed_attention")
+        return bool((index + 1) % self.config["full_attention_interval"] == 0)
 
     def attention(self, module: str, index: int) -> Attention:
         return replace(super().attention(module, index), gate=self.loader.linear([self._half_of_queries(module, 1)]))

@@ -3,10 +3,24 @@
 from torch import Tensor
 
 from shardline_shard.ops.cpu.calls import KernelCalls, expect
+from shardline_shard.ops.interface import Norm
 from shardline_shard.ops.streams import StreamGates
 
 
 class CpuStreams(KernelCalls):
+    def norm_streams(self, streams: Tensor, norm: Norm, count: int) -> Tensor:
+        rows, columns = streams.shape
+        out, record = self._result(rows, columns), self._norm(norm, columns)
+        self._call("NormStreams", rows=rows, count=count, width=columns // count, out=out, streams=streams, norm=record)
+        return out
+
+    def match_streams(self, queries: Tensor, keys: Tensor, count: int) -> Tensor:
+        rows, columns = queries.shape
+        expect(keys, rows, columns)
+        out = self._result(rows, count)
+        self._call("MatchStreams", rows=rows, count=count, width=columns // count, out=out, queries=queries, keys=keys)
+        return out
+
     def stream_logits(self, streams: Tensor, matrix: Tensor, eps: float) -> Tensor:
         rows, outputs, width = len(streams), *matrix.shape
         expect(streams, rows, width)

@@ -98,6 +98,8 @@ def check_streams(inputs: "Inputs", count: int, width: int) -> list[Tensor]:
     reads, writes, mixing = weights.tensor_split([count, 2 * count], dim=1)
     return [
         weights,
+        ops.norm_streams(streams, Norm(inputs.floats(count * width), 1e-6), count),
+        ops.match_streams(streams, inputs.activations(2, count * width), count),
         ops.read_streams(streams, reads),
         ops.write_streams(streams, update, count, writes, mixing),
         ops.write_streams(streams, update, count, writes),

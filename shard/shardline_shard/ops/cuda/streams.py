@@ -7,9 +7,32 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.tiles import ceil_div, optional_row_stride, padded, row_stride
+from shardline_shard.ops.interface import Norm
 from shardline_shard.ops.streams import StreamGates
 
 COLUMNS = 1024
+
+
+@triton.jit
+def norm_streams_kernel(out, streams, weight, stride, eps, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    row, inside = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS) < WIDTH
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, COLUMNS)
+    x = tl.load(streams + row * stride + columns, inside, 0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps) * tl.load(weight + columns, inside, 0.0)
+    tl.store(out + row * tl.num_programs(1) * WIDTH + columns, x, inside)
+
+
+@triton.jit
+def match_streams_kernel(
+    out, queries, keys, query_stride, key_stride, scale, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+):  # fmt: skip
+    row, inside = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS) < WIDTH
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, COLUMNS)
+    query = tl.load(queries + row * query_stride + columns, inside, 0.0).to(tl.float32)
+    score = scale * tl.sum(query * tl.load(keys + row * key_stride + columns, inside, 0.0).to(tl.float32), 0)
+    root = tl.sqrt(tl.maximum(tl.abs(score), 1e-6))
+    logit = tl.where(score > 0, root, tl.where(score < 0, -root, 0.0))
+    tl.store(out + row * tl.num_programs(1) + tl.program_id(1), 1.0 / (1.0 + tl.exp(-logit)))
 
 
 @triton.jit
@@ -89,6 +112,20 @@ def write_streams_kernel(
 
 
 class TritonStreams:
+    def norm_streams(self, streams: Tensor, norm: Norm, count: int) -> Tensor:
+        out, width = streams.new_empty(streams.shape), streams.shape[1] // count
+        norm_streams_kernel[len(streams), count](
+            out, streams, norm.weight, row_stride(streams), float(norm.eps), WIDTH=width, COLUMNS=padded(width)
+        )
+        return out
+
+    def match_streams(self, queries: Tensor, keys: Tensor, count: int) -> Tensor:
+        out, width = queries.new_empty(len(queries), count, dtype=torch.float32), queries.shape[1] // count
+        match_streams_kernel[len(queries), count](
+            out, queries, keys, row_stride(queries), row_stride(keys), width**-0.5, WIDTH=width, COLUMNS=padded(width)
+        )
+        return out
+
     def stream_logits(self, streams: Tensor, matrix: Tensor, eps: float) -> Tensor:
         outputs, width = matrix.shape
         out = streams.new_empty(len(streams), outputs, dtype=torch.float32)

@@ -2,6 +2,19 @@
 #include "pointwise.h"
 
 // clang-format off
+KERNEL(NormStreams,
+    Index rows, count, width;
+    Rows<float> out;
+    Rows<const float> streams;
+    Norm norm;
+);
+
+KERNEL(MatchStreams,
+    Index rows, count, width;
+    Rows<float> out;
+    Rows<const float> queries, keys;
+);
+
 KERNEL(StreamLogits,
     Index rows, width, outputs;
     Rows<float> out;
@@ -63,6 +76,30 @@ void sinkhorn(float* matrix, Index count, Index steps, float eps) {
 }
 
 }  // namespace
+
+template <>
+void execute(Pool& pool, const NormStreams& call) {
+    pool.for_rows(call.rows * call.count, call.width, [&](Index task) {
+        const Index row = task / call.count, first = task % call.count * call.width;
+        Norm own = call.norm;
+        own.weight += first;
+        normalize(call.out[row] + first, call.streams[row] + first, call.width, own);
+    });
+}
+
+template <>
+void execute(Pool& pool, const MatchStreams& call) {
+    pool.for_rows(call.rows * call.count, call.width, [&](Index task) {
+        const Index row = task / call.count, stream = task % call.count;
+        const float *query = call.queries[row] + stream * call.width, *key = call.keys[row] + stream * call.width;
+        Floats sum = {};
+        for_vectors(call.width, [&](Index i, int lanes) INLINED {
+            sum = multiply_add(load(query + i, lanes), load(key + i, lanes), sum);
+        });
+        const float score = sum_of(sum) / std::sqrt(float(call.width)), sign = (score > 0) - (score < 0);
+        call.out[row][stream] = sigmoid(splat(sign * std::sqrt(std::max(std::abs(score), 1e-6f))))[0];
+    });
+}
 
 template <>
 void execute(Pool& pool, const StreamLogits& call) {
