@@ -97,8 +97,7 @@ def test_lower_precision_passes_the_start_up_check(checkpoint, family, quantize,
 @pytest.mark.parametrize(
     ("family", "config", "ranks", "message"),
     [
-        ("mamba", {}, 2, "other than plain attention.*stock lane, which has one shard"),
-        ("granite_swa", {}, 2, "sinks.*--num-shard 1"),
+        ("mamba", {}, 2, "neither the delta rule nor Mamba 2.*stock lane, which has one shard"),
         ("bert", {}, 1, "not causal"),
         ("olmo", {"num_key_value_heads": 1}, 2, "1 key-value heads do not divide"),
     ],
@@ -121,7 +120,7 @@ def test_configs_are_refused_with_the_reason(tmp_path, config, message):
         Shards(edit_config(tiny_checkpoint("olmo", tmp_path), **config))
 
 
-def test_a_multimodal_decoder_gives_up_its_images_for_adapters(tmp_path, caplog):
+def test_a_decoder_with_cross_attention_gives_up_its_images_for_adapters(tmp_path, caplog):
     path, (prompt,) = tmp_path / "model", random_prompts(20)
     path.mkdir()
     tiny_stock_vision("mllama", path)
@@ -140,7 +139,7 @@ def test_a_multimodal_decoder_gives_up_its_images_for_adapters(tmp_path, caplog)
     assert_greedy(stock_adapted(path, adapter), prompt, answer.ids, answer.logprobs)
 
 
-def test_a_multimodal_decoder_gives_up_its_images_for_shards(tmp_path, caplog):
+def test_a_wrapper_whose_processor_does_not_load_serves_text(tmp_path, caplog):
     text = EVEN | {"model_type": "llama", "vocab_size": VOCAB_SIZE}
     path = tiny_checkpoint("fuyu", tmp_path, text_config=text, patch_size=4)
     transformers.FuyuImageProcessorPil().save_pretrained(path)

@@ -2,6 +2,7 @@
 
 Both of its lanes run transformers' modules, with their matrices on our kernels:
 
-- `paged` also replaces attention, so it has batched steps, the prefix cache, adapters and tensor parallelism.
+- `paged` also replaces attention, convolutions and scans, so it has batched steps, the prefix cache, drafts, adapters
+  and tensor parallelism.
 - `stock` keeps transformers' attention and cache, and runs one sequence at a time.
 """

@@ -43,6 +43,17 @@ class HfConfig:
         """The one whose model includes the encoders, if there are any."""
         return self.auto_classes[-1]
 
+    @property
+    def paged_auto_class(self) -> str | None:
+        """A wrapper is loaded whole if it takes images, or if transformers has no class for its text model alone."""
+        if self.config.is_encoder_decoder:
+            return None
+        if CAUSAL_LM in self.auto_classes and not self.has_processor:
+            return CAUSAL_LM
+        if IMAGE_TEXT_TO_TEXT in self.auto_classes:
+            return IMAGE_TEXT_TO_TEXT
+        return None
+
     def skeleton(self, auto_class: str) -> Any:
         """Return the model on the meta device."""
         with BUILD_LOCK, torch.device("meta"):

@@ -1,9 +1,11 @@
 """Every private or undocumented name of transformers that the shard uses. A minor release may change any of them."""
 
+import inspect
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any
 
 import transformers
@@ -14,6 +16,12 @@ from transformers.initialization import no_init_weights as no_init_weights
 
 BUILD_LOCK = threading.Lock()
 """Hold it while building a model: transformers patches torch for the whole process meanwhile."""
+
+# The functions that recurrent layers call. Each family's file has its own copies.
+CONVOLUTION = "causal_conv1d_forward"
+MAMBA2_SCAN = "mamba2_scan_forward"
+DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
+"""The forms that a layer calls when it is given no cache."""
 
 
 def has_model(auto_class: str, config: Any) -> bool:
@@ -31,6 +39,29 @@ def is_stateful(network: Any) -> bool:
     return bool(getattr(network, "_is_stateful", False))
 
 
+def called_functions(module: nn.Module) -> set[str]:
+    """Return the global names and attributes that a module's `forward` refers to."""
+    return set(inspect.unwrap(type(module).forward).__code__.co_names)
+
+
+def replace_functions(module: Any, functions: Mapping[str, Callable[..., Any]]) -> None:
+    """Make this one module's `forward` call `functions` in place of its file's. Other models are not affected.
+
+    Its decorators are dropped. They only rename old arguments and load offloaded weights.
+    """
+    original = inspect.unwrap(type(module).forward)
+    names = {**original.__globals__, **functions}
+    forward = FunctionType(original.__code__, names, original.__name__, original.__defaults__, original.__closure__)
+    forward.__kwdefaults__ = original.__kwdefaults__
+    module.forward = MethodType(forward, module)
+
+
+def generation_positions(network: Any, inputs: Mapping[str, Any]) -> Tensor:
+    """Return a prompt's positions, `[1, tokens]`. Under M-RoPE they are `[1 + axes, 1, tokens]`."""
+    positions: Tensor = network._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
+    return positions
+
+
 def request_attention(config: Any, implementation: str) -> None:
     """Choose the attention of the modules that will be built from this config."""
     config._attn_implementation = implementation
@@ -42,6 +73,17 @@ def has_plain_experts(module: nn.Module) -> bool:
     if any(getattr(module, flag, None) != value for flag, value in layout.items()):
         return False
     return len(list(module.parameters())) == 2
+
+
+def has_dense_experts(module: nn.Module) -> bool:
+    """Whether this is a stack like Llama 4's, laid out as `[experts, inputs, outputs]`.
+
+    It is given every row once for each expert, as zeros where the router did not choose that expert.
+    """
+    dimensions = {name: parameter.ndim for name, parameter in module.named_parameters(recurse=False)}
+    if dimensions != {"gate_up_proj": 3, "down_proj": 3} or not hasattr(module, "act_fn"):
+        return False
+    return len(inspect.signature(module.forward).parameters) == 1
 
 
 def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:

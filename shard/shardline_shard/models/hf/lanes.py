@@ -15,7 +15,7 @@ from shardline_common.settings import ShardSettings
 from shardline_shard.layers.batch import Batch
 from shardline_shard.layers.cache import LayerCaches
 from shardline_shard.models.hf import paged, stock
-from shardline_shard.models.hf.config import CAUSAL_LM, HfConfig, NotPagedError, UnsupportedError, read_hf_config
+from shardline_shard.models.hf.config import HfConfig, NotPagedError, UnsupportedError, read_hf_config
 from shardline_shard.models.hf.loading import check_fit, unexpected_tensors
 from shardline_shard.models.interface import Model, ModelSpec
 from shardline_shard.models.loader import Loader
@@ -39,7 +39,7 @@ def load(loader: Loader) -> Model:
             return DryRunModel(loader, hf_config)
         if fits_paged(hf_config, loader.settings):
             try:
-                return paged.load(loader, hf_config)
+                return load_paged(loader, hf_config)
             except NotPagedError as error:
                 demote(str(error), loader.settings)
             except (LaunchError, UnsupportedError, MemoryError, torch.OutOfMemoryError):
@@ -55,13 +55,23 @@ def fits_paged(hf_config: HfConfig, settings: ShardSettings) -> bool:
     if obstacle is not None:
         demote(obstacle, settings)
         return False
-    needs_paged = settings.world_size > 1 or settings.max_loaded_adapters > 0
-    if hf_config.has_processor and not needs_paged:
-        return False  # Only the stock lane serves images.
     paged.check_shards(hf_config.config.get_text_config(), settings.world_size)
-    if hf_config.has_processor:
-        logger.warning("Serving text only: this model's images need the stock lane, which has no shards or adapters")
     return True
+
+
+def load_paged(loader: Loader, hf_config: HfConfig) -> Model:
+    """If the flags need this lane, a model whose images do not fit it serves text only."""
+    settings = loader.settings
+    try:
+        return paged.load(loader, hf_config)
+    except NotPagedError as error:
+        needs_paged = settings.world_size > 1 or settings.max_loaded_adapters > 0
+        if not needs_paged or not hf_config.has_processor:
+            raise
+        reason = str(error)
+    model = paged.load(replace(loader, linears=[]), replace(hf_config, has_processor=False))
+    logger.warning("Serving text only: images need the stock lane, which has no shards or adapters, because %s", reason)
+    return model
 
 
 def demote(reason: str, settings: ShardSettings) -> None:
@@ -91,15 +101,13 @@ class DryRunModel(Model):
     """Has a spec and no weights. Building it checks the tensors, and marks those that a load would leave unread."""
 
     def __init__(self, loader: Loader, hf_config: HfConfig) -> None:
-        modalities: tuple[str, ...] = ()
         if fits_paged(hf_config, loader.settings):
-            lane, skeleton = "paged", hf_config.skeleton(CAUSAL_LM)
+            assert hf_config.paged_auto_class is not None
+            lane, skeleton = "paged", hf_config.skeleton(hf_config.paged_auto_class)
             vocab_size, width = skeleton.get_output_embeddings().weight.shape
         else:
             lane, skeleton = "stock", hf_config.skeleton(hf_config.fullest_auto_class)
             vocab_size, width = 0, 0  # Only pooling asks for these, and the stock lane does not pool.
-            if hf_config.has_processor:
-                modalities = (IMAGE,)
         check_fit(skeleton, loader.checkpoint)
         loader.checkpoint.unread = unexpected_tensors(skeleton, loader.checkpoint)
         self.spec = ModelSpec(
@@ -109,7 +117,7 @@ class DryRunModel(Model):
             max_positions=hf_config.max_positions,
             caches=(),
             implementation=lane,
-            modalities=modalities,
+            modalities=(IMAGE,) if hf_config.has_processor else (),
         )
 
     def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:

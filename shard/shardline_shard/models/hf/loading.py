@@ -89,7 +89,7 @@ def load_hf_model(loader: Loader, hf_config: HfConfig, auto_class: str, attentio
     with BUILD_LOCK:
         network, report = type(skeleton).from_pretrained(
             None,
-            config=hf_config.config,
+            config=skeleton.config,  # For a wrapper's text model alone, this is the text config.
             state_dict=state_dict,
             output_loading_info=True,
             attn_implementation=attention,

@@ -3,9 +3,9 @@
 The modules stay where they are. Each `weight` is replaced by a tensor subclass that has its shape but no storage.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from shardline_common.model_files import text_config
 from shardline_shard.layers.linear import Part
 from shardline_shard.models.hf.config import NotPagedError
-from shardline_shard.models.hf.internals import apply_gate, has_plain_experts
+from shardline_shard.models.hf.internals import apply_gate, has_dense_experts, has_plain_experts
 from shardline_shard.models.hf.loading import BORROWED, HfModel, is_router, move_parameters
 from shardline_shard.models.loader import Loader, shifted
 from shardline_shard.ops.interface import Activation, Ops, Packed, Weight
@@ -110,14 +111,18 @@ def pack_matrices(model: HfModel, loader: Loader) -> None:
     embeddings = [name for name, module in modules.items() if isinstance(module, nn.Embedding)]
     names_by_weight: dict[int, list[str]] = {}
     for name in linears + embeddings:
-        # transformers keeps a few matrices in a wider type than the rest. Those stay with torch.
-        if name in model.quantized.linears or modules[name].weight.dtype == loader.ops.dtype:
+        if is_packable(model, loader, name):
             names_by_weight.setdefault(id(modules[name].weight), []).append(name)
     for tied_names in names_by_weight.values():
         weight = pack_whole(model, loader, tied_names[0])
         for name in tied_names:
             set_weight(modules[name], weight)
     move_parameters(network, loader)
+
+
+def is_packable(model: HfModel, loader: Loader, name: str) -> bool:
+    """transformers keeps a few matrices in a wider type than the rest. Those stay with torch."""
+    return name in model.quantized.linears or model.network.get_submodule(name).weight.dtype == loader.ops.dtype
 
 
 def pack_whole(model: HfModel, loader: Loader, name: str) -> PackedWeight:
@@ -141,7 +146,7 @@ def pack_experts(model: HfModel, loader: Loader, name: str) -> None:
     def read_stack(stack: str) -> Iterator[Weight]:
         return (read_expert(model, loader, name, stack, share, expert) for expert in range(count))
 
-    activation = recognize_gate(module)
+    activation = recognize_gate(partial(apply_gate, module))
     if activation is None:
         # The fused kernel lacks this gate, so the module's own loop runs, one expert after the other.
         ups = [PackedWeight(ops, ops.pack(up), (2 * len(share), width), None) for up in read_stack("gate_up_proj")]
@@ -157,7 +162,7 @@ def pack_experts(model: HfModel, loader: Loader, name: str) -> None:
             chosen, weights = chosen.int().contiguous(), weights.float().contiguous()
             return ops.experts(rows, chosen, weights, fused_up, fused_down, activation)
 
-    note_routes = loader.routes.add_mixture(name, count, loader.config.get("num_experts_per_tok") or 0)
+    note_routes = loader.routes.add_mixture(name, count, active_experts(loader))
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         note_routes(top_k_index)
@@ -167,10 +172,47 @@ def pack_experts(model: HfModel, loader: Loader, name: str) -> None:
     vars(module).update(gate_up_proj=ups, down_proj=downs, forward=forward)
 
 
+def pack_dense_experts(model: HfModel, loader: Loader, name: str) -> None:
+    """Pack a stack that multiplies every row by every expert, and run only the rows that are not zeros."""
+    module, ops, group = model.network.get_submodule(name), loader.ops, loader.group
+    count, inner, _ = module.down_proj.shape
+    share = split_width(inner, group.size, loader.format.granule)[group.rank]
+    activation = recognize_gate(lambda both: module.act_fn(both.chunk(2, dim=1)[0]) * both.chunk(2, dim=1)[1])
+    if activation is None:
+        return
+    up, down = (
+        ops.pack_experts(read_expert(model, loader, name, stack, share, expert) for expert in range(count))
+        for stack in EXPERT_STACKS
+    )
+
+    active = active_experts(loader)
+    note_routes = loader.routes.add_mixture(name, count, active)
+
+    def forward(rows: Tensor) -> Tensor:
+        is_routed = rows.any(dim=1)
+        note_routes(is_routed.view(count, -1).T.int().topk(active).indices)
+        out, routed = torch.zeros_like(rows), is_routed.nonzero()
+        if len(routed):
+            chosen = (routed // (len(rows) // count)).int().contiguous()
+            weights = torch.ones_like(chosen, dtype=torch.float32)
+            out[routed[:, 0]] = group.all_reduce(ops.experts(rows[routed[:, 0]], chosen, weights, up, down, activation))
+        return out
+
+    del module.gate_up_proj, module.down_proj
+    module.forward = forward
+
+
+def active_experts(loader: Loader) -> int:
+    return int(text_config(loader.config).get("num_experts_per_tok") or 0)
+
+
 def read_expert(model: HfModel, loader: Loader, module: str, stack: str, share: range, expert: int) -> Weight:
     """Return one expert's matrix from one of `EXPERT_STACKS`, for `share` of its inner width."""
     name = f"{module}.{stack}"
-    values = model.network.get_submodule(module).state_dict()[stack]
+    experts = model.network.get_submodule(module)
+    values = experts.state_dict()[stack]
+    if has_dense_experts(experts):
+        values = values.transpose(1, 2)
     _, outputs, inputs = values.shape
     if name in model.quantized.experts:
         parts = model.quantized.experts[name][expert]
@@ -183,18 +225,18 @@ def read_expert(model: HfModel, loader: Loader, module: str, stack: str, share: 
         parts = [replace(part, outputs=[share]) for part in parts]
     else:
         parts = [replace(part, outputs=[share, shifted(share, outputs // 2)]) for part in parts]
-    with loader.checkpoint.borrowing({f"{BORROWED}.weight": values[expert]}):
+    with loader.checkpoint.borrowing({f"{BORROWED}.weight": values[expert].contiguous()}):
         return loader.weight(parts)
 
 
-def recognize_gate(module: Any) -> Activation | None:
+def recognize_gate(activate: Callable[[Tensor], Tensor]) -> Activation | None:
     """Find which of our gated activations the experts use, by trying theirs.
 
     The small inputs tell the functions apart, and the large ones reveal a clamp.
     """
     values = torch.tensor([-1e3, -2.7, -0.4, 0.3, 1.0, 2.7, 1e3])
     gate_and_up = torch.cartesian_prod(values, values).T.reshape(1, -1)
-    expected = apply_gate(module, gate_and_up.clone())
+    expected = activate(gate_and_up.clone())
     reference = ReferenceOps(gate_and_up.device, torch.float32)
     for gate in GATES:
         if torch.allclose(reference.activate(gate_and_up, gate), expected, rtol=1e-5, atol=1e-3):

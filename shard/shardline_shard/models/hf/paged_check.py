@@ -4,19 +4,21 @@ The reference runs in float32 on the dequantized values of the served weights, s
 Matrices are dequantized one at a time, as they are used.
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import BatchFeature, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from shardline_shard.layers.linear import Part
 from shardline_shard.models.hf.config import NotPagedError
-from shardline_shard.models.hf.internals import has_plain_experts
+from shardline_shard.models.hf.internals import has_dense_experts, has_plain_experts
 from shardline_shard.models.hf.loading import HfModel, is_router
 from shardline_shard.models.hf.matrices import EXPERT_STACKS, OpaqueWeight, read_expert
 from shardline_shard.models.hf.paged_matrices import is_linear
@@ -43,8 +45,8 @@ class Float32Stack:
         return dense(self.read(int(expert)))
 
 
-def reference_logits(model: HfModel, loader: Loader, ids: Tensor) -> Tensor:
-    """Return the logits of `ids`, and leave the network as it was."""
+def reference_logits(model: HfModel, loader: Loader, prompts: list[dict[str, Any]], rows: int) -> list[Tensor]:
+    """Return the logits of each prompt's last `rows` rows, and leave the network as it was."""
     network = model.network
     vocabularies = (network.get_input_embeddings(), network.get_output_embeddings())
     vocabulary_loader = replace(loader, format=loader.format.for_vocabulary())
@@ -54,17 +56,36 @@ def reference_logits(model: HfModel, loader: Loader, ids: Tensor) -> Tensor:
             if module in vocabularies or is_linear(module):
                 matrices.add(module.weight)
                 own_loader = vocabulary_loader if module in vocabularies else loader
-                _read_during_calls(module, partial(_read_matrix, model, own_loader, name, module.weight.shape), undo)
+                read = partial(_read_matrix, model, own_loader, name, module.weight.shape)
+                _read_during_calls(module, {"weight": read}, undo)
             elif has_plain_experts(module):
                 matrices.update(module.parameters())
                 inner = range(module.down_proj.shape[2])
                 for stack in EXPERT_STACKS:
                     _shadow(module, stack, Float32Stack(partial(read_expert, model, loader, name, stack, inner)), undo)
+            elif has_dense_experts(module):
+                matrices.update(module.parameters())
+                readers = {stack: partial(_read_dense_stack, model, loader, name, stack) for stack in EXPERT_STACKS}
+                _read_during_calls(module, readers, undo)
+            elif isinstance(module, PreTrainedModel):
+                # A model's `dtype`, to which wrappers convert pixels, is that of its first parameter.
+                module.float32_marker = nn.Parameter(torch.zeros(()), requires_grad=False)
+                undo.callback(delattr, module, "float32_marker")
         for tensor in (*network.parameters(), *network.buffers()):
             if tensor.is_floating_point() and tensor not in matrices:
                 undo.callback(setattr, tensor, "data", tensor.data)
                 tensor.data = tensor.data.float()
-        logits: Tensor = network(input_ids=ids[None], use_cache=False).logits[0].float()
+        return [_run_reference(network, inputs)[-rows:].float().clone() for inputs in prompts]
+
+
+def _run_reference(network: Any, inputs: dict[str, Any]) -> Tensor:
+    try:
+        logits: Tensor = network(**BatchFeature(inputs).to(torch.float32), use_cache=False).logits[0]
+    except (TypeError, ValueError) as error:
+        takes_pixels = "pixel_values" in inspect.signature(network.forward).parameters
+        if takes_pixels and inputs.keys() == {"input_ids"}:
+            raise NotPagedError("it cannot run a prompt without an image") from error
+        raise
     return logits
 
 
@@ -99,18 +120,28 @@ def _read_matrix(model: HfModel, loader: Loader, name: str, shape: torch.Size) -
     return matrix.T if transposed else matrix
 
 
-def _read_during_calls(module: Any, read: Callable[[], Tensor], undo: ExitStack) -> None:
-    forward = module.forward
-    between_calls = OpaqueWeight(module.weight.shape, torch.float32, module.weight.device)
+def _read_dense_stack(model: HfModel, loader: Loader, name: str, stack: str) -> Tensor:
+    count, inner, _ = model.network.get_submodule(name).state_dict()["down_proj"].shape
+    return torch.stack([dense(read_expert(model, loader, name, stack, range(inner), each)).T for each in range(count)])
 
-    def forward_with_weight(*args: Any, **kwargs: Any) -> Any:
-        vars(module)["weight"] = read()
+
+def _read_during_calls(module: Any, readers: Mapping[str, Callable[[], Tensor]], undo: ExitStack) -> None:
+    """`readers` has a function for each parameter that is to have its values only while the module runs."""
+    between_calls = {}
+    for name in readers:
+        parameter = getattr(module, name)
+        between_calls[name] = OpaqueWeight(parameter.shape, torch.float32, parameter.device)
+        _shadow(module, name, between_calls[name], undo)
+    forward = module.forward
+
+    @wraps(forward)
+    def forward_with_values(*args: Any, **kwargs: Any) -> Any:
+        vars(module).update({name: read() for name, read in readers.items()})
         result = forward(*args, **kwargs)
-        vars(module)["weight"] = between_calls
+        vars(module).update(between_calls)
         return result
 
-    _shadow(module, "weight", between_calls, undo)
-    _shadow(module, "forward", forward_with_weight, undo)
+    _shadow(module, "forward", forward_with_values, undo)
 
 
 def _shadow(module: nn.Module, attribute: str, value: object, undo: ExitStack) -> None:

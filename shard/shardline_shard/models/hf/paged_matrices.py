@@ -15,10 +15,17 @@ from transformers.pytorch_utils import Conv1D
 
 from shardline_shard.layers.linear import Linear, Part
 from shardline_shard.layers.vocabulary import VocabParallelEmbedding, Vocabularies
-from shardline_shard.models.hf.internals import has_plain_experts
+from shardline_shard.models.hf.internals import has_dense_experts, has_plain_experts
 from shardline_shard.models.hf.loading import HfModel, is_router, move_parameters
-from shardline_shard.models.hf.matrices import OpaqueWeight, pack_experts, set_weight
-from shardline_shard.models.hf.paged_attention import ForwardContext
+from shardline_shard.models.hf.matrices import (
+    OpaqueWeight,
+    is_packable,
+    pack_dense_experts,
+    pack_experts,
+    pack_whole,
+    set_weight,
+)
+from shardline_shard.models.hf.paged_context import ForwardContext
 from shardline_shard.models.loader import Loader
 from shardline_shard.ops.interface import Ops
 from shardline_shard.parallel import Group, split_range
@@ -28,17 +35,25 @@ STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input")
 REPLICATED = "replicated"
 
 
-def shard_matrices(model: HfModel, loader: Loader, context: ForwardContext) -> Vocabularies:
-    """Only the small parameters are left to torch, on the device."""
+def shard_matrices(model: HfModel, loader: Loader, context: ForwardContext, text_name: str) -> Vocabularies:
+    """Only the small parameters are left to torch, on the device. Every rank has all of a wrapper's tower."""
     network = model.network
     plan = network.config.get_text_config().base_model_tp_plan or {}
     vocabularies = (network.get_input_embeddings(), network.get_output_embeddings())
     tables = shard_vocabularies(model, loader, context)
+    text_modules = set(network.get_submodule(text_name).modules())
     for name, module in network.named_modules():
-        if is_linear(module) and module not in vocabularies:
+        if module in vocabularies:
+            continue
+        if module not in text_modules:
+            if isinstance(module, nn.Linear) and is_packable(model, loader, name):
+                set_weight(module, pack_whole(model, loader, name))
+        elif is_linear(module):
             shard_linear(model, loader, context, name, style_of(name, plan))
         elif has_plain_experts(module):
             pack_experts(model, loader, name)
+        elif has_dense_experts(module):
+            pack_dense_experts(model, loader, name)
     move_parameters(network, loader)
     return tables
 
@@ -107,6 +122,8 @@ def shard_vocabularies(model: HfModel, loader: Loader, context: ForwardContext) 
         vectors = tokens.embed(ids.flatten().int(), scale)
         if context.batch.token_updates is not None:
             vectors = ops.add(vectors, context.batch.token_updates)
+        for norm in embedding.children():  # A few families norm their embeddings within this module.
+            vectors = norm(vectors)
         return vectors.view(*ids.shape, -1)
 
     def score(hidden: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardline_shard.models.hf.config import UnsupportedError
 from shardline_shard.models.hf.loading import probe_ids
 from shardline_shard.models.hf.stock_decoding import Decoding, Feeding, text_inputs
-from shardline_shard.models.hf.stock_processor import HfProcessor, blank_image, token_ids_of
+from shardline_shard.models.hf.stock_processor import HfProcessor, sample_image, token_ids_of
 from shardline_shard.models.loader import Loader
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def profile_model(
 ) -> ModelProfile:
     image_inputs: dict[str, Any] = {}
     if processor is not None:
-        image_inputs = processor.submit([blank_image()]).result()
+        image_inputs = processor.submit([sample_image()]).result()
 
     def with_image(_: Tensor) -> dict[str, Any]:
         return image_inputs

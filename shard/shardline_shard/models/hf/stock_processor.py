@@ -90,7 +90,7 @@ def splitting_at_token_breaks(tokenizer: Tokenizer | None, texts: list[str]) -> 
 def load_hf_processor(settings: ShardSettings) -> HfProcessor | None:
     try:
         processor = HfProcessor(settings)
-        processor.submit([blank_image()]).result()
+        processor.submit([sample_image()]).result()
         return processor
     except Exception as error:  # such as a missing file, or a processor that needs torchvision
         logger.warning("Serving text only, since the model's processor does not load: %s", str(error).strip())
@@ -133,8 +133,10 @@ def token_ids_of(inputs: dict[str, Any]) -> list[int]:
     return token_ids
 
 
-def blank_image() -> SourceMedia:
-    """Return a short prompt with one image, for the start-up checks."""
+def sample_image(text_after: str = "a") -> SourceMedia:
+    """Return a short prompt with one image, for the start-up checks. No two of its patches are alike."""
+    ramp = Image.linear_gradient("L")
+    picture = Image.merge("RGB", [ramp, ramp.rotate(90), Image.radial_gradient("L")]).resize((84, 56))
     file = io.BytesIO()
-    Image.new("RGB", (56, 56), "gray").save(file, "PNG")
-    return SourceMedia(file.getvalue(), 0, (), text_after="a", add_special_tokens=True)
+    picture.save(file, "PNG")
+    return SourceMedia(file.getvalue(), 0, (), text_after=text_after, add_special_tokens=True)
