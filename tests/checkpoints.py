@@ -184,14 +184,31 @@ FALLBACK: dict[str, dict[str, Any]] = {
     "stablelm": EVEN,
     "starcoder2": EVEN | {"sliding_window": 12},
 }
+MAMBA2 = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
+HYBRID_LAYERS = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+HYBRIDS: dict[str, dict[str, Any]] = {
+    "deepseek_v2": LATENT | ROUTED | {"first_k_dense_replace": 1},
+    "falcon_h1": EVEN | MAMBA2 | {"mamba_d_ssm": 64},
+    "granite_swa": EVEN | {"sliding_window": 12},
+    "granitemoehybrid": EVEN | MAMBA2 | HYBRID_LAYERS | {"num_local_experts": 4, "shared_intermediate_size": 64},
+    "kimi_linear": LATENT
+    | HYBRID_LAYERS
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"linear_head_dim": 16, "linear_num_heads": 4},
+    "llama4_text": EVEN
+    | {"head_dim": 16, "intermediate_size_mlp": 96, "num_local_experts": 4, "no_rope_layers": [1, 0]}
+    | {"attention_chunk_size": 32, "floor_scale": 8, "attn_scale": 0.5},
+    "mamba2": {"hidden_size": 64, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 16, "n_groups": 2}
+    | {"state_size": 8, "chunk_size": 16},
+    "mimo_v2_flash": EVEN | ROUTED | {"head_dim": 48, "v_head_dim": 16, "sliding_window": 12},
+    "olmo_hybrid": EVEN | HYBRID_LAYERS | {"linear_key_head_dim": 16, "linear_value_head_dim": 24},
+}
+"""For the paged lane: recurrent layers, sinks, chunks, and keys and values of unequal widths."""
 SEQ2SEQ = {"d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 96, "decoder_ffn_dim": 96}
 SEQ2SEQ |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "decoder_start_token_id": EOS}
 STOCK: dict[str, dict[str, Any]] = {
     "bart": SEQ2SEQ,
-    "deepseek_v2": LATENT | ROUTED | {"first_k_dense_replace": 1},
     "falcon": {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "alibi": True},
-    "falcon_h1": EVEN | {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
-    "granite_swa": EVEN | {"sliding_window": 12},
     "jamba": EXPERTS | {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8},
     "mpt": {"d_model": 64, "n_heads": 4, "n_layers": 2, "max_seq_len": 256},
@@ -247,7 +264,7 @@ def tiny_checkpoint(
     """Write a model of the transformers model type `family` to `directory`. `config` overrides its settings."""
     tokens = {"vocab_size": VOCAB_SIZE, "pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
     settings = transformers.AutoConfig.for_model(
-        family, **(tokens | (NATIVE | FALLBACK | STOCK).get(family, EVEN) | config)
+        family, **(tokens | (NATIVE | FALLBACK | HYBRIDS | STOCK).get(family, EVEN) | config)
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)

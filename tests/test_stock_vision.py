@@ -1,4 +1,4 @@
-"""Vision models in the stock lane, from the routes down, against transformers' processor and `generate`."""
+"""Vision models on the transformers back end, from the routes down, against transformers' processor and `generate`."""
 
 import asyncio
 import base64
@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from shardline_common.vision.processor import TOKEN_BREAK
-from tests.in_process import serve_checkpoint
+from tests.in_process import count_work, serve_checkpoint
 from tests.stock_vision import FAMILIES, tiny_stock_vision
 from tests.vision import encoded, markup, picture
 
 PICTURES = [picture(0, (61, 37)), picture(1, (23, 70))]
 NEW = 5
+PAGED = {"llava_next", "idefics2", "qwen2_vl"}
+"""The others attend to their images both ways, or by cross-attention."""
 
 
 def stock_inputs(family, processor, parts):
@@ -47,7 +49,7 @@ async def test_prompts_with_pictures_match_transformers(tmp_path, family):
     if family != "paligemma":  # whose pictures all come first
         prompts[2] = ["See ", PICTURES[0], " and ", PICTURES[1], " here."]
     async with serve_checkpoint(tmp_path, max_batch_prefill_tokens=13) as wire:
-        assert (await wire.get("/info")).json["implementation"] == "stock"
+        assert (await wire.get("/info")).json["implementation"] == ("paged" if family in PAGED else "stock")
         *answers, words = await asyncio.gather(*(ask(wire, parts) for parts in [*prompts, ["Only words."]]))
         scored = await ask(wire, prompts[2], decoder_input_details=True)
     assert len(words["tokens"]) == NEW
@@ -64,6 +66,23 @@ async def test_prompts_with_pictures_match_transformers(tmp_path, family):
         last = stock(**inputs).logits[0, -5:-1].log_softmax(dim=1)[range(4), prompt[-4:]]
     assert [token["id"] for token in scored["prefill"]] == prompt
     assert [token["logprob"] for token in scored["prefill"][-4:]] == pytest.approx(last.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", pytest.param("llava_next", marks=pytest.mark.long)])
+async def test_the_paged_lane_caches_a_prompts_images_and_tells_them_apart(tmp_path, monkeypatch, family):
+    stock, processor = tiny_stock_vision(family, tmp_path)
+    system, question = "You describe pictures. " * 2, " What do these two pictures have in common?"
+    first = [system, PICTURES[0], " and ", PICTURES[1], question]
+    follow_up = [*first, " Be brief."]
+    other_first_image = [system, picture(2, PICTURES[0].size), *first[2:]]
+    async with serve_checkpoint(tmp_path, {"speculate": 2}, max_batch_prefill_tokens=13) as wire:
+        work = count_work(monkeypatch)
+        for parts, encodings in [(first, 1), (follow_up, 1), (other_first_image, 2)]:
+            tokens = (await ask(wire, parts))["tokens"]
+            ids, logprobs = stock_tokens(stock, stock_inputs(family, processor, parts))
+            assert [token["id"] for token in tokens] == ids
+            assert [token["logprob"] for token in tokens] == pytest.approx(logprobs, abs=1e-3)
+            assert work.encodings == encodings
 
 
 @pytest.mark.parametrize("family", ["llava_next", pytest.param("mllama", marks=pytest.mark.long)])

@@ -45,12 +45,25 @@ SHAPES: dict[str, dict[str, Any]] = {
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 16,
     },
+    "granite": {
+        "model_type": "granitemoehybrid",
+        "hidden_size": 768,
+        "shared_intermediate_size": 2048,
+        "num_local_experts": 0,
+        "num_hidden_layers": 32,
+        "layer_types": (["linear_attention"] * 7 + ["full_attention"]) * 4,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+        "mamba_n_heads": 48,
+        "mamba_d_state": 128,
+    },
 }
 """Models with random weights, and the vocabulary of SmolLM2."""
 TITLES = {name: hub_id.split("/")[1] for name, hub_id in HUB_IDS.items()} | {
     "3b": "the layers of Llama 3.2 3B",
     "experts": "64 experts of width 512, 8 of them active",
     "hybrid": "the layers of Qwen3.5-0.8B",
+    "granite": "a Granite 4 of 28 Mamba 2 and 4 attention layers, 768 wide",
 }
 
 

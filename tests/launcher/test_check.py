@@ -12,7 +12,16 @@ from shardline_launcher.commands.cli import main
 from shardline_shard.models.dry_run import dry_run_load, dry_run_native
 from shardline_shard.server.memory import HOST_RESERVE
 from tests.adapters import tiny_adapter
-from tests.checkpoints import FALLBACK, NATIVE, STOCK, edit_config, edit_tensors, tiny_checkpoint, write_tokenizer
+from tests.checkpoints import (
+    FALLBACK,
+    HYBRIDS,
+    NATIVE,
+    STOCK,
+    edit_config,
+    edit_tensors,
+    tiny_checkpoint,
+    write_tokenizer,
+)
 from tests.launcher.hub import using_hub
 from tests.server import clean_environment
 from tests.shard.weights.makers import VARIANTS, assemble
@@ -163,7 +172,7 @@ def test_it_fits_adapters_to_the_model(check, hub, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", [*NATIVE, *FALLBACK, *STOCK, *VARIANTS])
+@pytest.mark.parametrize("kind", [*NATIVE, *FALLBACK, *HYBRIDS, *STOCK, *VARIANTS])
 def test_a_dry_run_accepts_what_the_launch_serves(kind, tmp_path):
     assemble(kind, tmp_path) if kind in VARIANTS else tiny_checkpoint(kind, tmp_path)
     shards = 2 if kind in NATIVE else 1

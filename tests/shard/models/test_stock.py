@@ -18,7 +18,7 @@ from tests.comparison import ask, assert_greedy, assert_like_stock, random_promp
 from tests.harness import Shards, cpu_ops, request
 
 LONG = pytest.mark.long
-QUICK = {"bart", "deepseek_v2", "falcon", "granite_swa", "mamba"}
+QUICK = {"bart", "falcon", "mamba"}
 """One family for each reason to be in this lane. Other tests below run `mpt` and `jamba`."""
 
 
@@ -38,7 +38,7 @@ def test_family_matches_transformers_with_its_cache(checkpoint, caplog, family):
     assert "runs in the slower stock lane, because " in caplog.text
 
 
-@pytest.mark.parametrize("family", ["bart", "deepseek_v2", "mamba", "mpt"])
+@pytest.mark.parametrize("family", ["bart", "mamba", "mpt"])
 def test_the_lane_is_known_without_the_weights(checkpoint, family):
     assert choose_lane(ShardSettings(model_path=str(checkpoint(family)), tokenizer_path="")) == "stock"
 
