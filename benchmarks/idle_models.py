@@ -8,6 +8,7 @@ import json
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -32,9 +33,10 @@ def seconds_for(server: Server, tokens: int) -> float:
     return time.perf_counter() - started
 
 
-def tokens_per_second(server: Server, tokens: int, runs: int) -> float:
-    seconds_for(server, tokens)
-    return tokens / statistics.median(seconds_for(server, tokens) for _ in range(runs))
+def tokens_per_second(servers: Sequence[Server], tokens: int, runs: int) -> list[float]:
+    """The servers take turns, since a shared machine's speed drifts. The first run warms them up."""
+    seconds = [[seconds_for(server, tokens) for server in servers] for _ in range(1 + runs)]
+    return [tokens / statistics.median(own) for own in zip(*seconds[1:], strict=True)]
 
 
 def idle_cores(server: Server, seconds: float) -> float:
@@ -52,27 +54,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--idle", nargs="+", default=IDLE_MODELS)
-    parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--runs", type=int, default=11)
     parser.add_argument("--idle-seconds", type=float, default=10)
     arguments, flags = parser.parse_known_args()
-
-    with launch(arguments.model, *flags) as server:
-        print(f"alone: {tokens_per_second(server, arguments.tokens, arguments.runs):.1f} tokens/s")
-        server.children("shardline_shard")[0].kill()
-        print(f"from a kill to the next token: {seconds_for(server, 1):.1f} s")
 
     tables = {"busy": arguments.model} | {f"idle{index}": model for index, model in enumerate(arguments.idle)}
     with tempfile.TemporaryDirectory() as directory:
         path, port = Path(directory, "models.toml"), free_port()
         path.write_text("".join(f"[{name}]\nmodel-id = {json.dumps(model)}\n" for name, model in tables.items()))
-        with start([*SERVE, "--models", path, "--port", port, *flags], port) as server:
+        command = [*SERVE, "--models", path, "--port", port, *flags]
+        with start(command, port) as server, launch(arguments.model, *flags) as single:
             server.wait_until_ready()
             if server.metrics()["shardline_model_loaded"] != len(tables):
                 raise SystemExit(f"A model did not load:\n{server.logs}")
-            speed = tokens_per_second(server, arguments.tokens, arguments.runs)
-            print(f"beside {len(arguments.idle)} idle models: {speed:.1f} tokens/s")
+            alone, beside = tokens_per_second([single, server], arguments.tokens, arguments.runs)
+            print(f"alone: {alone:.1f} tokens/s; beside {len(arguments.idle)} idle models: {beside:.1f}")
             print(f"all idle: {idle_cores(server, arguments.idle_seconds):.1%} of a core")
+            single.children("shardline_shard")[0].kill()
+            print(f"from a kill to the next token: {seconds_for(single, 1):.1f} s")
 
 
 if __name__ == "__main__":
