@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from shardline_shard.ops.device import has_queue, mark
 from shardline_shard.ops.interface import Ops
 from shardline_shard.parallel import Group
 
+COPIERS = 4
 LAYOUT_VERSION = 1
 """Raise it when a file's format or the order of bytes within a block changes. Older files are then never found."""
 
@@ -36,6 +38,7 @@ class Offloader:
     def __init__(self, cache: Cache, ops: Ops, group: Group, store: BlockStore) -> None:
         self.store = store
         self._device = ops.device
+        self._copiers = ThreadPoolExecutor(COPIERS, "offload-load")
         self._views: list[list[Tensor]] = []
         """For each cache group, its layers' memory as int32 `[blocks, width]`."""
         self._layouts: list[bytes] = []
@@ -71,7 +74,9 @@ class Offloader:
         """Start copying blocks to the host. Later work on the device may overwrite them."""
         for group, block_of_key in self._by_group(copies).items():
             ids = upload(np.array(list(block_of_key.values())), self._device)
-            gathered = torch.cat([view.index_select(0, ids) for view in self._views[group]], dim=1)
+            gathered = torch.empty(len(ids), self._widths[group], dtype=torch.int32, device=self._device)
+            for view, part in self._by_layer(group, gathered):
+                part.copy_(view.index_select(0, ids))
             on_host = gathered.to("cpu", non_blocking=True)
             self.store.save(self._names(copies.fingerprint, list(block_of_key)), on_host.numpy(), mark(self._device))
 
@@ -84,12 +89,27 @@ class Offloader:
                 rows = [fetched.rows[key] for key in block_of_key]
                 blocks = blocks.index_select(0, upload(np.array(rows), self._device))
             ids = upload(np.array(list(block_of_key.values())), self._device)
-            views = self._views[group]
-            for view, part in zip(views, blocks.split([view.shape[1] for view in views], dim=1), strict=True):
-                view.index_copy_(0, ids, part)
+            self._scatter(ids, self._by_layer(group, blocks))
         for ticket in list(self._fetched):
             if ticket <= copies.ticket:
                 del self._fetched[ticket]
+
+    def _by_layer(self, group: int, blocks: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Pair each layer's memory with its columns of `blocks`."""
+        views = self._views[group]
+        return list(zip(views, blocks.split([view.shape[1] for view in views], dim=1), strict=True))
+
+    def _scatter(self, ids: Tensor, layers: Sequence[tuple[Tensor, Tensor]]) -> None:
+        @torch.inference_mode()
+        def copy(layer: tuple[Tensor, Tensor]) -> None:
+            view, part = layer
+            view.index_copy_(0, ids, part)
+
+        if has_queue(self._device):
+            for layer in layers:
+                copy(layer)
+        else:  # After a restart the cache's pages are fresh, and faulting them in takes far longer than the copy.
+            list(self._copiers.map(copy, layers))
 
     def _fetch(self, ticket: int, keys: Sequence[bytes], names: Sequence[str]) -> list[bool]:
         rows: dict[int, dict[bytes, int]] = defaultdict(dict)

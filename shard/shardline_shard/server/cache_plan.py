@@ -58,10 +58,9 @@ def step_capacity(settings: ShardSettings, spec: ModelSpec, traits: Traits) -> C
     )
 
 
-def _max_drafts(spec: ModelSpec, wanted: int) -> int:
+def _max_drafts(spec: ModelSpec, drafts: int) -> int:
     if not can_verify_drafts(spec):
         return 0
-    drafts = wanted
     for cache in spec.caches:
         if cache.max_drafts is not None:
             drafts = min(drafts, cache.max_drafts)
