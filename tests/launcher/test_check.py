@@ -64,8 +64,9 @@ def test_it_prints_the_lane_the_memory_and_what_is_ignored(check):
     assert "Lane      native" in text
     assert "Download  3.0 kB" in text
     assert "Tensors   not checked" in text
-    blocks = 8_000_000 // (16 * TOKEN_BYTES) - 1  # without the scratch block
-    assert f"{16 * blocks:,} tokens of 5.1 kB; 1.5 requests of 1,000 tokens (estimated from the config)" in text
+    logits = 3 * 4 * LLAMA["vocab_size"] * 257  # of a step that verifies a predicted output
+    blocks = int(0.8 * (10_000_000 - logits)) // (16 * TOKEN_BYTES) - 1  # without the scratch block
+    assert f"{16 * blocks:,} tokens of 5.1 kB; 1.4 requests of 1,000 tokens (estimated from the config)" in text
     assert "--max-waiting-tokens has no effect" in text
     assert "ATTENTION has no effect" in text
 

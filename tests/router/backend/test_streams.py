@@ -67,7 +67,7 @@ async def test_a_pause_holds_answers_and_new_requests_and_keeps_the_prefix_cache
 
 async def test_new_shards_start_with_an_empty_cache_of_their_own_size_and_the_adapters_in_use(tmp_path):
     for name in ("idle", "busy"):
-        write_adapter(tmp_path / "adapters" / name)
+        write_adapter(tmp_path / "adapters" / name, f"weights of {name}")
     settings = {"lora_adapter_dir": str(tmp_path / "adapters"), "info": {"adapter_slots": 2}}
     request = Request(prompt=PROMPT, max_new_tokens=60, adapter_id="busy")
     async with fake_service(tmp_path, **settings) as service:

@@ -47,7 +47,7 @@ async def test_every_route_that_reaches_the_model_declares_the_tenants_fields(tm
         for path, body in bodies.items()
         if body and not all(declares(each["schema"]) for each in body["content"].values())
     ]
-    assert all("token" in path for path in lacking), lacking
+    assert all("token" in path or path == "/api/show" for path in lacking), lacking
     assert BODIES.keys() <= bodies.keys()
 
 

@@ -166,7 +166,7 @@ async def test_the_key_guards_all_but_probes_info_metrics_and_pages(tmp_path):
     assert {method for method, _ in unguarded} == {"get"}
     assert {path.removeprefix("/lightllm") for _, path in unguarded} == {
         *("/", "/health", "/ping", "/live", "/info", "/metrics"),
-        *("/healthz", "/liveness", "/readiness", "/get_model_name"),
+        *("/healthz", "/liveness", "/readiness", "/get_model_name", "/api/version"),
     }
     assert unguarded == {(method, path) for method, path in replies if "security" not in paths[path][method]}
     assert [reply.status for reply in tried] == [200, 200, 401, 401, 401, 401]

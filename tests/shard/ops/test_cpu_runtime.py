@@ -77,7 +77,7 @@ def test_wrong_tensors_are_refused_before_a_kernel_reads_them():
 )
 def test_arguments_are_matched_to_the_compiled_struct_by_name_and_type(wrong, message):
     kernels, x, out = CpuOps(torch.float32).kernels, torch.randn(2, 8), torch.zeros(2, 8)
-    relu = kernels.record("Activation", gated=False, function="relu", sharpness=1, limit=0)
+    relu = kernels.record("Activation", gated=False, function="relu", sharpness=1, limit=0, up_shift=0)
     fields = {"activation": relu, "x": x, "width": 8, "out": out, "rows": 2}  # not in the struct's order
     kernels.call("Activate", **fields)
     assert torch.equal(out, x.relu())
