@@ -119,6 +119,9 @@ class HardwareFlags:
         overriding_variables=("SM_NUM_GPUS",),
         agreed=True,
     )
+    enable_expert_parallel: bool = switch(
+        "Give each shard whole experts, in place of a slice of every expert.", agreed=True
+    )
     sharded: bool | None = flag(None, boolean, "false means one shard; true insists on two or more.")
     threads: int | None = flag(None, positive, "CPU threads for each shard; by default its share of the cores.")
     disable_custom_kernels: bool = switch("Use plain torch in place of the C++ and Triton kernels.", agreed=True)

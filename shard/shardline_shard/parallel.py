@@ -90,6 +90,10 @@ class Group:
             total += other
         return total
 
+    def merge(self, x: Tensor) -> None:
+        """Overwrite `x` with the sum over all ranks, where each element is zero on all but one. No order matters."""
+        self._processes.allreduce([x]).wait()
+
     def gather_columns(self, x: Tensor, widths: Sequence[int] | None = None) -> Tensor:
         """Return every rank's `x` side by side. Without `widths`, they are all equally wide."""
         if self.size == 1:

@@ -43,7 +43,7 @@ class LoraLayout:
         self._dtype, self._max_rank = dtype, max_rank
         self._inputs_first = model.spec.model_type in INPUTS_FIRST
         self._unused = re.compile("|".join(harmless_patterns(takes_images=model.tower is not None, generates=True)))
-        parts = [part for linear in model.linears for part in linear.parts]
+        parts = [part for linear in chain(model.linears, model.absent_linears) for part in linear.parts]
         self.parts = {common_name(part.name): part for part in parts}
         """One part of each linear layer."""
         self._backwards = {common_name(part.name) for part in parts if part.backwards}

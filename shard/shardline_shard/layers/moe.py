@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from shardline_shard.layers.linear import Linear, Mlp, OutputProjection
-from shardline_shard.ops.interface import ExpertLora, Routing
+from shardline_shard.ops.interface import ExpertLora, ExpertSplit, Routing
 
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    """Each rank holds a slice of every expert, so the load is even whatever the routing."""
+    """Each rank holds a slice of every expert, so the load is even whatever the routing, or else whole experts."""
 
     up: Linear
     down: OutputProjection
+    split: ExpertSplit | None = None
+    """Set if each rank holds whole experts."""
 
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, adapters: Tensor | None) -> Tensor:
         """Return this rank's part, for `down.combine`. `chosen` and `weights` are as from `Ops.route`."""
@@ -23,7 +25,8 @@ class Experts:
         lora = None
         if adapters is not None and up.lora:
             lora = ExpertLora([bank for _, bank in up.lora], down.lora[0][1], adapters)
-        return up.ops.experts(x, chosen, weights, up.weight, down.weight, up.activation, lora, self.down.gather_inputs)
+        gather = self.down.gather_inputs
+        return up.ops.experts(x, chosen, weights, up.weight, down.weight, up.activation, lora, gather, self.split)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,8 @@ from shardline_common.process.errors import LaunchError
 from shardline_shard.layers.linear import Mlp, Part
 from shardline_shard.layers.moe import Experts, Mixture
 from shardline_shard.models.loader import Loader, shifted
-from shardline_shard.ops.interface import Activation, Routing
+from shardline_shard.ops.interface import Activation, ExpertSplit, Routing
+from shardline_shard.parallel import split_range
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,14 +88,39 @@ def check_routing(routing: Routing, count: int) -> None:
 
 def load_experts(loader: Loader, module: str, shape: ExpertShape) -> Experts:
     """`module` holds either a module for each expert, or tensors with a leading dimension of experts."""
+    if loader.settings.enable_expert_parallel and loader.group.size > 1:
+        return load_whole_experts(loader, module, shape)
     shares = loader.shares(shape.inner)
-    if loader.checkpoint.is_stacked(f"{module}.down_proj"):
-        experts = stacked_parts(loader, module, shape, shares[loader.group.rank])
-    else:
-        experts = separate_parts(loader, module, shape, shares[loader.group.rank])
+    experts = expert_parts(loader, module, shape, shares[loader.group.rank])
     up = loader.stacked_linear([expert.up for expert in experts], shape.activation)
     down = loader.stacked_output_projection([expert.down for expert in experts], shares)
     return Experts(up, down)
+
+
+def load_whole_experts(loader: Loader, module: str, shape: ExpertShape) -> Experts:
+    group = loader.group
+    if group.size > shape.count:
+        raise LaunchError(
+            f"--enable-expert-parallel cannot divide {shape.count} experts among {group.size} shards. "
+            "Leave it out, or use fewer shards."
+        )
+    shares = tuple(split_range(shape.count, group.size))
+    split = ExpertSplit(group, shares, loader.shares(shape.width)[group.rank])
+    experts = expert_parts(loader, module, shape, range(shape.inner))
+    own = experts[split.own.start : split.own.stop]
+    others = experts[: split.own.start] + experts[split.own.stop :]
+    loader.leave_to_others([expert.up for expert in others])
+    loader.leave_to_others([[expert.down] for expert in others])
+    up = loader.stacked_linear([expert.up for expert in own], shape.activation)
+    down = loader.stacked_linear([[expert.down] for expert in own])
+    return Experts(up, loader.with_collectives(down, input_shares=None), split)
+
+
+def expert_parts(loader: Loader, module: str, shape: ExpertShape, share: range) -> list[ExpertParts]:
+    """Return every expert's matrices, for this share of its intermediate size."""
+    if loader.checkpoint.is_stacked(f"{module}.down_proj"):
+        return stacked_parts(loader, module, shape, share)
+    return separate_parts(loader, module, shape, share)
 
 
 def separate_parts(loader: Loader, module: str, shape: ExpertShape, share: range) -> list[ExpertParts]:

@@ -128,6 +128,8 @@ class Model(ABC):
     """Of the checkpoint whose weights it holds. `load_model` sets it."""
     linears: Sequence[Linear] = ()
     """Every matrix that a LoRA adapter may change, other than those below."""
+    absent_linears: Sequence[Linear] = ()
+    """Those that only other ranks hold, without their weights."""
     vocabularies: Vocabularies | None = None
     norms: Sequence[NamedNorm] = ()
     """Those that an adapter may replace."""

@@ -131,6 +131,8 @@ class Loader:
     """The text model's config, also when the checkpoint is a multimodal wrapper."""
     linears: list[Linear] = field(default_factory=list)
     """Every `Linear` built so far."""
+    absent_linears: list[Linear] = field(default_factory=list, kw_only=True)
+    """Those that only other ranks hold. They have no weight."""
     norms: list[NamedNorm] = field(default_factory=list, kw_only=True)
     routes: RouteLog = field(default_factory=RouteLog, kw_only=True)
     is_dry: ClassVar[bool] = False
@@ -272,17 +274,24 @@ class Loader:
         self.linears.append(linear)
         return linear
 
+    def leave_to_others(self, matrices: Sequence[Sequence[Part]]) -> None:
+        """Check a stack that only other ranks hold, so that every rank accepts the same checkpoints and adapters."""
+        parts = list(chain.from_iterable(matrices))
+        for part in parts:
+            self.read(replace(part, outputs=[range(1)]))
+        self.absent_linears.append(Linear(self.ops, None, parts, matrices=len(matrices)))
+
     def output_projection(self, part: Part, shares: Sequence[range]) -> OutputProjection:
         """Load the layer that ends a mixer or an MLP.
 
         `shares` has, for each rank, the columns of the layer's input that it computes. `part` is the row-parallel
         slice for this rank's share.
         """
-        return self._with_collectives(self.linear([self._output_slice(part)]), shares)
+        return self.with_collectives(self.linear([self._output_slice(part)]), shares)
 
     def stacked_output_projection(self, parts: Sequence[Part], shares: Sequence[range]) -> OutputProjection:
         """The same with one matrix for each expert."""
-        return self._with_collectives(self.stacked_linear([[self._output_slice(part)] for part in parts]), shares)
+        return self.with_collectives(self.stacked_linear([[self._output_slice(part)] for part in parts]), shares)
 
     def _output_slice(self, part: Part) -> Part:
         if not self.splits_only_outputs:
@@ -290,11 +299,14 @@ class Loader:
         outputs, inputs = part.shape
         return replace(part, outputs=[self.shares(outputs)[self.group.rank]], inputs=range(inputs), with_bias=True)
 
-    def _with_collectives(self, linear: Linear, shares: Sequence[range]) -> OutputProjection:
+    def with_collectives(self, linear: Linear, input_shares: Sequence[range] | None) -> OutputProjection:
+        """`input_shares` is None if this rank computes all of the layer's input."""
         if not self.splits_only_outputs:
             return OutputProjection(linear, self.group)
         outputs, _ = linear.parts[0].shape
-        gather_inputs = AllGather(self.ops, self.group, tuple(map(len, shares)))
+        gather_inputs = None
+        if input_shares is not None:
+            gather_inputs = AllGather(self.ops, self.group, tuple(map(len, input_shares)))
         gather_outputs = AllGather(self.ops, self.group, tuple(map(len, self.shares(outputs))))
         return OutputProjection(linear, self.group, gather_inputs, gather_outputs)
 

@@ -13,6 +13,7 @@ from shardline_common.identity import CheckpointIdentity
 from shardline_common.modalities import IMAGE
 from shardline_common.model_files import Config, read_config
 from shardline_common.pooling import ENCODERS, Pooling, read_pooling
+from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_common.vision.families import read_preprocessor
 from shardline_shard.models.families.llama import Llama
@@ -138,9 +139,16 @@ def choose_lane(settings: ShardSettings) -> str:
     text, pooling = text_config(config), read_pooling(settings.model_path)
     lane = "native"
     if not is_native(text, pooling):
+        _refuse_layout(settings, text)
         lane = lazy_import("hf.lanes:choose_lane")(settings, config)
     check_lane(text, pooling, lane)
     return lane
+
+
+def _refuse_layout(settings: ShardSettings, config: Config) -> None:
+    """Refuse the ways of splitting a model that the transformers back end does not have."""
+    if settings.enable_expert_parallel and settings.world_size > 1:
+        raise LaunchError(f"--enable-expert-parallel needs a native family, and {config['model_type']} is not one.")
 
 
 class LoadedModel(NamedTuple):
@@ -167,6 +175,7 @@ def load_with_family(
         check_lane(config, pooling, "native")
         model, family = load_native(loader)
     else:
+        _refuse_layout(settings, config)
         model = lazy_import("hf.lanes:load")(loader)
         family = None
         check_lane(config, pooling, model.spec.implementation)
@@ -174,6 +183,9 @@ def load_with_family(
         add_pooling(model, loader, pooling)
     generates = pooling is None or pooling.generates
     refuse_unread(checkpoint, takes_images=IMAGE in model.spec.modalities, generates=generates)
+    if settings.enable_expert_parallel and group.size > 1 and not loader.routes.active:
+        raise LaunchError(f"Leave out --enable-expert-parallel: this {config['model_type']} model has no experts.")
+    model.absent_linears = loader.absent_linears
     if loader.routes.active and model.linears:
         loader.routes.count_layers(linear.parts[0].module for linear in model.linears)
         model.routes = loader.routes

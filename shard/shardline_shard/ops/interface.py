@@ -239,6 +239,26 @@ class ExpertLora:
     """`[rows]`"""
 
 
+@dataclass(frozen=True, slots=True)
+class ExpertSplit:
+    """Expert parallelism: a rank's stacks hold only some of the experts, each whole."""
+
+    group: Group
+    shares: tuple[range, ...]
+    """For each rank, the experts that it has. They are consecutive."""
+    columns: range
+    """The columns of the output that this rank returns on a reproducible back end."""
+
+    @property
+    def own(self) -> range:
+        return self.shares[self.group.rank]
+
+    def own_numbers(self, chosen: Tensor) -> Tensor:
+        """Return each expert's place in this rank's stacks, and `len(own)` for those of other ranks."""
+        numbers = chosen - self.own.start
+        return numbers.masked_fill((numbers < 0) | (numbers >= len(self.own)), len(self.own))
+
+
 LARGEST_LOGIT = 1e30
 """Extreme penalties stop here, so that differences of logits stay finite."""
 
@@ -330,11 +350,15 @@ class Ops(SparseOps, StreamOps, Protocol):
         activation: Activation,
         lora: ExpertLora | None = None,
         gather: Gather | None = None,
+        split: ExpertSplit | None = None,
     ) -> Tensor:
         """Return each row's weighted sum of `down[e](activation(up[e](row)))` over its experts `e`.
 
         `up` may be two stacks, of the gates and of the up projections, which then need not have one format.
         With `gather`, `up` makes only this rank's columns of the activations, and `down` reads all of them.
+
+        With `split`, a reproducible back end exchanges the experts' outputs among the ranks, and sums `split.columns`
+        in the order of one rank. Any other returns the sum over this rank's experts, for an all-reduce.
         """
 
     def linear_by_head(

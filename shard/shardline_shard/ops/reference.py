@@ -15,6 +15,7 @@ from shardline_shard.ops.interface import (
     Activation,
     Adjustments,
     ExpertLora,
+    ExpertSplit,
     GateFunction,
     Gather,
     Heads,
@@ -163,9 +164,12 @@ class ReferenceOps(ReferenceSparse, ReferenceStreams):
         activation: Activation,
         lora: ExpertLora | None = None,
         gather: Gather | None = None,
+        split: ExpertSplit | None = None,
     ) -> Tensor:
         each_up: Sequence[Weight | list[Weight]]
         each_up = [list(halves) for halves in zip(*up, strict=True)] if isinstance(up, tuple) else up
+        if split is not None:
+            chosen = split.own_numbers(chosen)
         return reference_experts.mix_experts(self, x, chosen, weights, each_up, down, activation, lora, gather)
 
     def linear_by_head(

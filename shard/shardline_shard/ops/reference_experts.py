@@ -80,10 +80,10 @@ def mix_experts(
 def for_each_expert(
     run: Callable[[int, Tensor], Tensor], count: int, x: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor:
-    """Add up what `run(expert, rows)` gives, once for each expert on all rows that chose it."""
+    """Add up what `run(expert, rows)` gives, once for each of the first `count` experts on all rows that chose it."""
     order = chosen.flatten().argsort(stable=True)
     sizes = chosen.flatten().bincount(minlength=count).tolist()
-    groups = zip((order // chosen.shape[1]).split(sizes), weights.take(order).split(sizes), strict=True)
+    groups = list(zip((order // chosen.shape[1]).split(sizes), weights.take(order).split(sizes), strict=True))[:count]
     updates = [(rows, run(expert, rows), weight) for expert, (rows, weight) in enumerate(groups) if len(rows)]
     width = updates[0][1].shape[1] if updates else x.shape[1]  # A rank may compute only some of the outputs.
     out = x.new_zeros(len(x), width, dtype=torch.float32)

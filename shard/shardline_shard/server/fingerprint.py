@@ -65,6 +65,7 @@ def rank_fingerprint(model: Model, ops: Ops, settings: ShardSettings) -> str:
         flags.append("max_batch_prefill_tokens")  # An input may be truncated to the rows of one step.
     if spec.implementation != "native" or not ops.reproducible:
         facts["shards"] = settings.world_size
+        flags.append("enable_expert_parallel")
     facts["flags"] = {name: getattr(settings, name) for name in flags}
     facts["packages"] = package_versions(*packages)
     return combined_digest(facts)

@@ -115,6 +115,9 @@ SERVED_MODEL_NAME: {{ . | quote }}
 {{- end }}
 DEVICE: {{ ternary "cuda" "cpu" (gt (int .Values.gpus) 0) }}
 NUM_SHARD: {{ mul (max .Values.gpus 1) .Values.nodes }}
+{{- if .Values.expertParallel }}
+ENABLE_EXPERT_PARALLEL: true
+{{- end }}
 HOSTNAME: 0.0.0.0
 PORT: {{ .Values.port }}
 {{- if .Values.tenantsSecret }}

@@ -23,6 +23,7 @@ from shardline_shard.ops.interface import (
     Activation,
     Adjustments,
     ExpertLora,
+    ExpertSplit,
     GateFunction,
     Gather,
     Heads,
@@ -181,13 +182,14 @@ class CpuOps(CpuSparse, CpuStreams):
         activation: Activation,
         lora: ExpertLora | None = None,
         gather: Gather | None = None,
+        split: ExpertSplit | None = None,
     ) -> Tensor:
         count, active = chosen.shape
         ups = up if isinstance(up, tuple) else (up,)
         for stack in ups:
             expect(x, count, stack.each[0].inputs)
         expect(weights, count, active)
-        out = self._result(count, down.each[0].outputs)
+        out = self._result(count, down.each[0].outputs if split is None else len(split.columns))
         slots, slots_each = None, 0
         up_lora = second_up_lora = down_lora = None
         if lora is not None:
@@ -213,6 +215,9 @@ class CpuOps(CpuSparse, CpuStreams):
             second_up_lora=second_up_lora,
             down_lora=down_lora,
         )
+        if split is not None:
+            self._run_split_experts(experts, count * active, down.each[0].outputs, split)
+            return out
         if gather is None:
             self._run(experts)
             return out
@@ -223,6 +228,20 @@ class CpuOps(CpuSparse, CpuStreams):
         expect(inner, count * active, down.each[0].inputs)
         self._call("ExpertsDown", experts=experts, inner=inner)
         return out
+
+    def _run_split_experts(self, experts: Record, pairs: int, width: int, split: ExpertSplit) -> None:
+        """Only the kernel knows how many pairs each rank gets, so it writes the widths that the gather then reads."""
+        group, count = split.group, split.shares[-1].stop
+        own, gathered = self._result(1, pairs * width), self._result(1, pairs * width)
+        floats = self._result(1, group.size).view(int32)
+        transport = self._transport(group)
+        shares = transport.widths([len(share) for share in split.shares])
+        self._call(
+            "OwnExperts", experts=experts, rank=group.rank, ranks=group.size, shares=shares, updates=own, floats=floats
+        )
+        self._call("Gather", rows=1, out=gathered, x=own, widths=floats, **transport.fields())
+        updates = gathered.view(pairs, width)[:, split.columns.start : split.columns.stop]
+        self._call("SumExperts", experts=experts, count=count, width=len(split.columns), updates=updates)
 
     def linear_by_head(
         self, x: Tensor, stack: Matrices, lora: LoraBank | None = None, slots: Tensor | None = None
@@ -287,12 +306,16 @@ class CpuOps(CpuSparse, CpuStreams):
         return out
 
     def gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
-        if group not in self._transports:
-            self._transports[group] = Transport(group)
+        transport = self._transport(group)
         expect(x, len(x), widths[group.rank])
         out = self._result(len(x), sum(widths))
-        self._call("Gather", rows=len(x), out=out, x=x, **self._transports[group].fields(widths))
+        self._call("Gather", rows=len(x), out=out, x=x, widths=transport.widths(widths), **transport.fields())
         return out
+
+    def _transport(self, group: Group) -> Transport:
+        if group not in self._transports:
+            self._transports[group] = Transport(group)
+        return self._transports[group]
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._normalize(x, norm, None, None)

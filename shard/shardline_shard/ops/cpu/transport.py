@@ -40,15 +40,18 @@ class Transport:
         self._callback = EXCHANGE(self._exchange)
         self._widths: dict[tuple[int, ...], Tensor] = {}
 
-    def fields(self, widths: Sequence[int]) -> dict[str, Any]:
-        """Return the kernel's arguments, but for its input and output. Their memory lives as long as this object."""
+    def widths(self, widths: Sequence[int]) -> Tensor:
+        """Return a number for each rank as a kernel's argument, whose memory lives as long as this object."""
         key = tuple(widths)
         if key not in self._widths:
             self._widths[key] = torch.tensor(key, dtype=torch.int32)
+        return self._widths[key]
+
+    def fields(self) -> dict[str, Any]:
+        """Return the kernel's arguments, but for its input, its output and the widths."""
         return {
             "rank": self._group.rank,
             "ranks": self._group.size,
-            "widths": self._widths[key],
             "rounds": self._rounds,
             "slots": self._slots,
             "slot_size": self._slots.shape[1],

@@ -21,6 +21,7 @@ from shardline_shard.ops.interface import (
     Activation,
     Adjustments,
     ExpertLora,
+    ExpertSplit,
     GateFunction,
     Gather,
     Heads,
@@ -91,9 +92,10 @@ class TritonOps(TritonSparse, TritonStreams):
         activation: Activation,
         lora: ExpertLora | None = None,
         gather: Gather | None = None,
+        split: ExpertSplit | None = None,
     ) -> Tensor:
         ups = up if isinstance(up, tuple) else (up,)
-        return mix_experts(x, chosen, weights, ups, down, activation, lora, self.hardware, gather)
+        return mix_experts(x, chosen, weights, ups, down, activation, lora, self.hardware, gather, split)
 
     def linear_by_head(
         self, x: Tensor, stack: Matrices, lora: LoraBank | None = None, slots: Tensor | None = None

@@ -19,7 +19,7 @@ from shardline_shard.ops.cuda.lora import add_lora
 from shardline_shard.ops.cuda.matrix import Matrix, count_inputs, load_weights
 from shardline_shard.ops.cuda.pointwise import activate
 from shardline_shard.ops.cuda.tiles import Hardware, ProductTile, ceil_div, padded, row_stride, stack_tile
-from shardline_shard.ops.interface import Activation, ExpertLora, Gather, LoraBank, Weight
+from shardline_shard.ops.interface import Activation, ExpertLora, ExpertSplit, Gather, LoraBank, Weight
 from shardline_shard.ops.reference import dense
 
 logger = logging.getLogger(__name__)
@@ -156,37 +156,52 @@ class Pairs:
         return out
 
 
-def deal(chosen: Tensor, experts: int, tile: ProductTile) -> Pairs:
+def deal(chosen: Tensor, experts: int, tile: ProductTile, *, has_others: bool = False) -> Pairs:
+    """With `has_others`, a pair may have the number `experts`, and then gets no tile."""
     count = chosen.numel()
     tiles = chosen.new_full((min(count, count // tile.rows + experts), tile.rows), -1)
-    deal_kernel[(experts,)](tiles, chosen, count, max(32, padded(experts)), tile.rows, PAIRS_AT_ONCE)
+    numbers = experts + 1 if has_others else experts
+    deal_kernel[(experts,)](tiles, chosen, count, max(32, padded(numbers)), tile.rows, PAIRS_AT_ONCE)
     return Pairs(len(chosen), chosen.shape[1], tile, tiles, chosen)
 
 
 def mix_experts(
     x: Tensor, chosen: Tensor, weights: Tensor, ups: Sequence[Matrices], down: Matrices, activation: Activation,
-    lora: ExpertLora | None, hardware: Hardware, gather: Gather | None = None,
+    lora: ExpertLora | None, hardware: Hardware, gather: Gather | None = None, split: ExpertSplit | None = None,
 ) -> Tensor:  # fmt: skip
     (rows, active), count = chosen.shape, chosen.numel()
     out = x.new_empty(rows, down.outputs)
+    own_columns, all_experts = slice(None), down.count
+    if split is not None:
+        chosen, all_experts = split.own_numbers(chosen), split.shares[-1].stop
+        if hardware.reproducible:
+            own_columns = slice(split.columns.start, split.columns.stop)
     if not rows:
-        return out
-    pairs = deal(chosen.contiguous(), down.count, stack_tile(count / down.count, x.dtype, hardware))
+        return out[:, own_columns]
+    tile = stack_tile(count / all_experts, x.dtype, hardware)
+    pairs = deal(chosen.contiguous(), down.count, tile, has_others=split is not None)
     wide = x.new_empty(count, sum(up.outputs for up in ups))
     for columns, up in zip(wide.chunk(len(ups), dim=1), ups, strict=True):
         pairs.multiply(columns, x, 0, up)
     if lora is not None:
         slots, repeated = bank_slots(lora.down, down, chosen, lora.slots), x[:, None].expand(-1, active, -1)
+        if split is not None:
+            slots = slots.masked_fill(chosen.flatten() == down.count, 0)
         for columns, bank in zip(wide.chunk(len(lora.up), dim=1), lora.up, strict=True):
             add_lora(columns, repeated.flatten(0, 1).contiguous(), bank, slots, hardware)
     inner = activate(wide, activation, hardware)
     if gather is not None:
         inner = gather(inner)
-    updates = pairs.multiply(x.new_empty(count, down.outputs), inner.view(rows, -1), down.inputs, down)
+    updates = x.new_empty(count, down.outputs)
+    if split is not None:
+        updates.zero_()  # Nothing writes the pairs of other ranks' experts.
+    pairs.multiply(updates, inner.view(rows, -1), down.inputs, down)
     if lora is not None:
         add_lora(updates, inner, lora.down, slots, hardware)
+    if split is not None and hardware.reproducible:
+        split.group.merge(updates)
     mix_kernel[rows, ceil_div(down.outputs, COLUMNS)](out, updates, weights.contiguous(), down.outputs, active, COLUMNS)
-    return out
+    return out[:, own_columns].contiguous()
 
 
 def linear_by_head(

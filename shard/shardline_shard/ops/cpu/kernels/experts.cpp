@@ -39,6 +39,22 @@ KERNEL(ExpertsDown,
     Rows<float> inner;
 );
 
+// `Experts` in two halves, where each rank's stacks hold some of the experts. Between the two, the ranks gather
+// `updates`: the unweighted outputs of the pairs, in their sorted order. A rank's pairs are one run of those.
+KERNEL(OwnExperts,
+    Experts experts;
+    Index rank, ranks;
+    const int32_t* shares;  // [ranks]: how many experts each has
+    Rows<float> updates;    // one row, with this rank's pairs end to end
+    Rows<int32_t> floats;   // [1, ranks]: how much of its `updates` each rank fills
+);
+
+KERNEL(SumExperts,
+    Experts experts;
+    Index count, width;  // all ranks' experts, and the columns to sum
+    Rows<float> updates;
+);
+
 KERNEL(Add,
     Index rows, width;
     Rows<float> out;
@@ -98,8 +114,12 @@ private:
 
 class Mixture {
 public:
-    Mixture(Pool& pool, const Experts& call)
-        : pool(pool), call(call), starts(call.up.count + 1), pairs(call.rows * call.active), places(pairs.size()) {
+    Mixture(Pool& pool, const Experts& call) : Mixture(pool, call, call.up.count, 0) {}
+
+    // There are `count` experts, and the stacks hold those from `offset` on.
+    Mixture(Pool& pool, const Experts& call, Index count, Index offset)
+        : pool(pool), call(call), offset(offset), starts(count + 1), pairs(call.rows * call.active),
+          places(pairs.size()) {
         const auto expert_of = [&](Index pair) { return call.chosen[pair / call.active][pair % call.active]; };
         for (size_t pair = 0; pair < pairs.size(); pair++) starts[expert_of(pair) + 1]++;
         std::partial_sum(starts.begin(), starts.end(), starts.begin());
@@ -115,7 +135,7 @@ public:
             const Rows<float> inner = take(inner_memory, call.down.inputs);
             const std::vector<int32_t> slots = adapter_slots();
             project_up(inner, slots);
-            project_down(inner, slots);
+            project_down_and_add(inner, slots);
         });
     }
 
@@ -124,15 +144,36 @@ public:
     }
 
     void run_down(Rows<float> inner) {
-        for_waves([&] { project_down({inner[starts[first]], inner.stride}, adapter_slots()); });
+        for_waves([&] { project_down_and_add({inner[starts[first]], inner.stride}, adapter_slots()); });
+    }
+
+    void run_own(Rows<float> updates) {
+        static thread_local Scratch inner_memory;
+        for_waves([&] {
+            const Rows<float> inner = take(inner_memory, call.down.inputs);
+            const std::vector<int32_t> slots = adapter_slots();
+            project_up(inner, slots);
+            project_down({updates[starts[first] - starts[offset]], updates.stride}, inner, slots);
+        });
+    }
+
+    void sum_all(Rows<float> updates, Index width) {
+        first = 0;
+        end = starts.size() - 1;
+        add_up(updates, width);
+    }
+
+    Index count_pairs(Index first_expert, Index experts) const {
+        return starts[first_expert + experts] - starts[first_expert];
     }
 
 private:
     template <class Visit>
     void for_waves(Visit visit) {
         const Index most = WAVE_PAIRS * pool.threads();
-        for (first = 0; first < call.up.count; first = end) {
-            for (end = first + 1; end < call.up.count && starts[end + 1] - starts[first] <= most;) end++;
+        const Index stop = offset + call.up.count;
+        for (first = offset; first < stop; first = end) {
+            for (end = first + 1; end < stop && starts[end + 1] - starts[first] <= most;) end++;
             visit();
         }
     }
@@ -168,12 +209,17 @@ private:
         }
     }
 
-    void project_down(Rows<float> inner, const std::vector<int32_t>& slots) const {
-        static thread_local Scratch update_memory;
-        const Rows<float> updates = take(update_memory, call.down.matrices->outputs);
+    void project_down(Rows<float> updates, Rows<float> inner, const std::vector<int32_t>& slots) const {
         multiply(updates, call.down, {}, [&](Index i) { return inner[i]; });
         if (!slots.empty()) add_lora(updates, inner, call.down_lora, slots);
-        add_up(updates);
+    }
+
+    void project_down_and_add(Rows<float> inner, const std::vector<int32_t>& slots) const {
+        static thread_local Scratch update_memory;
+        const Index width = call.down.matrices->outputs;
+        const Rows<float> updates = take(update_memory, width);
+        project_down(updates, inner, slots);
+        add_up(updates, width);
     }
 
     template <class Input>
@@ -181,7 +227,7 @@ private:
         Products products;
         for (Index expert = first; expert < end; expert++) {
             const Rows<float> own{out[starts[expert] - starts[first]], out.stride};
-            products.add({starts[expert + 1] - starts[expert], own, {}, stack.matrices[expert], activation});
+            products.add({starts[expert + 1] - starts[expert], own, {}, stack.matrices[expert - offset], activation});
         }
         products.run(pool, stack.inputs, input);
     }
@@ -192,7 +238,7 @@ private:
         bool changed = false;
         for (Index expert = first; call.slots && expert < end; expert++) {
             for (Index place = starts[expert]; place < starts[expert + 1]; place++) {
-                slots.push_back(expert * call.slots_each + call.slots[row_at(place)]);
+                slots.push_back((expert - offset) * call.slots_each + call.slots[row_at(place)]);
                 for (const Bank* bank : {&call.up_lora, &call.second_up_lora, &call.down_lora})
                     changed |= bank->ranks && bank->ranks[slots.back()];
             }
@@ -205,8 +251,7 @@ private:
         if (bank.ranks) execute(pool, AddLora{wave_size(), out, {x.data, x.stride}, bank, slots.data()});
     }
 
-    void add_up(Rows<float> updates) const {
-        const Index width = call.down.matrices->outputs;
+    void add_up(Rows<float> updates, Index width) const {
         pool.for_rows(call.rows, width * ceil_div(wave_size(), call.rows), [&](Index row) {
             float* out = call.out[row];
             for (Index j = 0; j < call.active; j++) {
@@ -223,6 +268,7 @@ private:
 
     Pool& pool;
     const Experts& call;
+    const Index offset;
     std::vector<int32_t> starts;  // [experts + 1]: the place of each expert's first pair
     std::vector<int32_t> pairs;   // at each place, `row * active + j`
     std::vector<int32_t> places;  // [rows, active], ascending in each row
@@ -244,6 +290,22 @@ void execute(Pool& pool, const ExpertsUp& call) {
 template <>
 void execute(Pool& pool, const ExpertsDown& call) {
     if (call.experts.rows) Mixture(pool, call.experts).run_down(call.inner);
+}
+
+template <>
+void execute(Pool& pool, const OwnExperts& call) {
+    std::vector<Index> offsets(call.ranks + 1);
+    std::partial_sum(call.shares, call.shares + call.ranks, offsets.begin() + 1);
+    Mixture mixture(pool, call.experts, offsets.back(), offsets[call.rank]);
+    const Index width = call.experts.down.matrices->outputs;
+    for (Index rank = 0; rank < call.ranks; rank++)
+        call.floats[0][rank] = mixture.count_pairs(offsets[rank], call.shares[rank]) * width;
+    if (call.experts.rows) mixture.run_own({call.updates.data, width});
+}
+
+template <>
+void execute(Pool& pool, const SumExperts& call) {
+    if (call.experts.rows) Mixture(pool, call.experts, call.count, 0).sum_all(call.updates, call.width);
 }
 
 template <>
