@@ -79,6 +79,11 @@ class BlockPool:
         if block in self._idle:
             self._idle.move_to_end(block)
 
+    def demote(self, block: int) -> None:
+        """Make a block the first to be evicted, if nobody holds it."""
+        if block in self._idle:
+            self._idle.move_to_end(block, last=False)
+
     def withdraw(self, digest: bytes) -> None:
         """Drop an unreferenced block from the prefix cache, so that it is reused before any other is evicted."""
         block = self._by_hash.get(digest)

@@ -95,12 +95,12 @@ class CacheManager:
         for block in range(prefix, len(sequence.hashes)):
             if first_group.hash_of(sequence, block) not in first_group.pool:
                 self._pending.setdefault(sequence.hashes[block], sequence)
+        # Note where this prompt diverges from a cached one. Others may too, as after a common system prompt.
+        fork = first_group.longest_prefix(sequence, len(sequence.hashes))
+        sequence.fork = 0
+        if prefix + SHORTEST_FORK <= fork < len(sequence.hashes):
+            sequence.fork = fork * block_size
         if self._states is not None:
-            # Snapshot where this prompt diverges from a cached one. Others may too, as after a common system prompt.
-            fork = first_group.longest_prefix(sequence, len(sequence.hashes))
-            sequence.fork = 0
-            if prefix + SHORTEST_FORK <= fork < len(sequence.hashes):
-                sequence.fork = fork * block_size
             sequence.next_snapshot = self._states.next_snapshot(sequence, sequence.computed)
 
     def grow(self, sequence: Sequence, rows: int, running: int = 0) -> bool:

@@ -5,6 +5,7 @@ hashes of blocks that could be loaded from the offload tiers.
 """
 
 from collections.abc import Container
+from functools import cached_property
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.limits import ShardCapacity
@@ -111,6 +112,26 @@ class WindowGroup(FullGroup):
     def blocks_missing(self, sequence: Sequence, table: BlockTable, rows: int) -> int:
         return self.capacity.blocks_for(rows) - table.end
 
+    def trim(self, sequence: Sequence, table: BlockTable) -> None:
+        """A pool of only windows is small, and one long prompt would flush it. So most passed blocks go first."""
+        passed = table.blocks[: max(self._first_needed(sequence.computed) - table.first, 0)]
+        first = table.first
+        super().trim(sequence, table)
+        if passed and not self._pool_keeps_history:
+            for index, block in enumerate(passed, first):
+                if block not in table.cached and not self._is_likely_resumed(sequence, index):
+                    self.pool.demote(block)
+
+    @cached_property
+    def _pool_keeps_history(self) -> bool:
+        return any(group.pool == self.spec.pool and group.kind == pb.CACHE_KIND_FULL for group in self.capacity.groups)
+
+    def _is_likely_resumed(self, sequence: Sequence, block: int) -> bool:
+        """Whether going on from the sequence's fork, or from near the end of its prompt, reads this block."""
+        size = self.capacity.block_size
+        lengths = (sequence.fork, _near_prompt_end(sequence, size), sequence.prompt_length // size * size)
+        return any(self._first_needed(length) <= block < length // size for length in lengths)
+
     def _first_needed(self, position: int) -> int:
         return max(position + 1 - self.spec.window, 0) // self.capacity.block_size
 
@@ -202,11 +223,9 @@ class StateGroup(FullGroup):
     def next_snapshot(self, sequence: Sequence, after: int) -> int:
         """The first length past `after` that a later request is likely to come back to."""
         size = self.capacity.block_size
-        # The next turn of a chat may tokenize the end of this prompt differently.
-        near_end = (sequence.prompt_length - max(size // 2, 1)) // size * size
         lengths = [
             sequence.fork,
-            near_end,
+            _near_prompt_end(sequence, size),
             _next_multiple(after, PROMPT_SNAPSHOT_SPACING * size),
             _next_multiple(max(after, len(sequence.token_ids)), ANSWER_SNAPSHOT_SPACING * size),
         ]
@@ -245,6 +264,11 @@ def before_spans(sequence: Sequence, prefix: int, block_size: int) -> int:
         if span is None:
             return prefix
         prefix = span.start // block_size
+
+
+def _near_prompt_end(sequence: Sequence, block_size: int) -> int:
+    """Where a chat's next turn can resume, even if it tokenizes the end of this prompt differently."""
+    return (sequence.prompt_length - max(block_size // 2, 1)) // block_size * block_size
 
 
 def _next_multiple(after: int, spacing: int) -> int:

@@ -122,7 +122,7 @@ class Sequence:
         self.encoding = False
         """Whether its encoder has work left."""
         self.fork = 0
-        """The length at which its prompt diverges from a cached one, if a state snapshot is wanted there."""
+        """The length at which its prompt diverges from a cached one, if a snapshot or a window is wanted there."""
         self.next_snapshot = NEVER
         self.temporary_snapshot = b""
         """The hash of its latest snapshot within the answer, which the next one replaces."""

@@ -325,6 +325,23 @@ def test_a_chats_next_turn_resumes_near_the_end_of_the_last_answer(kind):
     assert rig.answers[second] == answer_alone(second.admit)
 
 
+def test_a_long_prompt_does_not_flush_the_windows_where_others_resume():
+    rig = Rig(groups=[group("full"), group("window", window=8, pool=1)], pool_blocks=[512, 48], step_rows=16)
+
+    def cached_tokens(prompt, max_new_tokens=1):
+        asked = rig.add(sequence(prompt, max_new_tokens))
+        rig.finish()
+        return asked.cached_tokens
+
+    system, first_turn = [5] * 40, [5] * 40 + [1] * 24
+    cached_tokens(first_turn, max_new_tokens=30)
+    cached_tokens([6] * 400)
+    cached_tokens(system + [2] * 24)  # It shows where prompts part.
+    cached_tokens([7] * 400)
+    assert cached_tokens(system + [3] * 24) == 40
+    assert cached_tokens(first_turn + [23] * 9) == 64
+
+
 def test_a_state_is_kept_where_prompts_part():
     rig = Rig(groups=[group("full"), group("state", pool=1)], pool_blocks=[256, 8])
     hits = []
