@@ -21,6 +21,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = (
             OrderedDict()
         )  # in the prefix cache and unreferenced; least recently used first
+        self._demoted: set[int] = set()  # idle blocks that nobody is expected to come back for
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
         self.on_evict: Callable[[bytes, int], None] = lambda digest, block: None
@@ -65,6 +66,7 @@ class BlockPool:
     def share(self, blocks: Sequence[int]) -> None:
         for block in blocks:
             self._idle.pop(block, None)
+            self._demoted.discard(block)
             self._references[block] = self._references.get(block, 0) + 1
 
     def publish(self, block: int, digest: bytes) -> None:
@@ -78,17 +80,21 @@ class BlockPool:
         block = self._by_hash[digest]
         if block in self._idle:
             self._idle.move_to_end(block)
+            self._demoted.discard(block)
 
-    def demote(self, block: int) -> None:
-        """Make a block the first to be evicted, if nobody holds it."""
-        if block in self._idle:
+    def demote(self, digest: bytes) -> None:
+        """Make an unreferenced block the first to be evicted, without a call of `on_evict`, unless it is used again."""
+        block = self._by_hash.get(digest)
+        if block is not None and block in self._idle:
             self._idle.move_to_end(block, last=False)
+            self._demoted.add(block)
 
     def withdraw(self, digest: bytes) -> None:
         """Drop an unreferenced block from the prefix cache, so that it is reused before any other is evicted."""
         block = self._by_hash.get(digest)
         if block is not None and block in self._idle:
             del self._idle[block], self._by_hash[digest], self._hashes[block]
+            self._demoted.discard(block)
             self._empty.append(block)
 
     def free(self, blocks: Sequence[int]) -> None:
@@ -133,5 +139,8 @@ class BlockPool:
         block, _ = self._idle.popitem(last=False)
         digest = self._hashes.pop(block)
         del self._by_hash[digest]
-        self.on_evict(digest, block)
+        if block in self._demoted:
+            self._demoted.remove(block)
+        else:
+            self.on_evict(digest, block)
         return block

@@ -6,12 +6,12 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.limits import ShardCapacity
 from shardline_router.scheduling.blocks import BlockPool
 from shardline_router.scheduling.groups import (
-    GROUPS,
     SHORTEST_FORK,
     FullGroup,
     StateGroup,
     before_spans,
     longest_prefix,
+    policy_of,
 )
 from shardline_router.scheduling.offload import OffloadPolicy
 from shardline_router.scheduling.sequence import BlockTable, Sequence
@@ -25,7 +25,7 @@ class CacheManager:
         self._capacity = capacity
         self.pools = [BlockPool(size) for size in capacity.pool_blocks]
         self._groups = [
-            GROUPS[spec.kind](index, spec, self.pools[spec.pool], capacity)
+            policy_of(spec, capacity)(index, spec, self.pools[spec.pool], capacity)
             for index, spec in enumerate(capacity.groups)
         ]
         self._states = next((group for group in self._groups if isinstance(group, StateGroup)), None)
@@ -85,7 +85,7 @@ class CacheManager:
         sequence.tables = [_first_table(group, sequence, prefix) for group in self._groups]
         for group, table in zip(self._groups, sequence.tables, strict=True):
             group.pool.share(table.cached)
-        sequence.published = prefix
+        sequence.resumed = sequence.published = prefix
         sequence.computed = sequence.horizon = sequence.allocated = prefix * block_size
         if sequence.kept_parent is not None:
             sequence.computed = sequence.horizon = sequence.kept_parent.computed

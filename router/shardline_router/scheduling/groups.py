@@ -5,7 +5,6 @@ hashes of blocks that could be loaded from the offload tiers.
 """
 
 from collections.abc import Container
-from functools import cached_property
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.limits import ShardCapacity
@@ -16,6 +15,10 @@ from shardline_router.scheduling.sequence import NEVER, BlockTable, Sequence
 PROMPT_SNAPSHOT_SPACING = 64
 ANSWER_SNAPSHOT_SPACING = 4
 SHORTEST_FORK = 2
+WINDOW_SPACING = 256
+"""In blocks. A pool of windows alone has room for about one window in so many blocks of history."""
+END_MARGIN = 2
+"""In blocks. The next turn of a chat may tokenize the end of this prompt or answer differently."""
 
 
 class FullGroup:
@@ -77,6 +80,10 @@ class FullGroup:
         for block in range(sequence.published, prefix):
             self.pool.publish(table.blocks[block - table.first], self.hash_of(sequence, block))
 
+    def is_worth_saving(self, sequence: Sequence, block: int) -> bool:
+        """Whether to offload this block."""
+        return True
+
     def trim(self, sequence: Sequence, table: BlockTable) -> None:
         """Free the blocks that no row from `computed` on will read. Rows in flight start there or later."""
         count = self._first_needed(sequence.computed) - table.first
@@ -112,28 +119,39 @@ class WindowGroup(FullGroup):
     def blocks_missing(self, sequence: Sequence, table: BlockTable, rows: int) -> int:
         return self.capacity.blocks_for(rows) - table.end
 
-    def trim(self, sequence: Sequence, table: BlockTable) -> None:
-        """A pool of only windows is small, and one long prompt would flush it. So most passed blocks go first."""
-        passed = table.blocks[: max(self._first_needed(sequence.computed) - table.first, 0)]
-        first = table.first
-        super().trim(sequence, table)
-        if passed and not self._pool_keeps_history:
-            for index, block in enumerate(passed, first):
-                if block not in table.cached and not self._is_likely_resumed(sequence, index):
-                    self.pool.demote(block)
-
-    @cached_property
-    def _pool_keeps_history(self) -> bool:
-        return any(group.pool == self.spec.pool and group.kind == pb.CACHE_KIND_FULL for group in self.capacity.groups)
-
-    def _is_likely_resumed(self, sequence: Sequence, block: int) -> bool:
-        """Whether going on from the sequence's fork, or from near the end of its prompt, reads this block."""
-        size = self.capacity.block_size
-        lengths = (sequence.fork, _near_prompt_end(sequence, size), sequence.prompt_length // size * size)
-        return any(self._first_needed(length) <= block < length // size for length in lengths)
-
     def _first_needed(self, position: int) -> int:
         return max(position + 1 - self.spec.window, 0) // self.capacity.block_size
+
+
+class ScarceWindowGroup(WindowGroup):
+    """A window whose pool is too small for the whole history, since its layers have a shape of their own.
+
+    If its blocks were all equal, one long prompt would evict the windows of all others, and so make their cached
+    history useless. So all but the windows before likely resume points are evicted first.
+    """
+
+    def is_worth_saving(self, sequence: Sequence, block: int) -> bool:
+        """A window can be many times larger than the history beside it. Prompts most often part near their start."""
+        return block < WINDOW_SPACING or self._is_likely_resumed(sequence, block)
+
+    def _is_likely_resumed(self, sequence: Sequence, block: int) -> bool:
+        size = self.capacity.block_size
+        prefixes = [_next_multiple(block, WINDOW_SPACING), sequence.resumed, sequence.fork // size]
+        ends = [sequence.prompt_length // size]
+        if not sequence.tables:  # It has been released.
+            ends.append(sequence.published)
+        for end in ends:
+            prefixes += range(end - END_MARGIN, end + 1)
+        return any(self._first_needed(prefix * size) <= block < prefix for prefix in prefixes)
+
+    def trim(self, sequence: Sequence, table: BlockTable) -> None:
+        old_first = table.first
+        super().trim(sequence, table)
+        # Lag behind the window, since the answer may end at any token. Blocks before `resumed` belong to others.
+        lag = END_MARGIN + 1
+        for block in range(max(old_first - lag, sequence.resumed), min(table.first - lag, len(sequence.hashes))):
+            if not self._is_likely_resumed(sequence, block):
+                self.pool.demote(self.hash_of(sequence, block))
 
 
 class SourceGroup(FullGroup):
@@ -223,9 +241,11 @@ class StateGroup(FullGroup):
     def next_snapshot(self, sequence: Sequence, after: int) -> int:
         """The first length past `after` that a later request is likely to come back to."""
         size = self.capacity.block_size
+        # The next turn of a chat may tokenize the end of this prompt differently.
+        near_end = (sequence.prompt_length - max(size // 2, 1)) // size * size
         lengths = [
             sequence.fork,
-            _near_prompt_end(sequence, size),
+            near_end,
             _next_multiple(after, PROMPT_SNAPSHOT_SPACING * size),
             _next_multiple(max(after, len(sequence.token_ids)), ANSWER_SNAPSHOT_SPACING * size),
         ]
@@ -266,11 +286,6 @@ def before_spans(sequence: Sequence, prefix: int, block_size: int) -> int:
         prefix = span.start // block_size
 
 
-def _near_prompt_end(sequence: Sequence, block_size: int) -> int:
-    """Where a chat's next turn can resume, even if it tokenizes the end of this prompt differently."""
-    return (sequence.prompt_length - max(block_size // 2, 1)) // block_size * block_size
-
-
 def _next_multiple(after: int, spacing: int) -> int:
     return (after // spacing + 1) * spacing
 
@@ -281,3 +296,11 @@ GROUPS: dict[int, type[FullGroup]] = {
     pb.CACHE_KIND_SOURCE: SourceGroup,
     pb.CACHE_KIND_STATE: StateGroup,
 }
+
+
+def policy_of(spec: pb.CacheGroup, capacity: ShardCapacity) -> type[FullGroup]:
+    """The first pool, and any with full attention, can hold every token that the cache has room for."""
+    large_pools = {0, *(group.pool for group in capacity.groups if group.kind == pb.CACHE_KIND_FULL)}
+    if spec.kind == pb.CACHE_KIND_WINDOW and spec.pool not in large_pools:
+        return ScarceWindowGroup
+    return GROUPS[spec.kind]

@@ -99,7 +99,7 @@ class OffloadPolicy:
         for block in blocks:
             for group in self._groups:
                 key = group.hash_of(sequence, block)
-                if key in group.pool and key != skipped:
+                if key in group.pool and key != skipped and group.is_worth_saving(sequence, block):
                     self._unkept[key] = None
         self.on_work()
 

@@ -113,6 +113,8 @@ class Sequence:
         self.allocated = 0
         """The rows that every table has blocks for."""
         self.has_new_blocks = False
+        self.resumed = 0
+        """How many blocks it was admitted with."""
         self.published = 0
         """How many of its blocks have been offered to the prefix cache."""
         self.computed = 0
@@ -122,7 +124,7 @@ class Sequence:
         self.encoding = False
         """Whether its encoder has work left."""
         self.fork = 0
-        """The length at which its prompt diverges from a cached one, if a snapshot or a window is wanted there."""
+        """The length at which its prompt diverges from a cached one, if a snapshot or a window should be kept there."""
         self.next_snapshot = NEVER
         self.temporary_snapshot = b""
         """The hash of its latest snapshot within the answer, which the next one replaces."""

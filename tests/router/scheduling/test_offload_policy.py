@@ -14,6 +14,7 @@ from tests.router.scheduling.test_scheduler import (
     model,
     random_groups,
     random_sequence,
+    scarce_window_rig,
     sequence,
 )
 
@@ -185,6 +186,16 @@ def test_a_load_takes_only_the_last_window_and_one_snapshot():
     rig.end_stream(new_shards=True)
     assert rig.run(sequence([1] * 303, 1)) == [300]
     assert Counter(key[0] for step in rig.steps for key in step.message.load.keys) == {0: 75, 1: 2, 2: 1}
+
+
+def test_of_a_scarce_window_only_the_likely_resume_points_are_saved(monkeypatch):
+    rig = scarce_window_rig(monkeypatch, OffloadingRig)
+    first = sequence([1] * 800, 50)
+    rig.run(first)
+    saved = Counter(key[0] for key in rig.engine.tier)
+    assert saved[0] == 212 and saved[1] < 70
+    rig.end_stream(new_shards=True)
+    assert rig.run(sequence([*first.token_ids, 2], 1)) == [848]
 
 
 def test_a_snapshot_that_cannot_be_read_gives_way_to_an_earlier_one():

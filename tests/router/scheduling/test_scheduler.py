@@ -342,6 +342,39 @@ def test_a_long_prompt_does_not_flush_the_windows_where_others_resume():
     assert cached_tokens(first_turn + [23] * 9) == 64
 
 
+def scarce_window_rig(monkeypatch, rig=Rig):
+    monkeypatch.setattr("shardline_router.scheduling.groups.WINDOW_SPACING", 8)
+    return rig(groups=[group("full"), group("window", window=8, pool=1)], pool_blocks=[1024, 100], step_rows=16)
+
+
+@pytest.mark.parametrize("answer_length", range(60, 64))
+def test_a_long_prompt_does_not_evict_the_windows_that_other_chats_resume_from(monkeypatch, answer_length):
+    rig = scarce_window_rig(monkeypatch)
+    first = rig.add(sequence([1] * 110, answer_length))
+    rig.finish()
+    rig.add(sequence([2] * 480, 1))  # 120 blocks, in a pool of 100
+    rig.finish()
+
+    hits = []
+    for prompt in (first.token_ids, first.token_ids[:-6], [1] * 107, [1] * 64):
+        again = rig.add(sequence([*prompt, 23, 23], 1))
+        rig.finish()
+        assert rig.answers[again] == answer_alone(again.admit)
+        hits.append(again.cached_tokens)
+    length = len(first.token_ids)
+    assert hits == [(length - 1) // 4 * 4, (length - 6) // 4 * 4, 104, 64]
+
+
+def test_a_scarce_window_is_kept_where_prompts_part(monkeypatch):
+    rig = scarce_window_rig(monkeypatch)
+    hits = []
+    for question in (1, 2, 3):
+        asked = rig.add(sequence([5] * 84 + [question] * 330, 1))
+        rig.finish()
+        hits.append(asked.cached_tokens)
+    assert hits[2] == 84
+
+
 def test_a_state_is_kept_where_prompts_part():
     rig = Rig(groups=[group("full"), group("state", pool=1)], pool_blocks=[256, 8])
     hits = []
