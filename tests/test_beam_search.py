@@ -45,7 +45,7 @@ async def complete(wire, **fields):
         "gemma3_text",
         *(
             pytest.param(family, marks=pytest.mark.long)
-            for family in ("deepseek_v3", "deepseek_v32", "gpt_neox", "jamba")
+            for family in ("deepseek_v3", "deepseek_v32", "deepseek_v4", "qwen4_exp_text", "gpt_neox", "jamba")
         ),
     ],
 )

@@ -143,6 +143,8 @@ async def test_a_limit_that_is_set_holds_on_every_route(path):
         ("llama", {}),
         ("mistral", {"prefix_caching": False}),
         ("lfm2", {}),
+        pytest.param("deepseek_v4", {}, marks=pytest.mark.long),
+        pytest.param("qwen4_exp_text", {}, marks=pytest.mark.long),
         pytest.param("mamba", {}, marks=pytest.mark.long),
     ],
 )

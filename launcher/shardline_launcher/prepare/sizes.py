@@ -27,8 +27,10 @@ def most_positions(text: Mapping[str, Any], options: Options) -> int | None:
 def weight_bytes(stored: int, text: Mapping[str, Any], options: Options) -> int:
     """The memory that files of `stored` bytes take once they are loaded."""
     if "quantization_config" in text:
+        stored -= _mapped_numbers(text)  # They take at least a byte each.
         return int(text.get("weight_bytes", stored))  # Some types of GGUF are widened.
     in_files = _BYTES_PER_NUMBER[stored_type(text)]
+    stored -= _mapped_numbers(text) * in_files
     in_memory: float = _BYTES_PER_NUMBER.get(options.dtype, in_files)
     if options.quantize in _QUANTIZED_BYTES:
         in_memory = _QUANTIZED_BYTES[options.quantize]
@@ -38,6 +40,14 @@ def weight_bytes(stored: int, text: Mapping[str, Any], options: Options) -> int:
 def stored_type(text: Mapping[str, Any]) -> str:
     name = text.get("dtype") or text.get("torch_dtype")
     return str(name) if name in _BYTES_PER_NUMBER else "float32"
+
+
+def _mapped_numbers(text: Mapping[str, Any]) -> int:
+    """Qwen4's n-gram tables stay in their files."""
+    tables = len(text.get("ple_layer_ids") or ())
+    rows = _first(text, "ngram_vocab_size_base") or 0
+    width = _first(text, "ple_embed_dim", "hidden_size") or 0
+    return tables * rows * width
 
 
 def _factors(section: object) -> Iterator[float]:

@@ -296,7 +296,7 @@ class Engine:
 
     def _pool(self, output: SequenceOutput, sequence: Sequence, states: Tensor) -> None:
         spec = self.runner.adapter_rows.pooling(sequence.adapter_slot)
-        states = self.runner.model.final_states(states)
+        states = self.runner.adapter_rows.final_states(states, [(sequence.adapter_slot, len(states))])
         vector = pool(spec, states, skipped=sequence.prompt_length - len(states)).numpy()
         if np.isfinite(vector).all():
             output.vector = vector.astype("<f4").tobytes()

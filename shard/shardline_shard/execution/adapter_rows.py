@@ -51,8 +51,18 @@ class AdapterRows:
         for rows, update in self._rows_with(runs, lambda layers: layers.embedding):
             updates[rows] = vocabularies.embedding.difference(token_ids[rows], update) * vocabularies.embedding_scale
 
+    def final_states(self, hidden: Tensor, runs: list[tuple[int, int]]) -> Tensor:
+        """`Model.final_states`. `runs` has the adapter slot and the length of each run of rows."""
+        adapters = None
+        if self._model.adapter_layers and any(slot for slot, _ in runs):
+            slots, counts = zip(*runs, strict=True)
+            adapters = upload(np.repeat(np.array(slots, np.int32), counts), self._ops.device)
+        return self._model.final_states(hidden, adapters)
+
     def logits(self, hidden: Tensor, runs: Iterable[tuple[int, int]]) -> Tensor:
-        """`Model.logits`. `runs` has the adapter slot and the length of each run of rows."""
+        """Return the logits of rows that `Model.forward` returned."""
+        runs = list(runs)
+        hidden = self.final_states(hidden, runs)
         if self._model.adapter_layers:
             adapted = [HeadRows(*each) for each in self._rows_with(runs, lambda layers: layers.head)]
             if adapted:

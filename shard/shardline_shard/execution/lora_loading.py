@@ -16,6 +16,7 @@ from shardline_shard.models.interface import Model
 from shardline_shard.models.loader import dense_copy
 from shardline_shard.ops.interface import LoraBank, Norm, Ops, Packed, Unsharded, Weight
 from shardline_shard.weights.checkpoint import Checkpoint
+from shardline_shard.weights.deepseek_v4 import add_transformers_names
 from shardline_shard.weights.formats import weight_format
 from shardline_shard.weights.peft import Change, LoraUpdate
 from shardline_shard.weights.peft_updates import (
@@ -46,7 +47,10 @@ class BaseWeights:
     @cached_property
     def _checkpoint(self) -> Checkpoint:
         self._identity.check_unchanged()
-        return Checkpoint(self._identity.directory)
+        checkpoint = Checkpoint(self._identity.directory)
+        if checkpoint.config["model_type"] == "deepseek_v4":
+            add_transformers_names(checkpoint)
+        return checkpoint
 
     @cached_property
     def _stored_names(self) -> dict[str, str]:

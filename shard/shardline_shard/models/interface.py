@@ -163,8 +163,8 @@ class Model(ABC):
         A model with several residual streams returns those, and overrides `final_states`.
         """
 
-    def final_states(self, hidden: Tensor) -> Tensor:
-        """Map rows that `forward` returned to the normed hidden states that the output head reads."""
+    def final_states(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
+        """Map rows that `forward` returned to the normed states that `logits` takes. `adapters` is as in a `Batch`."""
         return hidden
 
     @abstractmethod

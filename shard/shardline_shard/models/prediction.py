@@ -155,5 +155,5 @@ class StreamHead(PredictionHead):
         states = self.from_state(states.view(rows * count, -1)).view(rows, -1)
         return self.block.run(ops, ops.write_streams(states, tokens, count), batch, cache, batch.outputs)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return super().logits(self.output(self.ops, hidden))
+    def final_states(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
+        return self.output(self.ops, hidden, adapters)

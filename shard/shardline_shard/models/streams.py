@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from shardline_shard.layers.adapter_layers import HeadRows
 from shardline_shard.layers.batch import Batch, Outputs
 from shardline_shard.layers.cache import CacheSpec, LayerCaches
 from shardline_shard.layers.lookups import Lookup
@@ -62,13 +61,13 @@ class StreamOutput:
     connection: Connection
     norm: Norm
 
-    def __call__(self, ops: Ops, streams: Tensor) -> Tensor:
-        states, _ = self.connection.read(ops, streams, self.norm, None)
+    def __call__(self, ops: Ops, streams: Tensor, adapters: Tensor | None) -> Tensor:
+        states, _ = self.connection.read(ops, streams, self.norm, adapters)
         return states
 
 
 class StreamDecoder(Decoder):
-    """`forward` returns the streams, since a prediction head reads those. They become one only for `logits`."""
+    """`forward` returns the streams, since a prediction head reads those. `final_states` makes them one."""
 
     blocks: Sequence[StreamBlock]
 
@@ -97,11 +96,5 @@ class StreamDecoder(Decoder):
             streams = block.run(ops, streams, batch, cache, outputs)
         return streams
 
-    def final_states(self, hidden: Tensor) -> Tensor:
-        return self.output(self.ops, hidden)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return super().logits(self.final_states(hidden))
-
-    def adapted_logits(self, hidden: Tensor, adapted: Sequence[HeadRows]) -> Tensor:
-        return super().adapted_logits(self.final_states(hidden), adapted)
+    def final_states(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
+        return self.output(self.ops, hidden, adapters)

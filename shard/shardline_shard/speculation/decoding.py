@@ -43,7 +43,7 @@ def decode_drafts(
         sampled = [chunk for chunk in chunks if chunk.samples]
         if not sampled:
             break
-        logits = runner.model.logits(hidden)[:, :vocab_size]
+        logits = runner.model.logits(runner.model.final_states(hidden))[:, :vocab_size]
         sequences = [chunk.sequence for chunk in sampled]
         depths = [len(drafts[sequence]) for sequence in sequences]
         tokens = sample_drafts(runner.ops, logits, sequences, depths)
@@ -59,5 +59,5 @@ def decode_drafts(
 def warm_up_decoding(runner: Runner, dummy: Chunk, rows: int, batch_size: int) -> None:
     """Run one pass of `rows` dummy rows, and sample from `batch_size` of them."""
     hidden = runner.forward([dummy] * rows)
-    logits = runner.model.logits(hidden[:batch_size])
+    logits = runner.model.logits(runner.model.final_states(hidden[:batch_size]))
     sample_drafts(runner.ops, logits, [dummy.sequence] * batch_size, [0] * batch_size)

@@ -48,6 +48,15 @@ BY_FAMILY = {
     "olmo2": {name: KINDS[name] for name in ("dora", "saved tables", "tables", "tokens")},  # in the paged lane
     "mixtral": {"saved router": {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}},
     "deepseek_v3": {"dora": {"target_modules": ["kv_b_proj", "q_b_proj", "kv_a_proj_with_mqa"], "use_dora": True}},
+    "glm_moe_dsa": {"indexer": {"target_modules": ["wq_b", "wk", "weights_proj", "kv_b_proj", "o_proj"]}},
+    "deepseek_v4": {
+        "attention": {"target_modules": ["q_a_proj", "q_b_proj", "kv_proj", "weights_proj", "o_b_proj", "lm_head"]},
+        "dora": {"target_modules": ["q_a_proj"], "modules_to_save": ["input_layernorm"], "use_dora": True},
+    },
+    "qwen4_exp_text": {
+        "all": {"target_modules": "all-linear"},
+        "last connection": {"target_modules": ["hyper_connection_mixer.input_mix_weight_up"]},
+    },
 }
 
 
@@ -91,8 +100,11 @@ def test_each_kind_agrees_with_peft_and_has_the_same_bits_alone_with_drafts_and_
         return
     with Shards(path) as plain:
         assert plain.generate([request(PROMPT, 6, prefill=True)])[0].content == base.content
-    alone = answers_of(path, adapters, together=False, speculate=3, draft_model_path=str(path))
-    assert sum(answer.drafts_accepted for answer in alone) > 0
+    if family == "qwen4_exp_text":  # A recurrent model cannot be a draft model.
+        alone = answers_of(path, adapters, together=False)
+    else:
+        alone = answers_of(path, adapters, together=False, speculate=3, draft_model_path=str(path))
+        assert sum(answer.drafts_accepted for answer in alone) > 0
     assert [answer.content for answer in alone] == [answer.content for answer in together]
     sharded = answers_of(path, adapters, ranks=2)
     assert [answer.content for answer in sharded] == [answer.content for answer in together]

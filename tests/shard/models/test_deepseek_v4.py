@@ -22,7 +22,7 @@ from tests.checkpoints import (
 )
 from tests.comparison import assert_like_stock, random_prompts
 from tests.harness import Shards, request
-from tests.speculators import add_prediction_head, record_head_drafts
+from tests.speculators import add_prediction_head, record_head_drafts, write_medusa
 
 FP8 = r"(attn\.(wq_a|wq_b|wkv|wo_a|wo_b)|indexer\.wq_b|shared_experts\.w\d)\.weight$"
 FP4 = r"\.experts\.\d+\.w\d\.weight$"
@@ -124,6 +124,16 @@ def test_the_prediction_head_reads_the_streams(tmp_path, monkeypatch):
     assert len(drafted) > 3 and max(len(drafts) for _, drafts in drafted) == 2
     for tokens, drafts in drafted:
         assert drafts == guesses(tokens, len(drafts))
+
+
+def test_medusa_heads_can_share_the_output_layer(tmp_path):
+    path, requests = shared_checkpoint("deepseek_v4"), [request(*random_prompts(9))]
+    with Shards(path) as shards:
+        (expected,) = shards.generate(requests)
+        width = shards.engines[0].runner.model.spec.width
+    heads = write_medusa(tmp_path / "medusa", path, [(torch.zeros(width, width), torch.zeros(width))])
+    with Shards(path, ranks=2, speculate=1, medusa_path=str(heads)) as shards:
+        assert shards.generate(requests)[0].content == expected.content
 
 
 def test_only_pooled_keys_are_kept_for_the_whole_history():

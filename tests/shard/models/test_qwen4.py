@@ -1,10 +1,16 @@
 """Qwen4, beyond what every native family is tested for."""
 
+import json
+
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers.modeling_layers import MtpModel
 
+from shardline_common.model_files import read_config
 from shardline_common.process.errors import LaunchError
+from shardline_common.settings import Options
+from shardline_launcher.prepare.sizes import weight_bytes
 from tests.checkpoints import (
     EOS,
     QWEN4,
@@ -49,6 +55,25 @@ def test_an_fp8_table_stays_mapped_and_its_ngrams_stop_at_an_end_of_text(tmp_pat
         with open("/proc/self/maps") as maps:
             assert str(served / "model.safetensors") in maps.read()
     assert_greedy(stock_model(plain), prompt, answer.ids, answer.logprobs)
+
+
+def test_ngrams_stop_at_the_text_models_end_token_and_not_the_wrappers(tmp_path):
+    path = copied_checkpoint("qwen4_exp_text", tmp_path)
+    stock, text = stock_model(path), json.loads((path / "config.json").read_text())
+    wrapper = {"model_type": "qwen4_exp", "text_config": text, "eos_token_id": 41}
+    (path / "config.json").write_text(json.dumps(wrapper))
+    prompt = [40, 41, 42, EOS, 43]
+    with Shards(path) as shards:
+        (answer,) = ask(shards, [prompt])
+    assert_greedy(stock, prompt, answer.ids, answer.logprobs)
+
+
+def test_the_table_does_not_count_as_memory_that_the_weights_need(tmp_path):
+    path = tiny_checkpoint("qwen4_exp_text", tmp_path, ngram_vocab_size_base=20_000)
+    tensors = load_file(path / "model.safetensors")
+    held = sum(tensor.nbytes for name, tensor in tensors.items() if TABLE not in name)
+    stored = sum(tensor.nbytes for tensor in tensors.values())
+    assert weight_bytes(stored, read_config(path), Options(model_id="")) == pytest.approx(held, rel=0.02)
 
 
 def test_a_table_that_lacks_a_part_is_refused(tmp_path):

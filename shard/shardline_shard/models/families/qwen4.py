@@ -167,7 +167,9 @@ class Qwen4(Qwen35, FamilyWithHead):
 
     def ngram_embedding(self, module: str, width: int) -> NgramEmbedding:
         config, loader = self.config, self.loader
-        longest, eos = config["ngram_size"], config.get("eos_token_id")
+        # The table was trained with the text model's own token. A fine-tune often gives the wrapper a chat's.
+        own_config = {**config, **(loader.checkpoint.config.get("text_config") or {})}
+        longest, eos = config["ngram_size"], own_config.get("eos_token_id")
         if isinstance(eos, list):
             eos = eos[0]
         if eos is None:
