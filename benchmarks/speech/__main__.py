@@ -2,7 +2,6 @@
 
 The two take turns on the same cores and the same clips, and both are told the language. The peer is first tried in each
 of its settings, and then races in the fastest one for each workload. The first run installs it and converts the model.
-Texts can differ, since faster-whisper pads a short clip's spectrogram with zeros, and transformers pads its samples.
 """
 
 import argparse

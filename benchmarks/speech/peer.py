@@ -19,17 +19,27 @@ from shardline_common.speech import SAMPLE_RATE
 DECODING = {"beam_size": 1, "best_of": 1, "temperature": 0.0, "without_timestamps": True, "vad_filter": False}
 
 
+def read_window(library: Any, model: Any, file: str) -> Any:
+    """Return the samples, padded with silence as in Whisper's training, so that both sides encode the same spectrogram.
+
+    Left alone, faster-whisper pads the spectrogram with zeros. Silence is not zero there, and the text changes.
+    """
+    samples = library.decode_audio(file)
+    return np.pad(samples, (0, model.feature_extractor.n_samples - len(samples)))
+
+
 def one_by_one(library: Any, model: Any, language: str | None, files: list[str]) -> list[str]:
     texts = []
     for file in files:
-        segments, _ = model.transcribe(file, language=language, condition_on_previous_text=False, **DECODING)
+        samples = read_window(library, model, file)
+        segments, _ = model.transcribe(samples, language=language, condition_on_previous_text=False, **DECODING)
         texts.append("".join(segment.text for segment in segments))
     return texts
 
 
 def in_one_batch(library: Any, model: Any, language: str | None, files: list[str]) -> list[str]:
     """faster-whisper batches the clips of one recording, so the files are joined."""
-    recordings = [library.decode_audio(file) for file in files]
+    recordings = [read_window(library, model, file) for file in files]
     ends = np.cumsum([0, *map(len, recordings)]) / SAMPLE_RATE
     clips = [{"start": float(ends[index]), "end": float(ends[index + 1])} for index in range(len(files))]
     segments, _ = library.BatchedInferencePipeline(model).transcribe(
