@@ -107,6 +107,14 @@ def test_the_values_reach_the_pod():
     assert (workers["spec"]["replicas"], variables_of(workers)["NUM_SHARD"]) == (2, "24")
 
 
+def test_every_pod_of_a_group_has_its_stages_and_expert_parallelism():
+    documents = render(GROUP | {"pipelineStages": 3, "expertParallel": True})
+    for kind in ("Deployment", "StatefulSet"):
+        variables = variables_of(only(documents, kind))
+        assert (variables["PIPELINE_PARALLEL_SIZE"], variables["ENABLE_EXPERT_PARALLEL"]) == ("3", "true")
+    assert "pipelineStages must divide" in helm(GROUP | {"pipelineStages": 5}).stderr
+
+
 @pytest.mark.parametrize("values", [EVERYTHING, GROUP | {"inferencePool": {"enabled": True}}], ids=["one", "group"])
 def test_the_inference_pool_fits_its_definition_and_selects_the_routers(values):
     documents = render(values)

@@ -204,6 +204,20 @@ def test_an_answer_about_an_image_survives_a_dead_shard_on_another_node(tmp_path
         assert leader.metrics()["shardline_shard_restarts_total"] == 1
 
 
+@pytest.mark.long
+def test_a_pipeline_stage_on_each_node_gives_the_answers_of_one_shard_and_survives_a_death(model):
+    bodies = [long_answer(), long_answer(do_sample=True, seed=7)]
+    with launch(model, "--threads", 1) as single:
+        expected = streamed(single, bodies)
+    with group(model, "--threads", 1, "--pipeline-parallel-size", 2) as (leader, worker):
+        leader.wait_until_ready()
+        assert streamed(leader, bodies, worker.children("shardline_shard")[0].kill) == expected
+        assert leader.metrics()["shardline_shard_restarts_total"] == 1
+        worker.process.terminate()
+        leader.process.terminate()
+        assert (leader.process.wait(10), worker.process.wait(10)) == (0, 0), leader.logs + worker.logs
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("moment", ["loading", "serving"])
 @pytest.mark.long

@@ -57,10 +57,17 @@ def reference_ops(dtype=torch.float32):
     return ReferenceOps(torch.device("cpu"), dtype)
 
 
-def join_threads(store, rank, ranks, timeout=timedelta(seconds=60)):
+def join_threads(store, rank, ranks, timeout=timedelta(seconds=60), stages=1):
     """Each rank's thread calls this, with one `distributed.HashStore`."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    return Group(distributed.ProcessGroupGloo(store, rank, ranks, timeout), timeout=timeout)
+
+    def new_group(members):
+        if rank not in members:
+            return None
+        own_store = distributed.PrefixStore(str(members), store)
+        return distributed.ProcessGroupGloo(own_store, members.index(rank), len(members), timeout)
+
+    return Group(distributed.ProcessGroupGloo(store, rank, ranks, timeout), timeout=timeout).split(stages, new_group)
 
 
 def request(token_ids, max_new_tokens=8, *, eos=(), top_n=0, prefill=False, grammar="", **fields):
@@ -141,7 +148,7 @@ class Shards:
         self.adapters = [None] * ranks
 
         def join(rank):
-            return join_threads(store, rank, ranks)
+            return join_threads(store, rank, ranks, stages=settings.get("pipeline_parallel_size", 1))
 
         def start(rank):
             own = ShardSettings(model_path=str(model_path), rank=rank, world_size=ranks, **(defaults | settings))

@@ -93,6 +93,17 @@ async def test_a_conversation_goes_on_after_a_restart(tmp_path, monkeypatch, fam
     assert {stat.S_IMODE(folder.stat().st_mode) for folder in (state, state / "prefixes")} == {0o700}
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", pytest.param("deepseek_v4", marks=pytest.mark.long)])
+async def test_pipeline_stages_find_their_own_layers_after_a_restart(tmp_path, family):
+    path, state = shared_checkpoint(family), tmp_path / "state"
+    async with server(path, state, ranks=2, pipeline_parallel_size=2) as service:
+        cold = await ask(service)
+    async with server(path, state, ranks=2, pipeline_parallel_size=2) as service:
+        assert await ask(service) == (CACHED, cold.tokens)
+    async with server(path, state) as service:
+        assert await ask(service) == (0, cold.tokens)
+
+
 async def test_only_the_same_weights_on_the_same_layout_find_a_prefix(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     path, state = shared_checkpoint("llama"), tmp_path / "state"

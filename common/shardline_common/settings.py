@@ -8,7 +8,7 @@ router's and the shards' settings all follow from that field.
 import json
 import os
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
 from shardline_common.flags import (
@@ -115,9 +115,12 @@ class HardwareFlags:
     num_shard: int | None = flag(
         None,
         positive,
-        "Tensor-parallel processes on all nodes together; by default one for each visible GPU.",
+        "Processes that share the model, on all nodes together; by default one for each visible GPU.",
         overriding_variables=("SM_NUM_GPUS",),
         agreed=True,
+    )
+    pipeline_parallel_size: int = flag(
+        1, positive, "Stages that the layers are cut into. Each has an equal part of --num-shard.", agreed=True
     )
     enable_expert_parallel: bool = switch(
         "Give each shard whole experts, in place of a slice of every expert.", agreed=True
@@ -453,6 +456,16 @@ class ShardSettings(Settings):
     """An `init_method` for torch.distributed: `file://PATH` on one node, `tcp://HOST:PORT` on several."""
     cache_size_file: str = ""
     """Where the rank notes the size of its cache, for the process that replaces it."""
+
+    @property
+    def tensor_parallel_size(self) -> int:
+        """The ranks of one pipeline stage."""
+        return self.world_size // self.pipeline_parallel_size
+
+    def unsharded(self, model_path: str) -> Self:
+        """Return the settings of a draft model, which runs whole on the first rank with its own rotary settings."""
+        alone = replace(self, rank=0, world_size=1, pipeline_parallel_size=1)
+        return replace(alone, model_path=model_path, rope_scaling=None, rope_factor=None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,14 @@
-"""Tensor parallelism: how a model is split among ranks, and the collectives between them."""
+"""How a model is split among ranks: the collectives of tensor parallelism, and the links between pipeline stages."""
 
 import logging
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +24,8 @@ logger = logging.getLogger(__name__)
 # Ranks wait for work on a socket, so a collective waits only for a slower rank: at worst, one that is still loading.
 COLLECTIVE_TIMEOUT = timedelta(minutes=20)
 ENOUGH_SHARED_MEMORY = 2**30
+SENT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64)
+MAX_SENT_DIMENSIONS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,19 +67,108 @@ def split_heads(query: int, kv: int, ranks: int) -> list[HeadShare]:
     return shares
 
 
+class Pipeline:
+    """A rank's place in the ring of stages, in which the last sends to the first. By default, the only stage.
+
+    A rank talks to the ranks that have its place in the stages before and after its own.
+    """
+
+    def __init__(self, stages: int = 1, onward: Any = None, back: Any = None) -> None:
+        """`onward` and `back` are two process groups of all ranks.
+
+        NCCL runs the transfers between two ranks in order, so with one group, two stages would wait for each other.
+        """
+        self.stages, self.stage = stages, 0
+        self._sending: deque[list[tuple[Any, Tensor]]] = deque()
+        if stages > 1:
+            rank, ranks = onward.rank(), onward.size()
+            stage_size = ranks // stages
+            self.stage = rank // stage_size
+            self._next, self._previous = (rank + stage_size) % ranks, (rank - stage_size) % ranks
+            self._outgoing = back if self.is_last else onward
+            self._incoming = back if self.is_first else onward
+
+    @property
+    def is_first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.stages - 1
+
+    def send(self, tensors: Sequence[Tensor | None]) -> None:
+        """Start sending a message to the next stage. The tensors must be contiguous, and must not change any more."""
+        header = torch.tensor([_describe(tensor) for tensor in tensors])
+        parts = [tensor for tensor in (header, *tensors) if tensor is not None and tensor.numel()]
+        self._sending.append([(self._outgoing.send([part], self._next, 0), part) for part in parts])
+        if len(self._sending) > self.stages:  # The ring holds no more messages than that, so the oldest has arrived.
+            for work, _ in self._sending.popleft():
+                work.wait()
+
+    def receive(self, count: int, device: torch.device) -> list[Tensor | None]:
+        """Wait for the previous stage's next message, of `count` tensors. Those from its device go to `device`."""
+        header = self._receive_into(torch.empty(count, 3 + MAX_SENT_DIMENSIONS, dtype=torch.int64))
+        tensors: list[Tensor | None] = []
+        for dimensions, dtype, on_host, *sizes in header.tolist():
+            if dimensions == 0:
+                tensors.append(None)
+            else:
+                empty = torch.empty(sizes[:dimensions], dtype=SENT_DTYPES[dtype], device="cpu" if on_host else device)
+                tensors.append(self._receive_into(empty))
+        return tensors
+
+    def _receive_into(self, tensor: Tensor) -> Tensor:
+        if tensor.numel():
+            self._incoming.recv([tensor], self._previous, 0).wait()
+        return tensor
+
+
+def _describe(tensor: Tensor | None) -> list[int]:
+    """Return a tensor's row of a message's header."""
+    if tensor is None:
+        return [0] * (3 + MAX_SENT_DIMENSIONS)
+    padding = [0] * (MAX_SENT_DIMENSIONS - tensor.ndim)
+    return [tensor.ndim, SENT_DTYPES.index(tensor.dtype), int(tensor.is_cpu), *tensor.shape, *padding]
+
+
 class Group:
-    """The tensor-parallel group: the ranks that serve one model. Without a process group, a single rank."""
+    """The tensor-parallel group: the ranks that serve one pipeline stage. Without a process group, a single rank."""
 
     def __init__(
         self, processes: Any = None, in_rank_order: bool = True, timeout: timedelta = COLLECTIVE_TIMEOUT
     ) -> None:
         self._processes, self._in_rank_order = processes, in_rank_order
+        self.pipeline = Pipeline()
+        self._world: Group | None = None
         self.timeout = timeout
         """That of `processes`, for a back end that has collectives of its own."""
         self.rank: int = 0
         self.size: int = 1
         if processes is not None:
             self.rank, self.size = processes.rank(), processes.size()
+
+    @property
+    def world(self) -> "Group":
+        """The ranks of all stages."""
+        return self._world or self
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is rank 0 of the first stage, which samples, drafts and answers the router."""
+        return self.world.rank == 0
+
+    def split(self, stages: int, new_group: Callable[[list[int]], Any]) -> "Group":
+        """Divide the ranks into stages, and return this rank's. Every rank calls this.
+
+        `new_group` makes a process group of some ranks, and is called on the others too.
+        """
+        if stages == 1:
+            return self
+        pipeline = Pipeline(stages, self._processes, new_group(list(range(self.size))))
+        processes = [new_group(list(ranks)) for ranks in split_range(self.size, stages)]
+        group = Group(processes[pipeline.stage], self._in_rank_order, self.timeout)
+        group.pipeline, group._world = pipeline, self
+        return group
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Return the sum of every rank's `x`, which may be overwritten."""
@@ -146,7 +239,8 @@ def join_group(settings: ShardSettings, device: torch.device, nccl: bool) -> Gro
             world_size=settings.world_size,
             timeout=COLLECTIVE_TIMEOUT,
         )
-        group = Group(distributed.group.WORLD, in_rank_order=settings.reproducible or not nccl)
+        world = Group(distributed.group.WORLD, in_rank_order=settings.reproducible or not nccl)
+        group = world.split(settings.pipeline_parallel_size, partial(distributed.new_group, timeout=COLLECTIVE_TIMEOUT))
         group.all_reduce(torch.ones(1, device=device)).item()  # NCCL connects at its first call
     except RuntimeError as error:
         raise LaunchError(f"shard {settings.rank} could not join the others: {error}\n{advice}".strip()) from error

@@ -96,6 +96,8 @@ def test_a_shards_warning_is_a_notice(check, hub):
         ({}, "--max-input-tokens 2000", "a KV cache for 2001 tokens"),
         ({}, "--max-total-tokens 5000", "only 4096 positions"),
         ({}, "--max-input-tokens 9 --max-total-tokens 9", "must be less than"),
+        ({}, "--num-shard 3 --pipeline-parallel-size 2", "a multiple of --pipeline-parallel-size 2"),
+        ({}, "--num-shard 18 --pipeline-parallel-size 2", "Use --num-shard 16 or fewer"),
         ({}, "--quantize exl2", "not implemented"),
         ({}, "--lora-adapters owner/missing", "was not found"),
         ({"model_type": "abacus"}, "", "abacus"),

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from shardline_common.settings import ShardSettings
 from shardline_launcher.commands.check import memory as check
@@ -13,7 +14,7 @@ from shardline_shard.server import memory as launch
 from shardline_shard.server.assembly import Assembly
 from tests.checkpoints import NATIVE, edit_config, tiny_checkpoint
 from tests.embedders import describe_pooling, tiny_embedder
-from tests.harness import cpu_ops, reference_ops
+from tests.harness import Shards, cpu_ops, reference_ops
 from tests.speculators import add_prediction_head
 
 FREE = launch.HOST_RESERVE + 64 * 2**20
@@ -53,6 +54,25 @@ def test_check_and_the_launch_size_the_same_cache(tmp_path, monkeypatch, family,
     facts = estimate.describe()
     assert ("States" in facts) == (family == "qwen3_5_text")
     assert "estimated" not in facts["KV cache"]
+
+
+@pytest.mark.parametrize("whole_experts", [False, True])
+def test_check_plans_the_layers_and_weights_that_each_stage_loads(tmp_path, whole_experts):
+    path = tiny_checkpoint("deepseek_v3", tmp_path, num_hidden_layers=5)
+    layout = {"pipeline_parallel_size": 2, "enable_expert_parallel": whole_experts}
+    settings = ShardSettings(model_path=str(path), tokenizer_path="", world_size=4, **layout)
+    stored = sum(tensor.numel() for tensor in load_file(path / "model.safetensors").values())
+    dry_run = check.DryRun(settings, dry_run_load(settings))
+    estimate = check.plan(settings, torch.device("cpu"), torch.float32, stored, dry_run)
+
+    with Shards(path, 4, make_ops=reference_ops, **layout) as shards:
+        for (blocks, weights), engine in zip(estimate.stages, shards.engines[::2], strict=True):
+            model = engine.runner.model
+            matrices = [each.weight for each in (*model.linears, model.head, model.embed.tokens)]
+            held = [each for matrix in matrices for each in (matrix if isinstance(matrix, list) else [matrix]) if each]
+            assert blocks == model.own_blocks
+            assert weights == pytest.approx(sum(each.values.numel() for each in held), rel=0.02)
+    assert estimate.describe()["Stages"].count("(") == 2
 
 
 # Families with an indexer are published as safetensors, so they always get a dry run.

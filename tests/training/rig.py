@@ -4,7 +4,6 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 
 import aiohttp
 import torch
@@ -21,7 +20,7 @@ from shardline_shard.parallel import Group
 from shardline_shard.server.control import ControlledService
 from shardline_shard.server.resident import ResidentModel
 from shardline_shard.server.service import make_server
-from tests.harness import cpu_ops
+from tests.harness import cpu_ops, join_threads
 from tests.router.fakes import until
 from tests.router.wire import Wire
 
@@ -46,7 +45,7 @@ class Ranks:
         def start(rank):
             group = Group()
             if count > 1:
-                group = Group(distributed.ProcessGroupGloo(store, rank, count, timedelta(seconds=60)))
+                group = join_threads(store, rank, count, stages=flags.get("pipeline_parallel_size", 1))
             place = {"rank": rank, "world_size": count, "local_rank": rank % per_node, "local_world_size": per_node}
             settings = ShardSettings(**flags, **place)
             ops = cpu_ops(getattr(torch, settings.dtype))

@@ -17,6 +17,8 @@ gpus: 1
 gpuResource: nvidia.com/gpu
 # Pods that hold one copy of the model between them. Above 1 it needs Kubernetes 1.28 and secrets.groupSecret.
 nodes: 1
+# Stages that the layers are cut into. It must divide gpus x nodes. With as many as nodes, each pod holds one.
+pipelineStages: 1
 # Give each shard whole experts, in place of a slice of every expert.
 expertParallel: false
 # Copies of the model. A group of several nodes has one; install the chart again for another.

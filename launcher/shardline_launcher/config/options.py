@@ -191,6 +191,7 @@ def settle(options: Options, environment: Mapping[str, str], gpus: int) -> Optio
         max_batch_size=options.max_batch_size or options.max_concurrent_requests,
         max_loaded_adapters=_count_adapter_slots(options),
     )
+    _check_stages(settled)
     if options.rope_scaling or options.rope_factor:
         settled = replace(
             settled, rope_scaling=options.rope_scaling or "linear", rope_factor=options.rope_factor or 1.0
@@ -234,6 +235,15 @@ def _count_shards(options: Options, gpus: int) -> int:
             f"--num-shard {count} counts all nodes, so it must be a multiple of --nnodes {options.nnodes}."
         )
     return count
+
+
+def _check_stages(options: Options) -> None:
+    shards, stages = options.num_shard or 1, options.pipeline_parallel_size
+    if shards % stages:
+        raise LaunchError(
+            f"--num-shard counts the shards of all stages, so it must be a multiple of --pipeline-parallel-size "
+            f"{stages}, and it is {shards}."
+        )
 
 
 def _check_token_limits(options: Options) -> None:

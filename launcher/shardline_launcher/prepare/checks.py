@@ -148,7 +148,7 @@ def choose_lane(resolved: Resolved, options: Options) -> str:
     settings = shard_settings(options, resolved.prepared)
     lane = lane_of(settings)
     if resolved.draft:
-        draft_lane = lane_of(draft_settings(settings, resolved.draft.path))
+        draft_lane = lane_of(settings.unsharded(str(resolved.draft.path)))
         if draft_lane == "stock" and lane != "stock":
             raise LaunchError("The draft model runs in the stock lane, where its guesses could not be undone.")
     for name, adapter in resolved.adapters.items():
@@ -157,11 +157,6 @@ def choose_lane(resolved: Resolved, options: Options) -> str:
         except ValueError as error:
             raise LaunchError(f"The adapter {name} cannot be served: {error}.") from None
     return lane
-
-
-def draft_settings(settings: ShardSettings, path: Path) -> ShardSettings:
-    """A draft model runs whole on the first rank, with its own rotary settings."""
-    return replace(settings, model_path=str(path), world_size=1, rope_scaling=None, rope_factor=None)
 
 
 def _check_local_paths(options: Options) -> None:
@@ -190,10 +185,11 @@ def _check_model(model: Repository, config: dict[str, Any], options: Options) ->
         raise LaunchError(f"{model.name} is not supported: its config.json has no model_type.")
     text = text_config(config)
     heads = sizes.head_count(text)
-    if heads is not None and options.num_shard is not None and options.num_shard > heads:
+    in_stage = (options.num_shard or 1) // options.pipeline_parallel_size
+    if heads is not None and in_stage > heads:
         raise LaunchError(
-            f"{model.name} has {heads} attention heads, so it cannot be split into {options.num_shard} shards. "
-            f"Use --num-shard {heads} or fewer."
+            f"{model.name} has {heads} attention heads, so it cannot be split into {in_stage} shards. "
+            f"Use --num-shard {heads * options.pipeline_parallel_size} or fewer, or a larger --pipeline-parallel-size."
         )
     quantized = "quantization_config" in text
     if options.quantize in QUANTIZED_CHECKPOINTS and not quantized:

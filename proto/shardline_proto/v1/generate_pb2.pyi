@@ -60,9 +60,10 @@ class InfoRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("protocol_version", "addresses", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "source_length", "modalities", "block_size", "max_step_rows", "max_step_grants", "max_drafts", "max_predicted_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "fingerprint", "cache_groups", "pool_blocks", "pool_block_bytes", "offload", "implementation", "implementation_lacks", "pooler", "route_shape")
+    __slots__ = ("protocol_version", "addresses", "stages", "model_type", "vocab_size", "max_positions", "decoder_start_token_id", "source_length", "modalities", "block_size", "max_step_rows", "max_step_grants", "max_drafts", "max_predicted_drafts", "adapter_slots", "device", "device_name", "dtype", "backend", "instruction_set", "quantization", "speculator", "fingerprint", "cache_groups", "pool_blocks", "pool_block_bytes", "offload", "implementation", "implementation_lacks", "pooler", "route_shape")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_POSITIONS_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +94,7 @@ class InfoResponse(_message.Message):
     ROUTE_SHAPE_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     addresses: _containers.RepeatedScalarFieldContainer[str]
+    stages: int
     model_type: str
     vocab_size: int
     max_positions: int
@@ -121,7 +123,7 @@ class InfoResponse(_message.Message):
     implementation_lacks: str
     pooler: Pooler
     route_shape: RouteShape
-    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., source_length: _Optional[int] = ..., modalities: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., max_predicted_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., fingerprint: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., pool_block_bytes: _Optional[_Iterable[int]] = ..., offload: _Optional[_Union[OffloadInfo, _Mapping]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ..., route_shape: _Optional[_Union[RouteShape, _Mapping]] = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., stages: _Optional[int] = ..., model_type: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., decoder_start_token_id: _Optional[int] = ..., source_length: _Optional[int] = ..., modalities: _Optional[_Iterable[str]] = ..., block_size: _Optional[int] = ..., max_step_rows: _Optional[int] = ..., max_step_grants: _Optional[int] = ..., max_drafts: _Optional[int] = ..., max_predicted_drafts: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., backend: _Optional[str] = ..., instruction_set: _Optional[str] = ..., quantization: _Optional[str] = ..., speculator: _Optional[str] = ..., fingerprint: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., pool_block_bytes: _Optional[_Iterable[int]] = ..., offload: _Optional[_Union[OffloadInfo, _Mapping]] = ..., implementation: _Optional[str] = ..., implementation_lacks: _Optional[str] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ..., route_shape: _Optional[_Union[RouteShape, _Mapping]] = ...) -> None: ...
 
 class RouteShape(_message.Message):
     __slots__ = ("layers", "active", "dtype")
@@ -202,7 +204,7 @@ class BlockCopies(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., ticket: _Optional[int] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("step", "release", "admit", "grants", "encoder_rows", "discard", "end", "save", "load")
+    __slots__ = ("step", "release", "admit", "grants", "encoder_rows", "discard", "end", "awaited", "save", "load")
     STEP_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     ADMIT_FIELD_NUMBER: _ClassVar[int]
@@ -210,6 +212,7 @@ class StepRequest(_message.Message):
     ENCODER_ROWS_FIELD_NUMBER: _ClassVar[int]
     DISCARD_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     step: int
@@ -219,9 +222,10 @@ class StepRequest(_message.Message):
     encoder_rows: int
     discard: _containers.RepeatedCompositeFieldContainer[Blocks]
     end: StreamEnd
+    awaited: int
     save: BlockCopies
     load: BlockCopies
-    def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., encoder_rows: _Optional[int] = ..., discard: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., end: _Optional[_Union[StreamEnd, str]] = ..., save: _Optional[_Union[BlockCopies, _Mapping]] = ..., load: _Optional[_Union[BlockCopies, _Mapping]] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., encoder_rows: _Optional[int] = ..., discard: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., end: _Optional[_Union[StreamEnd, str]] = ..., awaited: _Optional[int] = ..., save: _Optional[_Union[BlockCopies, _Mapping]] = ..., load: _Optional[_Union[BlockCopies, _Mapping]] = ...) -> None: ...
 
 class Admit(_message.Message):
     __slots__ = ("request_id", "token_ids", "prompt_length", "cached_length", "cached_blocks", "parent_id", "sampling", "limits", "constraint", "scoring", "adapter_slot", "source_ids", "media", "spans", "pooling", "prediction")

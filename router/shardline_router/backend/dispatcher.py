@@ -248,6 +248,8 @@ class Dispatcher:
         while True:
             await self._send_steps()
             if scheduler.in_flight:
+                if scheduler.capacity.stages > 1:
+                    await self._shards.send(pb.StepRequest(awaited=scheduler.in_flight[0].message.step))
                 await self._handle_reply(await self._shards.receive())
             elif self._stopping or self._ending_stream:
                 return

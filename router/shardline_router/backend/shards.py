@@ -224,6 +224,8 @@ def _merge_ranks(ranks: Sequence[pb.InfoResponse]) -> pb.InfoResponse:
     for peer in ranks[1:]:
         for pool, blocks in enumerate(peer.pool_blocks):
             info.pool_blocks[pool] = min(info.pool_blocks[pool], blocks)
+        for group, size in enumerate(peer.offload.block_bytes):  # Pipeline stages differ in their layers.
+            info.offload.block_bytes[group] = max(info.offload.block_bytes[group], size)
     info.fingerprint = group_fingerprint([rank.fingerprint for rank in ranks])
     return info
 

@@ -36,6 +36,7 @@ class ShardCapacity:
     max_drafts: int
     max_predicted_drafts: int = 0
     steps_in_flight: int
+    stages: int = 1
     prefix_caching: bool
     block_bytes: Sequence[int] = ()
     """For each pool, if the shards can give memory back to the host."""
@@ -110,12 +111,13 @@ def cache_tokens(info: pb.InfoResponse) -> int:
 
 
 def derive_capacity(settings: RouterSettings, info: pb.InfoResponse) -> ShardCapacity:
+    stages = max(info.stages, 1)
     if info.device == "cpu":
         prefill_rows = CPU_PREFILL_ROWS_BESIDE_DECODES
-        steps_in_flight = 1  # A second would only delay new arrivals.
+        steps_in_flight = stages  # One more would only delay new arrivals.
     else:
         prefill_rows = info.max_step_rows
-        steps_in_flight = 2  # The second hides the router's work behind the GPU's.
+        steps_in_flight = stages + 1  # The last hides the router's work behind the GPU's.
     return ShardCapacity(
         block_size=info.block_size,
         pool_blocks=list(info.pool_blocks),
@@ -126,6 +128,7 @@ def derive_capacity(settings: RouterSettings, info: pb.InfoResponse) -> ShardCap
         max_drafts=info.max_drafts,
         max_predicted_drafts=info.max_predicted_drafts,
         steps_in_flight=settings.steps_in_flight or steps_in_flight,
+        stages=stages,
         prefix_caching=settings.prefix_caching,
         block_bytes=list(info.pool_block_bytes),
         offload=info.offload,

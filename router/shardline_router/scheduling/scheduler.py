@@ -13,6 +13,7 @@ from itertools import count
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_router.core.limits import ShardCapacity
 from shardline_router.scheduling.cache import CacheManager
+from shardline_router.scheduling.micro_batches import micro_batch
 from shardline_router.scheduling.order import Queue
 from shardline_router.scheduling.sequence import NEVER, Sequence
 from shardline_router.scheduling.shares import Shares, encoder_turns
@@ -112,12 +113,16 @@ class Scheduler:
         if step % WEIGHING_STEPS == 0:
             self._shares.weigh_again()
         self.cache.offload.write_load(plan.message)
-        prefilling, encoding = self._grant_decodes(plan)
+        candidates = list(self.running.values())
+        if capacity.stages > 1:
+            candidates = micro_batch(candidates, capacity.steps_in_flight)
+        others_decode = len(candidates) < len(self.running)
+        prefilling, encoding = self._grant_decodes(plan, candidates)
         decoding = list(plan.rows)
         if encoding:
             self._grant_encoders(plan, encoding)
             decoding = _still_running(decoding)
-        budget = capacity.prefill_rows_beside_decodes if decoding else capacity.step_rows
+        budget = capacity.prefill_rows_beside_decodes if decoding or others_decode else capacity.step_rows
         plan.message.encoder_rows = budget
         if prefilling or self.waiting:
             self._grant_prefills(plan, prefilling, budget)
@@ -178,12 +183,12 @@ class Scheduler:
     def _rows_needed(self, sequence: Sequence) -> int:
         return self.cache.rows_needed(sequence)
 
-    def _grant_decodes(self, plan: Plan) -> tuple[list[Sequence], list[Sequence]]:
+    def _grant_decodes(self, plan: Plan, candidates: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
         """Give a row to each decoding sequence. Return the sequences that are in prefill, and those being encoded."""
         prefilling = []
         encoding = []
         granted = plan.rows
-        for sequence in list(self.running.values()):
+        for sequence in candidates:
             horizon = sequence.horizon
             if not sequence.id or horizon >= sequence.row_limit:
                 continue  # It was just preempted, or has been granted all its rows.

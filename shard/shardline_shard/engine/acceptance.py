@@ -4,15 +4,16 @@ import math
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.execution.generation import Sample
-from shardline_shard.execution.sequence import Chunk, Sequence
+from shardline_shard.execution.sequence import Chunk
 from shardline_shard.sampling.sampler import Drawn
 
 NOT_FINITE = "the model's logits are not finite; its weights or its adapter may be broken, or need another --dtype"
 
 
-def accept_prompt(sequence: Sequence) -> None:
+def accept_prompt(chunk: Chunk) -> None:
     """Call after a chunk that samples nothing. A sequence with no new tokens ends with its prompt's last row."""
-    if sequence.computed == sequence.max_length and not sequence.finish:
+    sequence = chunk.sequence
+    if chunk.stop == sequence.max_length and not sequence.finish:
         sequence.finish = pb.FINISH_REASON_LENGTH
 
 

@@ -4,38 +4,57 @@ from array import array
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline_shard.execution.sequence import ON_DEVICE, Chunk, Sequence
 from shardline_shard.execution.transfer import upload
 from shardline_shard.parallel import Group
 
+Grants = list[tuple[Sequence, int]]
+"""Each sequence of a step, with the most rows that it may run."""
+
 HEADER = 3
 """A grant's part of the message is its chunk's start, rows and samples, and then room for the ids of all its rows."""
 
 
-def share_chunks(group: Group, grants: list[tuple[Sequence, int]], chunks: list[Chunk]) -> list[Chunk]:
-    """Give every rank the chunks of rank 0, in one broadcast on the host."""
+def share_chunks(group: Group, grants: Grants, chunks: list[Chunk]) -> list[Chunk]:
+    """Give every rank of the group the chunks of rank 0, in one broadcast on the host."""
     if not grants:
         return chunks
-    ends = np.cumsum([HEADER + max_rows for _, max_rows in grants])
-    message = np.zeros(ends[-1], np.int32)
-    parts = {sequence: part for (sequence, _), part in zip(grants, np.split(message, ends[:-1]), strict=True)}
+    message = write_chunks(grants, chunks)
+    group.broadcast(message)
+    if group.rank == 0:
+        return chunks
+    return read_chunks(grants, message)
+
+
+def write_chunks(grants: Grants, chunks: list[Chunk]) -> Tensor:
+    message = np.zeros(sum(HEADER + max_rows for _, max_rows in grants), np.int32)
+    parts = _parts(grants, message)
     for chunk in chunks:
         part, rows = parts[chunk.sequence], len(chunk.token_ids)
         part[:HEADER] = chunk.start, rows, chunk.samples
         part[HEADER : HEADER + rows] = chunk.token_ids
-    group.broadcast(torch.from_numpy(message))
-    if group.rank == 0:
-        return chunks
+    return torch.from_numpy(message)
 
-    received = []
-    for sequence, part in parts.items():
+
+def read_chunks(grants: Grants, message: Tensor) -> list[Chunk]:
+    chunks = []
+    for sequence, part in _parts(grants, message.numpy()).items():
         start, rows, samples = part[:HEADER].tolist()
         if rows:
             token_ids = array("i", part[HEADER : HEADER + rows].tobytes())
-            received.append(sequence.chunk(start, token_ids, samples))
-    return received
+            chunks.append(sequence.chunk(start, token_ids, samples))
+    return chunks
+
+
+def _parts(grants: Grants, message: NDArray[np.int32]) -> dict[Sequence, NDArray[np.int32]]:
+    parts, start = {}, 0
+    for sequence, max_rows in grants:
+        parts[sequence] = message[start : start + HEADER + max_rows]
+        start += HEADER + max_rows
+    return parts
 
 
 def share_unread_ids(

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.engine.acceptance import NOT_FINITE, accept, accept_prompt
-from shardline_shard.engine.broadcast import share_chunks, share_unread_ids
+from shardline_shard.engine.broadcast import Grants, share_chunks, share_unread_ids
 from shardline_shard.engine.encoding import Encoders
+from shardline_shard.engine.handoff import Rows, receive_results, receive_rows, send_rows
 from shardline_shard.engine.held import HeldRows, SampledRows
 from shardline_shard.engine.routes import PendingRoutes
 from shardline_shard.execution.generation import Sample, SequenceOutput, add_generation
@@ -35,6 +36,8 @@ class Step:
     number: int
     started_ns: int
     outputs: dict[Sequence, SequenceOutput]
+    sent: list[Chunk] = field(default_factory=list)
+    """All its chunks, while they are in later pipeline stages."""
     chunks: list[Chunk] = field(default_factory=list)
     """The chunks that sample a token."""
     hidden: Tensor | None = None
@@ -67,6 +70,9 @@ class Engine:
     A step is `launch`, `sample` and `finish`, and only the last waits for the device. A forward pass needs only the
     token ids of the previous step, so it can be launched before that step is finished, and read them on the device.
     Penalties, grammar masks and drafts need those ids on the host.
+
+    With several pipeline stages, `launch` runs this stage's layers and passes the rows on. They come back to the first
+    stage, whose `complete` waits for them and computes the logits. Other steps are launched meanwhile.
     """
 
     def __init__(self, runner: Runner, group: Group, sampler: Sampler | None, drafter: Drafter | None = None) -> None:
@@ -77,9 +83,16 @@ class Engine:
         self._encoders = Encoders(runner)
         self._held = HeldRows()
         self._finished_ns = 0
+        self._in_pipeline = 0
+        """The steps that the first stage has passed on, and not taken back yet."""
 
     def step(self, request: pb.StepRequest) -> pb.StepResponse:
-        step = self.launch(request)
+        return self.complete(self.launch(request))
+
+    def complete(self, step: Step) -> pb.StepResponse:
+        """Take the oldest step that was launched to its reply."""
+        if self._in_pipeline:
+            self._take_back(step)
         self.sample(step)
         self.finish(step)
         return step.to_response()
@@ -94,14 +107,41 @@ class Engine:
 
     @torch.no_grad()
     def launch(self, request: pb.StepRequest, ahead_of: Step | None = None) -> Step:
-        """Apply the request, build its chunks, and start the forward pass and the logits.
+        """Apply the request, build its chunks, and start the forward pass. Then start the logits, or pass the rows on.
 
-        `ahead_of` is the previous step if it is sampled and not finished, which happens only when steps overlap. The
-        host has then not read its tokens, and `unread` maps each of its sequences to that token's row on the device.
+        `ahead_of` is the previous step if it is sampled and not finished, which happens only when steps overlap.
         """
-        step = Step(request.step, time.perf_counter_ns(), {})
+        step, pipeline = Step(request.step, time.perf_counter_ns(), {}), self.group.pipeline
         grants = self._apply(request)
-        self._encoders.advance(grants, request.encoder_rows)
+        carried = None
+        if pipeline.is_first:
+            self._encoders.advance(grants, request.encoder_rows)
+            rows, carried = self._choose_rows(step, grants, ahead_of)
+        else:
+            rows = receive_rows(pipeline, grants, self.runner.ops.device)
+        step.launched_ns = time.perf_counter_ns()
+        if rows.chunks:
+            self._forward(rows, carried)
+        if ahead_of is not None:
+            ahead_of.overlapped = True
+        for sequence, output in step.outputs.items():  # now, since the next launch may come before `finish`
+            output.computed = sequence.computed
+            output.encoding = sequence.encoding
+        if pipeline.stages == 1:
+            self._read_results(step, rows)
+        else:
+            send_rows(pipeline, grants, rows)
+            step.sent = rows.chunks
+            if pipeline.is_first:
+                self._in_pipeline += 1
+        return step
+
+    def _choose_rows(self, step: Step, grants: Grants, ahead_of: Step | None) -> tuple[Rows, Tensor | None]:
+        """Return the rows that rank 0 chooses, and those of their token ids that are still on the device.
+
+        The host has not read the tokens of `ahead_of`. `unread` maps each of its sequences to its token's row there.
+        """
+        device = self.runner.ops.device
         unread: dict[Sequence, int] = {}
         sampled_ids = None
         if ahead_of is not None and ahead_of.draw is not None:
@@ -115,17 +155,8 @@ class Engine:
             self.sampler.start_masks(chunk for chunk in chunks if chunk.sequence not in unread)
         if self.group.size > 1:
             chunks = share_chunks(self.group, grants, chunks)
-        step.launched_ns = time.perf_counter_ns()
-        if chunks:
-            carried = share_unread_ids(self.group, self.runner.ops.device, chunks, unread, sampled_ids)
-            self._run(step, chunks, carried)
-        if ahead_of is not None:
-            ahead_of.overlapped = True
-        for sequence, output in step.outputs.items():  # now, since the next launch may come before `finish`
-            output.computed = sequence.computed
-            output.finish = sequence.finish
-            output.encoding = sequence.encoding
-        return step
+        carried = share_unread_ids(self.group, device, chunks, unread, sampled_ids)
+        return Rows(chunks, embeddings_of(chunks, device)), carried
 
     @torch.no_grad()
     def sample(self, step: Step) -> None:
@@ -136,7 +167,7 @@ class Engine:
         if self.sampler is not None:
             due = step.chunks + self._held.chunks(step.outputs)
             unfinished = [sequence for sequence in step.outputs if not sequence.finish]
-            late = self.sampler.late(due, may_idle=len(unfinished) <= len(due))
+            late = self.sampler.late(due, may_idle=len(unfinished) <= len(due) and not self._in_pipeline)
             if late or len(due) > len(step.chunks):
                 self._exchange_rows(step, late)
             if step.logits is not None:
@@ -171,12 +202,13 @@ class Engine:
 
     def _release(self, request_id: int) -> None:
         sequence = self._sequences.pop(request_id)
+        sequence.released = True
         self._encoders.cancel(sequence)
         self._held.drop(sequence)
         if self.sampler is not None:
             self.sampler.release(sequence)
 
-    def _apply(self, request: pb.StepRequest) -> list[tuple[Sequence, int]]:
+    def _apply(self, request: pb.StepRequest) -> Grants:
         """Release, admit and extend sequences, and return the grants. Every rank does the same here."""
         cache = self.runner.cache
         if self.offloader is not None and request.HasField("save"):
@@ -196,7 +228,7 @@ class Engine:
                 self.runner.model.inherit(sequence.memo, self._sequences[admit.parent_id].memo)
             if sequence.finish:
                 continue
-            if sequence.encoding:
+            if sequence.encoding and self.group.pipeline.is_first:
                 self._encoders.start(sequence)
             if self.sampler is not None:
                 self.sampler.admit(sequence)
@@ -207,8 +239,8 @@ class Engine:
             grants.append((sequence, grant.max_rows))
         return grants
 
-    def _fill(self, grants: list[tuple[Sequence, int]], unread: dict[Sequence, int], sampler: Sampler) -> list[Chunk]:
-        """Fill each grant with tokens that are not computed yet, then with drafts. `launch` explains `unread`."""
+    def _fill(self, grants: Grants, unread: dict[Sequence, int], sampler: Sampler) -> list[Chunk]:
+        """Fill each grant with tokens that are not computed yet, then with drafts."""
         chunks, spare_rows = [], []
         for sequence, max_rows in grants:
             if sequence.finish or sequence.encoding:
@@ -236,24 +268,56 @@ class Engine:
                 chunk.add_drafts(drafts)
         return chunks
 
-    def _run(self, step: Step, chunks: list[Chunk], carried: Tensor | None) -> None:
-        """Run the model, advance each sequence's `computed`, and compute the logits of the rows that sample.
+    def _forward(self, rows: Rows, carried: Tensor | None) -> None:
+        """Run this rank's layers, and advance each sequence's `computed`.
 
         `carried` has the previous step's token ids that are still on the device, as `Runner.forward` takes them.
         """
-        ops = self.runner.ops
-        hidden = self.runner.forward(chunks, embeddings_of(chunks, ops.device), carried)
-        log, routes = self.runner.model.routes, self.runner.routes
-        if log is not None and routes is not None and self.sampler is not None:
-            step.routes = PendingRoutes(chunks, routes, log.dtype)
+        runner = self.runner
+        if rows.hidden is not None:
+            runner.set_residual(rows.hidden)
+        rows.hidden = runner.forward(rows.chunks, rows.embeddings, carried)
+        if runner.routes is not None:
+            rows.routes = runner.routes if rows.routes is None else rows.routes + runner.routes
+        for chunk in rows.chunks:
+            sequence = chunk.sequence
+            if sequence.memo.error:
+                sequence.fail(sequence.memo.error)
+                continue
+            sequence.computed = sequence.settled = chunk.certain
+            if sequence.snapshots and sequence.snapshots[0].length == chunk.stop:
+                runner.cache.take_snapshot(sequence)
+            if chunk.samples:
+                sequence.embeddings = None  # The prompt is done, and the memory plan has no room to keep them.
+
+    @torch.no_grad()
+    def _take_back(self, step: Step) -> None:
+        """Wait until the last pipeline stage has run the step, and read its results."""
+        rows = receive_results(self.group.pipeline, step.sent, self.runner.ops.device)
+        self._in_pipeline -= 1
+        if rows.hidden is not None:
+            rows.hidden = self.runner.take_back(rows.chunks, rows.hidden)
+        self._read_results(step, rows)
+
+    def _read_results(self, step: Step, rows: Rows) -> None:
+        """Use the rows that have been through all layers."""
+        log = self.runner.model.routes
+        if log is not None and rows.routes is not None and self.sampler is not None:
+            step.routes = PendingRoutes(rows.chunks, rows.routes, log.dtype)
+        if rows.hidden is not None:
+            self._read_hidden(step, rows.chunks, rows.hidden)
+        for sequence, output in step.outputs.items():  # now, since the next launch may come before `finish`
+            output.finish = sequence.finish
+
+    def _read_hidden(self, step: Step, chunks: list[Chunk], hidden: Tensor) -> None:
+        """Pool, score prompts, and compute the logits of the rows that sample. `hidden` has the chunks' outputs."""
         sampled_rows: list[int] = []
         end = rows = 0
         for chunk in chunks:
             sequence = chunk.sequence
             first = end
             end += chunk.outputs
-            if sequence.memo.error:
-                sequence.fail(sequence.memo.error)
+            if sequence.memo.error or sequence.released:
                 continue
             if chunk.pooled and self.sampler is not None:
                 self._pool(step.outputs[sequence], sequence, hidden[first:end])
@@ -264,20 +328,16 @@ class Engine:
                 elif prefill:
                     step.outputs[sequence].prefill = prefill
             rows += len(chunk.token_ids)
-            sequence.computed = sequence.settled = chunk.certain
-            if sequence.snapshots and sequence.snapshots[0].length == chunk.stop:
-                self.runner.cache.take_snapshot(sequence)
             if chunk.samples:
-                sequence.embeddings = None  # The prompt is done, and the memory plan has no room to keep them.
                 step.chunks.append(chunk)
                 sampled_rows += range(end - chunk.samples, end)
             else:
-                accept_prompt(sequence)
+                accept_prompt(chunk)
         if sampled_rows:
             if len(sampled_rows) == rows:
                 step.decode_rows = rows
             if len(sampled_rows) < end:
-                hidden = hidden[upload(np.array(sampled_rows), ops.device)]
+                hidden = hidden[upload(np.array(sampled_rows), self.runner.ops.device)]
             step.hidden = hidden
             runs = ((chunk.sequence.adapter_slot, chunk.samples) for chunk in step.chunks)
             step.logits = self.runner.adapter_rows.logits(hidden, runs)

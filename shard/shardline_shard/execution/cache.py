@@ -36,7 +36,8 @@ class Cache:
         for spec, layer in self.layers.items():
             self.layers[spec] = replace(layer, companions={each: self.layers[each] for each in spec.companions})
         self._states = [layer for spec, layer in self.layers.items() if spec.kind == CacheKind.STATE]
-        self._state_group = self._states[0].group if self._states else -1
+        kinds = [group.kind for group in self.groups]
+        self._state_group = kinds.index(pb.CACHE_KIND_STATE) if pb.CACHE_KIND_STATE in kinds else -1
 
     def scratch_block(self, group: int) -> int:
         return self.sizes[self.groups[group].pool]
@@ -63,7 +64,7 @@ class Cache:
         if grant.new_blocks:  # Most grants have none, and this test is quicker than an empty loop.
             for blocks in grant.new_blocks:
                 self._append(sequence, blocks)
-        if self._states and grant.snapshots:
+        if self._state_group >= 0 and grant.snapshots:
             sequence.snapshots.extend(PendingSnapshot(each.length, each.block) for each in grant.snapshots)
 
     def _append(self, sequence: Sequence, blocks: pb.Blocks) -> None:

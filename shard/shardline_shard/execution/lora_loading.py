@@ -131,7 +131,7 @@ class AdapterLoader:
 
     def _table(self, name: str) -> TableUpdate | None:
         change = self._changes.get(name)
-        if change is None:
+        if change is None or self._layout.tables[name].weight is None:  # Only the first pipeline stage has tables.
             return None
         ops, layout, table = self._ops, self._layout, self._layout.tables[name]
         own = slice(table.tokens.start, table.tokens.stop)

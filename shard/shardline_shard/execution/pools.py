@@ -102,6 +102,13 @@ def arrange(specs: Sequence[CacheSpec], drafting: Sequence[CacheSpec] = ()) -> l
     return pools
 
 
+def leave_out(pools: Sequence[Pool], absent: Sequence[CacheSpec]) -> None:
+    """Remove the layers of other pipeline stages. Every group stays, even an empty one, so that the numbers agree."""
+    for pool in pools:
+        for group in pool.groups:
+            group.specs = [spec for spec in group.specs if spec not in absent]
+
+
 def _plain_pool(specs: Sequence[CacheSpec]) -> Pool:
     """Return one group that keeps every token, and one for an encoder's output if there is cross-attention."""
     own = CacheGroup(CacheKind.FULL, specs=[spec for spec in specs if spec.kind != CacheKind.SOURCE])
@@ -120,8 +127,9 @@ def _windowed_pool(specs: Sequence[CacheSpec]) -> Pool:
     def groups_of(depth: int) -> list[CacheGroup]:
         groups = []
         for window, layers in by_window.items():
-            for start in range(0, len(layers), depth):
-                groups.append(CacheGroup(layers[0].kind, window, layers[start : start + depth]))
+            count = -(-len(layers) // depth)
+            # Dealt in turns, so that the consecutive layers of a pipeline stage fill all groups equally too.
+            groups += [CacheGroup(layers[0].kind, window, layers[first::count]) for first in range(count)]
         return groups
 
     def padded_layers(depth: int) -> int:

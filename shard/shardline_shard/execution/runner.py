@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from shardline_shard.execution.adapter_rows import AdapterRows
@@ -17,7 +18,7 @@ from shardline_shard.execution.cache import Cache
 from shardline_shard.execution.sequence import Chunk
 from shardline_shard.execution.staging import BatchShape, Staging
 from shardline_shard.execution.transfer import upload
-from shardline_shard.layers.batch import Embeddings
+from shardline_shard.layers.batch import Batch, Embeddings
 from shardline_shard.layers.routes import Chosen
 from shardline_shard.models.interface import Encoding, Model, Source
 from shardline_shard.ops.interface import Ops
@@ -61,6 +62,10 @@ class Runner:
         self.adapter_rows = AdapterRows(model, ops, most_rows)
         for lookup in model.lookups:
             lookup.reserve(most_rows)
+        self._residual: Tensor | None = None
+        """The input of a pipeline stage after the first, in a buffer that captured graphs read."""
+        if model.stage is not None and model.stage.blocks.start > 0:
+            self._residual = torch.zeros(most_rows, model.residual_width, dtype=ops.activation_dtype, device=ops.device)
         self._graphs: dict[BatchShape, Graph] = {}
         self.reader: StateReader | None = None
         """Set by a speculator that needs the hidden states of all rows, such as an MTP head."""
@@ -72,6 +77,11 @@ class Runner:
     def encode(self, source: Source) -> Encoding:
         return self.model.encode(source, self.cache.layers)
 
+    def set_residual(self, residual: Tensor) -> None:
+        """Give the next `forward` the rows of the previous pipeline stage."""
+        assert self._residual is not None
+        self._residual[: len(residual)] = residual
+
     def forward(
         self, chunks: list[Chunk], embeddings: Embeddings | None = None, carried: Tensor | None = None
     ) -> Tensor:
@@ -79,18 +89,31 @@ class Runner:
 
         `embeddings` replaces the token embeddings of some rows, such as an image's. When steps overlap, a chunk has the
         placeholder `ON_DEVICE` for a token that the host has not read yet, and `carried` has those tokens in order.
+
+        One of several pipeline stages returns what it passes on: to `set_residual` or, from the last, to `take_back`.
         """
         shape = self.adapter_rows.shape_of(chunks)
-        log = self.model.routes
+        log, stage = self.model.routes, self.model.stage
+        passes_rows_on = stage is not None and not stage.is_last
         with_routes = log is not None and any(chunk.reports_routes for chunk in chunks)
         computed = shape
-        if self.reader is not None or shape.saved_norms or with_routes:  # No layer may skip rows.
+        if self.reader is not None or shape.saved_norms or with_routes or passes_rows_on:  # No layer may skip rows.
             computed = replace(shape, outputs=shape.rows)
         hidden, chosen = self._run(chunks, computed, embeddings, carried, with_routes)
-        self.routes = log.stack(chosen, shape.rows) if log is not None and with_routes else None
+        self.routes = log.stack(chosen, shape.rows) if log is not None and with_routes and chosen else None
+        if stage is not None:
+            return hidden
+        return self._outputs(chunks, hidden, carried, shape.outputs)
+
+    def take_back(self, chunks: list[Chunk], hidden: Tensor) -> Tensor:
+        """On the first pipeline stage: return the hidden states of the chunks' outputs, given the last stage's."""
+        return self._outputs(chunks, hidden, None, sum(chunk.outputs for chunk in chunks))
+
+    def _outputs(self, chunks: list[Chunk], hidden: Tensor, carried: Tensor | None, count: int) -> Tensor:
+        """`hidden` has either all rows, or just the `count` outputs."""
         if self.reader is not None:
             self.reader(chunks, hidden, carried)
-        if len(hidden) == shape.outputs:
+        if len(hidden) == count:
             return hidden
         ends = zip(chunks, accumulate(len(chunk.token_ids) for chunk in chunks), strict=True)
         wanted = np.concatenate([np.arange(end - chunk.outputs, end) for chunk, end in ends])
@@ -113,7 +136,12 @@ class Runner:
         self._stage(chunks, shape, carried, embeddings)
         batch = replace(self._staging.batch(shape, embeddings), memos=[chunk.sequence.memo for chunk in chunks])
         with self._recording_routes(with_routes) as chosen:
-            return self.model.forward(self.adapter_rows.extend(batch, shape), self.cache.layers), chosen
+            return self.model.forward(self._extend(batch, shape), self.cache.layers), chosen
+
+    def _extend(self, batch: Batch, shape: BatchShape) -> Batch:
+        if self._residual is not None:
+            batch = replace(batch, residual=self._residual[: shape.rows])
+        return self.adapter_rows.extend(batch, shape)
 
     def _recording_routes(self, wanted: bool) -> AbstractContextManager[Chosen]:
         if wanted and self.model.routes is not None:
@@ -161,7 +189,7 @@ class Runner:
         if shape not in self._graphs:
             # Capturing may run the step, so give it only padding, which advances no sequence's state.
             self._staging.write([], shape)
-            batch = self.adapter_rows.extend(self._staging.batch(shape), shape)
+            batch = self._extend(self._staging.batch(shape), shape)
             with self._recording_routes(wanted=True) as chosen:  # It adds no work to a replay.
                 replay = self.ops.capture(partial(self.model.forward, batch, self.cache.layers))
             self._graphs[shape] = Graph(replay, chosen)

@@ -45,6 +45,8 @@ class Sequence:
         self.error = ""
         self.reported = False
         """Whether a reply has carried `finish`."""
+        self.released = False
+        """A step that is still in the pipeline may have its rows."""
 
         # Reading a message's field costs ten times a plain attribute, and these are read at every step.
         self.request_id = admit.request_id

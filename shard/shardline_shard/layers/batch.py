@@ -83,6 +83,8 @@ class Batch:
     norm_ops: Ops | None = None
     """Applies the norms between the layers, if an adapter has saved some. There are then no `outputs`."""
     embeddings: Embeddings | None = None
+    residual: Tensor | None = None
+    """What the previous pipeline stage has made of the rows. It takes the place of their token embeddings."""
     states: StateLayout | None = None
     """For a model with recurrent layers."""
     memos: Sequence[Memo] = ()

@@ -1,6 +1,6 @@
 """The decoder stack that all native families share. A family only chooses its layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -69,6 +69,16 @@ class Block:
         return ops.add_norm(update, residual, next_norm)
 
 
+def caches_of(blocks: Iterable[Block]) -> list[CacheSpec]:
+    return list(dict.fromkeys(spec for block in blocks for spec in block.cache_specs))
+
+
+def caches_outside(blocks: Sequence[Block], own: range) -> list[CacheSpec]:
+    """Return the caches that none of the blocks in `own` uses."""
+    used = set(caches_of(blocks[own.start : own.stop]))
+    return [spec for spec in caches_of(blocks) if spec not in used]
+
+
 @dataclass(frozen=True, slots=True)
 class InputEmbedding:
     """The input embedding: turns token ids into the first layer's hidden states."""
@@ -135,6 +145,8 @@ class Decoder(Model):
         # The last layer that writes to the cache. Any later layers share the keys and values of earlier ones.
         last_spec = list(dict.fromkeys(block.mixer.cache_spec for block in blocks))[-1]
         self.last_storing = next(block for block in blocks if block.mixer.cache_spec is last_spec)
+        self.stage, self.residual_width = loader.stage, len(final_norm.weight)
+        self.own_blocks = range(len(blocks)) if loader.stage is None else loader.stage.blocks
         self.linears = loader.linears
         self.vocabularies = Vocabularies(embed.tokens, embed.scale, head)
         between_layers = {id(norm) for block in blocks for norm in block.norms} | {id(final_norm)}
@@ -145,7 +157,8 @@ class Decoder(Model):
             vocab_size=head.size,
             width=len(final_norm.weight),
             max_positions=max_positions,
-            caches=list(dict.fromkeys(spec for block in blocks for spec in block.cache_specs)),
+            caches=caches_of(blocks),
+            absent_caches=caches_outside(blocks, self.own_blocks),
             capturable=loader.can_capture,
             quantization=loader.format.name,
         )
@@ -160,10 +173,11 @@ class Decoder(Model):
         if batch.spans is not None and batch.outputs is not None:  # Spans index all rows, so none can be dropped early.
             return batch.outputs.select(self.forward(replace(batch, outputs=None), cache))
         ops = batch.norm_ops or self.ops
-        residual = self.embed(ops, batch)
+        residual = self.embed(ops, batch) if batch.residual is None else batch.residual
         extras = self.embed.extras(ops, batch, residual)
-        x = ops.norm(residual, self.blocks[0].mixer_norm)
-        for index, (block, next_norm) in enumerate(zip(self.blocks, self.next_norms, strict=True)):
+        x = ops.norm(residual, self.blocks[self.own_blocks.start].mixer_norm)
+        for index in self.own_blocks:
+            block, next_norm = self.blocks[index], self.next_norms[index]
             # After the last cache write, only the rows whose outputs are wanted need to be computed.
             outputs = batch.outputs if block is self.last_storing else None
             update = block.mixer(x, batch, cache[block.mixer.cache_spec], outputs)
@@ -178,6 +192,8 @@ class Decoder(Model):
                 update = cross(x, batch, cache[cross.cache_spec], None)
             extra = extras[index] if index < len(extras) else None
             x, residual = block.feed_forward(ops, update, residual, batch.adapters, next_norm, extra)
+        if self.own_blocks.stop < len(self.blocks):
+            return residual
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -27,15 +27,19 @@ def dry_run_native(settings: ShardSettings) -> None:
     """Load the model as far as its first tensor. A family checks its config and the flags before that."""
     checkpoint = Checkpoint(settings.model_path, with_tensors=False)
     config, unquantized = text_config(checkpoint.config), weight_format({}, None)
-    group = FirstRank(settings.world_size)
+    group = FirstRank(settings.tensor_parallel_size)
     loader = Loader(_with_short_context(settings), _ops(settings), group, checkpoint, unquantized, config)
     with suppress(MissingTensor):
         load_native(loader)
 
 
 def dry_run_load(settings: ShardSettings) -> LoadedModel:
-    """Load the whole checkpoint, for which its safetensors headers suffice. The model that is returned cannot run."""
-    return load_with_family(_with_short_context(settings), _ops(settings), FirstRank(settings.world_size), DryLoader)
+    """Load the whole checkpoint, for which its safetensors headers suffice. The model that is returned cannot run.
+
+    It has the layers of all pipeline stages.
+    """
+    group = FirstRank(settings.tensor_parallel_size)
+    return load_with_family(_with_short_context(settings), _ops(settings), group, DryLoader)
 
 
 def _with_short_context(settings: ShardSettings) -> ShardSettings:

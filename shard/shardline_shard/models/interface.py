@@ -44,7 +44,9 @@ class ModelSpec:
     width: int
     max_positions: int | None
     caches: Sequence[CacheSpec]
-    """The caches of this rank's layers. One that layers share is listed once."""
+    """The caches of all layers, for this rank's heads. One that layers share is listed once."""
+    absent_caches: Sequence[CacheSpec] = ()
+    """Those of `caches` that only other pipeline stages keep. They count, so that all ranks form the same groups."""
     implementation: str = "native"
     """The lane: `native`, `paged` or `stock`."""
     capturable: bool = True
@@ -112,6 +114,16 @@ class NamedNorm:
     """What was added to the stored weight."""
 
 
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """The part of a decoder that one of several pipeline stages runs."""
+
+    blocks: range
+    is_last: bool
+    absent_modules: frozenset[str] = field(compare=False)
+    """The modules whose matrices only other stages hold."""
+
+
 class AdaptableTower(Protocol):
     def modules(self) -> Mapping[str, Any]:
         """Its torch modules, under each name that an adapter may give them."""
@@ -126,6 +138,10 @@ class Model(ABC):
     spec: ModelSpec
     identity: CheckpointIdentity
     """Of the checkpoint whose weights it holds. `load_model` sets it."""
+    stage: Stage | None = None
+    """Set if it has only some of the layers."""
+    residual_width: int = 0
+    """Of what one stage passes to the next."""
     linears: Sequence[Linear] = ()
     """Every matrix that a LoRA adapter may change, other than those below."""
     absent_linears: Sequence[Linear] = ()
@@ -160,7 +176,8 @@ class Model(ABC):
     def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:
         """Store the batch's keys and values, and return the final hidden states `[outputs, width]`, normed.
 
-        A model with several residual streams returns those, and overrides `final_states`.
+        A model with several residual streams returns those, and overrides `final_states`. A pipeline stage before the
+        last returns the residual of all rows.
         """
 
     def final_states(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:

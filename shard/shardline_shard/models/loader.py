@@ -1,7 +1,7 @@
 """Builds this rank's layers from a checkpoint's modules."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -18,7 +18,7 @@ from shardline_shard.layers.cache import KeysAndValues
 from shardline_shard.layers.linear import AllGather, Linear, Mlp, OutputProjection, Part
 from shardline_shard.layers.routes import RouteLog
 from shardline_shard.layers.vocabulary import VocabParallelEmbedding
-from shardline_shard.models.interface import NamedNorm
+from shardline_shard.models.interface import NamedNorm, Stage
 from shardline_shard.ops.interface import (
     Activation,
     Heads,
@@ -130,11 +130,13 @@ class Loader:
     config: Config
     """The text model's config, also when the checkpoint is a multimodal wrapper."""
     linears: list[Linear] = field(default_factory=list)
-    """Every `Linear` built so far."""
+    """Every `Linear` built so far that this rank holds."""
     absent_linears: list[Linear] = field(default_factory=list, kw_only=True)
     """Those that only other ranks hold. They have no weight."""
     norms: list[NamedNorm] = field(default_factory=list, kw_only=True)
     routes: RouteLog = field(default_factory=RouteLog, kw_only=True)
+    stage: Stage | None = field(default=None, kw_only=True)
+    """With several pipeline stages, this rank's. A family builds all layers, and those of others get no matrices."""
     is_dry: ClassVar[bool] = False
     """True in a dry run, which only finds out whether the model would be refused."""
 
@@ -263,16 +265,24 @@ class Loader:
         return weight
 
     def linear(self, parts: Sequence[Part], activation: Activation | None = None) -> Linear:
-        linear = Linear(self.ops, self.pack(parts), parts, activation)
-        self.linears.append(linear)
-        return linear
+        return self._fill(Linear(self.ops, None, parts, activation), partial(self.pack, parts))
 
     def stacked_linear(self, matrices: Sequence[Sequence[Part]], activation: Activation | None = None) -> Linear:
         """Load one matrix for each expert, or for each attention head."""
         parts = list(chain.from_iterable(matrices))
-        linear = Linear(self.ops, self.pack_stack(matrices), parts, activation, matrices=len(matrices))
-        self.linears.append(linear)
+        linear = Linear(self.ops, None, parts, activation, matrices=len(matrices))
+        return self._fill(linear, partial(self.pack_stack, matrices))
+
+    def _fill(self, linear: Linear, pack: Callable[[], Packed]) -> Linear:
+        if self._holds(linear.parts[0].module):
+            linear.weight = pack()
+            self.linears.append(linear)
+        else:
+            self.absent_linears.append(linear)
         return linear
+
+    def _holds(self, module: str) -> bool:
+        return self.stage is None or module not in self.stage.absent_modules
 
     def leave_to_others(self, matrices: Sequence[Sequence[Part]]) -> None:
         """Check a stack that only other ranks hold, so that every rank accepts the same checkpoints and adapters."""
@@ -350,7 +360,9 @@ class Loader:
     def vocabulary(self, module: str, size: int, width: int) -> VocabParallelEmbedding:
         shares = split_range(size, self.group.size)
         loader = replace(self, format=self.format.for_vocabulary())
-        weight = loader.pack([Part(module, (size, width), [shares[self.group.rank]], range(width))])
+        weight = None
+        if self._holds(module):
+            weight = loader.pack([Part(module, (size, width), [shares[self.group.rank]], range(width))])
         return VocabParallelEmbedding(self.ops, self.group, weight, tuple(shares), width, module)
 
     def token_rows(self, module: str, tokens: Sequence[int]) -> Tensor:

@@ -3,7 +3,8 @@
 import logging
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +18,12 @@ from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_common.vision.families import read_preprocessor
 from shardline_shard.models.families.llama import Llama
-from shardline_shard.models.interface import Model
-from shardline_shard.models.loader import Loader
+from shardline_shard.models.interface import Model, Stage
+from shardline_shard.models.loader import DryLoader, Loader
 from shardline_shard.models.pooling import add_pooling, check_lane
+from shardline_shard.models.stages import cut_stages
 from shardline_shard.ops.interface import Ops
+from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.parallel import Group
 from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.formats import weight_format
@@ -147,6 +150,8 @@ def choose_lane(settings: ShardSettings) -> str:
 
 def _refuse_layout(settings: ShardSettings, config: Config) -> None:
     """Refuse the ways of splitting a model that the transformers back end does not have."""
+    if settings.pipeline_parallel_size > 1:
+        raise LaunchError(f"--pipeline-parallel-size needs a native family, and {config['model_type']} is not one.")
     if settings.enable_expert_parallel and settings.world_size > 1:
         raise LaunchError(f"--enable-expert-parallel needs a native family, and {config['model_type']} is not one.")
 
@@ -182,12 +187,13 @@ def load_with_family(
     if pooling is not None:
         add_pooling(model, loader, pooling)
     generates = pooling is None or pooling.generates
-    refuse_unread(checkpoint, takes_images=IMAGE in model.spec.modalities, generates=generates)
+    has_tower = IMAGE in model.spec.modalities and group.pipeline.is_first
+    refuse_unread(checkpoint, takes_images=has_tower, generates=generates)
     if settings.enable_expert_parallel and group.size > 1 and not loader.routes.active:
         raise LaunchError(f"Leave out --enable-expert-parallel: this {config['model_type']} model has no experts.")
     model.absent_linears = loader.absent_linears
     if loader.routes.active and model.linears:
-        loader.routes.count_layers(linear.parts[0].module for linear in model.linears)
+        loader.routes.count_layers(linear.parts[0].module for linear in chain(model.linears, model.absent_linears))
         model.routes = loader.routes
     model.identity = identity
     model.adapter_layers = []  # An empty list is what a reload takes for run-time state.
@@ -201,14 +207,33 @@ def load_native(loader: Loader) -> LoadedModel:
         unwrap(checkpoint)
         # Wrappers differ in where they say that the head is tied, and in their default. So go by the tensors.
         config["tie_word_embeddings"] = "lm_head.weight" in checkpoint or not checkpoint.has_module("lm_head")
-    built = lazy_import(f"families.{FAMILIES[config['model_type']]}")(loader)
-    loaded = LoadedModel(built.build(), built) if isinstance(built, Llama) else LoadedModel(built)
+    pipeline = loader.group.pipeline
+    if pipeline.stages > 1:
+        loader = replace(loader, stage=_plan_stages(loader)[pipeline.stage])
+    loaded = _build_text_model(loader)
     if wrapper is not None and wrapper.tower is not None:
-        if read_preprocessor(loader.settings.model_path):
-            lazy_import("vision.encoder:add_tower")(loader, loaded.model, lazy_import(f"vision.towers:{wrapper.tower}"))
-        else:
+        if not read_preprocessor(loader.settings.model_path):
             logger.warning("Serving text only, since the checkpoint has no preprocessor_config.json.")
+        elif pipeline.is_first:
+            lazy_import("vision.encoder:add_tower")(loader, loaded.model, lazy_import(f"vision.towers:{wrapper.tower}"))
+        else:  # The images' embeddings come with each step's rows.
+            loaded.model.spec = replace(loaded.model.spec, modalities=(IMAGE,))
     return loaded
+
+
+def _build_text_model(loader: Loader) -> LoadedModel:
+    built = lazy_import(f"families.{FAMILIES[loader.config['model_type']]}")(loader)
+    if isinstance(built, Llama):
+        return LoadedModel(built.build(), built)
+    return LoadedModel(built)
+
+
+def _plan_stages(loader: Loader) -> list[Stage]:
+    """Cut a dry run of the whole model, which also checks the tensors of the other stages and counts them as read."""
+    settings = replace(loader.settings, max_total_tokens=2)  # The rotary table has a row for each position.
+    ops = ReferenceOps(torch.device("cpu"), loader.ops.dtype)
+    dry = DryLoader(settings, ops, Group(), loader.checkpoint, loader.format, loader.config)
+    return cut_stages(_build_text_model(dry).model, loader.group.pipeline.stages)
 
 
 def allow_headless(loader: Loader) -> None:

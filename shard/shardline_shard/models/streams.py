@@ -84,14 +84,17 @@ class StreamDecoder(Decoder):
         super().__init__(loader, embed, blocks, output.norm, head, max_positions)
         self.output, self.streams = output, streams
         self.spec = replace(self.spec, width=head.width)
-        self.lookups = list(dict.fromkeys(lookup for block in blocks for lookup in block.lookups))
+        self.residual_width = streams * head.width
+        self.lookups = list(dict.fromkeys(lookup for index in self.own_blocks for lookup in blocks[index].lookups))
         # The last norm runs outside `forward`, where an adapter's own could not take its place.
         self.norms = [named for named in self.norms if named.norm is not output.norm]
 
     def forward(self, batch: Batch, cache: LayerCaches) -> Tensor:
         ops = batch.norm_ops or self.ops
-        streams = ops.write_streams(None, self.embed(ops, batch), self.streams)
-        for block in self.blocks:
+        streams = batch.residual
+        if streams is None:
+            streams = ops.write_streams(None, self.embed(ops, batch), self.streams)
+        for block in self.blocks[self.own_blocks.start : self.own_blocks.stop]:
             outputs = batch.outputs if block is self.blocks[-1] else None
             streams = block.run(ops, streams, batch, cache, outputs)
         return streams

@@ -48,7 +48,8 @@ class Offloader:
             # The fingerprint covers the values in a block. This covers which of them a rank holds, and in what order.
             shapes = [spec.shape for spec in cache_group.specs], [(view.dtype, view.shape[1]) for view in views]
             layers = [(len(each.specs), each.window) for pool in cache.pools for each in pool.groups]
-            layout = (LAYOUT_VERSION, ops.name, ops.block_size, group.rank, group.size, layers, shapes)
+            place = group.rank, group.size, group.pipeline.stage, group.pipeline.stages
+            layout = (LAYOUT_VERSION, ops.name, ops.block_size, place, layers, shapes)
             self._layouts.append(hashlib.sha256(repr(layout).encode()).digest())
         self._widths = [sum(view.shape[1] for view in views) for views in self._views]
         self._fetched: dict[int, dict[int, Fetched]] = {}

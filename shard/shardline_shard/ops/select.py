@@ -147,7 +147,7 @@ def _gpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype, 
     except Exception as error:  # Triton fails in many ways: missing, without a C compiler, on an unknown card
         problems = [f"{type(error).__name__}: {error}"]
     # All ranks or none: capturing a graph runs collectives, which a rank on the reference ops would never join.
-    verdicts = group.gather_text("failed" if problems else "")
+    verdicts = group.world.gather_text("failed" if problems else "")
     failed = [rank for rank, verdict in enumerate(verdicts) if verdict]
     if not failed:
         return ops

@@ -48,13 +48,13 @@ class Assembly:
         cache = Cache(plan.pools, plan.pool_sizes(blocks, states), self.ops, plan.dtype)
         runner = Runner(self.model, self.ops, plan.capacity, cache)
         sampler = None
-        if self.group.rank == 0:
+        if self.group.is_leader:
             sampler = Sampler(self.ops, self.model.spec.vocab_size, self.settings.tokenizer_path)
         costs = costs or Costs(self.traits.free_rows)
         drafter = None
         if self._speculation is not None:
             drafter = self._speculation.attach(runner, costs)
-        elif self.group.rank == 0 and plan.capacity.predicted_drafts:
+        elif self.group.is_leader and plan.capacity.predicted_drafts:
             drafter = Drafter(NoSpeculator(), plan.capacity, costs)
         engine = Engine(runner, self.group, sampler, drafter)
         if self.block_store is not None:

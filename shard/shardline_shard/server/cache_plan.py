@@ -8,7 +8,7 @@ import torch
 
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
-from shardline_shard.execution.pools import arrange, size_pools
+from shardline_shard.execution.pools import arrange, leave_out, size_pools
 from shardline_shard.execution.runner import Capacity
 from shardline_shard.layers.cache import CacheSpec
 from shardline_shard.models.interface import ModelSpec
@@ -99,6 +99,7 @@ class CachePlan:
         self.settings = settings
         self.capacity = step_capacity(settings, spec, traits)
         self.pools = arrange(spec.caches, draft_caches)
+        leave_out(self.pools, spec.absent_caches)
         self.dtype = _cache_dtype(settings, ops, traits)
         self.block_size = ops.block_size
         self._source_length = spec.source_length
@@ -139,10 +140,10 @@ class CachePlan:
 
     def count_states(self, room: int) -> int:
         """Return how many recurrent states a cache of `room` bytes gets."""
-        if not self.state_bytes:
+        if not any(pool.holds_states for pool in self.pools):
             return 0
         wanted = STATES_PER_SEQUENCE * self.capacity.sequences
-        affordable = int(MAX_STATES_SHARE * room) // self.state_bytes
+        affordable = int(MAX_STATES_SHARE * room) // max(self.state_bytes, 1)  # A pipeline stage may keep none.
         return max(min(wanted, affordable), MIN_STATES)
 
     def count_blocks(self, room: int, states: int = 0) -> int:

@@ -64,7 +64,7 @@ def rank_fingerprint(model: Model, ops: Ops, settings: ShardSettings) -> str:
     if spec.pooling is not None and spec.pooling.whole_inputs:
         flags.append("max_batch_prefill_tokens")  # An input may be truncated to the rows of one step.
     if spec.implementation != "native" or not ops.reproducible:
-        facts["shards"] = settings.world_size
+        facts["shards"] = settings.tensor_parallel_size
         flags.append("enable_expert_parallel")
     facts["flags"] = {name: getattr(settings, name) for name in flags}
     facts["packages"] = package_versions(*packages)

@@ -59,7 +59,7 @@ def saved_module_bytes(assembly: Assembly) -> int:
 
 def host_room(assembly: Assembly) -> int:
     """Return the bytes of host memory that this rank's cache may take."""
-    assembly.group.gather_text("")  # A barrier: the weights of every rank must count as used.
+    assembly.group.world.gather_text("")  # A barrier: the weights of every rank must count as used.
     # Empty adapter slots have not been touched, so the operating system still counts them as free.
     adapter_bytes = 0
     for linear in assembly.model.linears:
@@ -85,7 +85,13 @@ def gpu_room(assembly: Assembly) -> int:
     del trial
     gc.collect()
     release_unused_memory()
-    return gpu_share(free, total, settings, assembly.model.spec)
+    return gpu_share(free, total, settings, assembly.model.spec) - sent_bytes(assembly)
+
+
+def sent_bytes(assembly: Assembly) -> int:
+    """Return the most that a pipeline stage keeps of the steps that it has passed on. A warm-up has one large step."""
+    step_bytes = assembly.plan.capacity.rows * assembly.model.residual_width * assembly.ops.activation_dtype.itemsize
+    return (assembly.group.pipeline.stages - 1) * step_bytes
 
 
 def gpu_share(free: int, total: int, settings: ShardSettings, spec: ModelSpec) -> int:

@@ -63,7 +63,7 @@ def serve(settings: ShardSettings, identity: CheckpointIdentity) -> None:
     service = ControlledService(resident, Path(tempfile.gettempdir()), secret)
     server, port = make_server(service, settings.address)
     info = service.info
-    info.addresses.extend(resident.group.gather_text(reachable_address(settings, port)))
+    info.addresses.extend(resident.group.world.gather_text(reachable_address(settings, port)))
     calm_collector()
     return_freed_memory_when_idle()
     server.start()

@@ -11,6 +11,7 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_proto.v1 import generate_pb2_grpc as rpc
 from shardline_shard.engine.engine import Engine
 from shardline_shard.engine.overlap import run_overlapped
+from shardline_shard.engine.pipelining import run_pipelined
 from shardline_shard.execution.sequence import source_media
 from shardline_shard.models.registry import LACKS
 from shardline_shard.ops.device import has_queue
@@ -63,6 +64,7 @@ def describe(engine: Engine, adapter_slots: int = 0) -> pb.InfoResponse:
         route_shape = pb.RouteShape(layers=routes.layers, active=routes.active, dtype=routes.dtype.name)
     return pb.InfoResponse(
         protocol_version=pb.PROTOCOL_VERSION,
+        stages=engine.group.pipeline.stages,
         model_type=spec.model_type,
         vocab_size=spec.vocab_size,
         max_positions=spec.max_positions or capacity.length,
@@ -146,7 +148,7 @@ class GenerateService(rpc.GenerateServicer):
             if self._awake_engine is None:
                 next(iter(stream), None)  # The router opens a stream to a sleeping rank only to end it.
                 return
-            answers = self._engine.group.rank == 0
+            answers = self._engine.group.is_leader
             for response in self._run(iter(stream)):
                 if answers:
                     yield response
@@ -170,6 +172,8 @@ class GenerateService(rpc.GenerateServicer):
                 self.ended.set_exception(RouterLost())
 
     def _run(self, requests: Iterator[pb.StepRequest]) -> Iterator[pb.StepResponse]:
+        if self._engine.group.pipeline.stages > 1:
+            return run_pipelined(self._engine, requests)
         if has_queue(self.info.device):
             return run_overlapped(self._engine, requests)
         # On a CPU there is nothing to overlap: this thread does the arithmetic.

@@ -22,8 +22,7 @@ def load(target: Target) -> LoadedSpeculator | None:
         return None
     if target.model.spec.source_length:
         raise LaunchError("A speech model cannot have a draft model. Leave out --draft-model-id.")
-    unsharded = replace(target.settings, model_path=path, rank=0, world_size=1, rope_scaling=None, rope_factor=None)
-    model = load_model(unsharded, target.ops, Group(), target.loader_type)
+    model = load_model(target.settings.unsharded(path), target.ops, Group(), target.loader_type)
     if model.spec.implementation == "stock":
         raise LaunchError("The draft model runs in the stock lane, where its guesses could not be undone.")
     if model.spec.is_encoder_decoder != target.model.spec.is_encoder_decoder:

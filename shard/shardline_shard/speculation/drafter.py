@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Container
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
@@ -89,8 +90,8 @@ class Drafter:
         """Whether drafts paid at the last decision."""
         self._declined = False
         """Whether drafts were on offer at the last decision, and none paid."""
-        self._lookups: dict[Sequence, Speculator] = {}
-        """The sequences that were given to a lookup at the last decision."""
+        self._lookups: WeakKeyDictionary[Sequence, Speculator] = WeakKeyDictionary()
+        """The sequences that were given to a lookup at their last decision."""
         self._review_credit = 0
         self._drafting_seconds = 0.0
 
@@ -137,9 +138,9 @@ class Drafter:
 
         offers: list[list[float]] = []  # each chunk's acceptance probabilities
         lookup_indices = set()
-        self._lookups.clear()
         for chunk, spare in zip(chunks, spare_rows, strict=True):
             sequence = chunk.sequence
+            self._lookups.pop(sequence, None)
             tokens_left = sequence.room
             # The sample after the last draft is emitted too, so the last token allowed needs no draft.
             room = min(spare, tokens_left - 1)

@@ -44,7 +44,7 @@ def load(target: Target) -> LoadedSpeculator | None:
     if path is None:
         return None
     heads = []
-    if target.group.rank == 0 and not target.loader_type.is_dry:  # A dry run has not downloaded the heads.
+    if target.group.is_leader and not target.loader_type.is_dry:  # A dry run has not downloaded the heads.
         heads = read_heads(Path(path), target.model, target.ops)
     heads = unshard_output_layer(heads, target.model, target.ops, target.group)
     return LoadedSpeculator(partial(MedusaSpeculator, heads))

@@ -65,11 +65,11 @@ def choose_speculation(target: Target) -> Speculation:
     """Load the first kind that applies. Every rank calls this, and follows rank 0's choice."""
     for kind in SPECULATORS:
         loaded = None
-        if target.group.rank == 0:
+        if target.group.is_leader:
             loaded = kind.load(target)
         elif kind.loads_on_every_rank:
             kind.load(target)
-        verdicts = target.group.gather_text("loaded" if loaded else "")
+        verdicts = target.group.world.gather_text("loaded" if loaded else "")
         if verdicts[0]:
             return Speculation(kind, loaded)
     raise AssertionError("the last kind of speculator must always load")

@@ -153,6 +153,7 @@ def run_random_mix(seed):
         prefill_rows_beside_decodes=rng.choice([2, 32]),
         max_drafts=rng.choice([0, 1, 5]),
         steps_in_flight=rng.choice([1, 2, 3]),
+        stages=1 + seed % 3,
         prefix_caching=rng.random() < 0.85,
     )
     rig.engine.random = rng

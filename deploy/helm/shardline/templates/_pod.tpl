@@ -115,6 +115,12 @@ SERVED_MODEL_NAME: {{ . | quote }}
 {{- end }}
 DEVICE: {{ ternary "cuda" "cpu" (gt (int .Values.gpus) 0) }}
 NUM_SHARD: {{ mul (max .Values.gpus 1) .Values.nodes }}
+{{- if gt (int .Values.pipelineStages) 1 }}
+{{- if mod (mul (max .Values.gpus 1) .Values.nodes) .Values.pipelineStages }}
+{{- fail "pipelineStages must divide the number of shards, which is gpus x nodes" }}
+{{- end }}
+PIPELINE_PARALLEL_SIZE: {{ .Values.pipelineStages }}
+{{- end }}
 {{- if .Values.expertParallel }}
 ENABLE_EXPERT_PARALLEL: true
 {{- end }}

@@ -73,7 +73,7 @@ def _check_tensors(
         draft_path = with_headers(resolved.draft, directory / "draft-headers")
         if draft_path is None:
             return None
-        dry_run_load(checks.draft_settings(settings, draft_path))
+        dry_run_load(settings.unsharded(str(draft_path)))
         settings = replace(settings, draft_model_path=str(draft_path))
     return memory.DryRun(settings, loaded)
 
@@ -106,11 +106,12 @@ def _plan(resolved: checks.Resolved, options: Options, dry_model: memory.DryRun 
     dtype = select_dtype(settings, device, DTYPES[sizes.stored_type(config)])
     dtype_name = str(dtype).removeprefix("torch.")
     findings.facts["Shards"] = f"{settings.world_size} on {device.type}, in {dtype_name}"
+    if settings.enable_expert_parallel:
+        findings.facts["Shards"] += ", with whole experts"
 
     as_held = replace(options, dtype=dtype_name)
-    on_rank_0 = checks.weight_bytes(resolved.model, as_held) // settings.world_size
-    if resolved.draft:
-        on_rank_0 += checks.weight_bytes(resolved.draft, as_held)  # The draft model is not sharded.
-    plan = memory.plan(settings, device, dtype, on_rank_0, dry_model)
+    weights = checks.weight_bytes(resolved.model, as_held)
+    draft_weights = checks.weight_bytes(resolved.draft, as_held) if resolved.draft else 0
+    plan = memory.plan(settings, device, dtype, weights, dry_model, draft_weights)
     findings.facts |= plan.describe()
     plan.check(settings)

@@ -1,6 +1,7 @@
 """What one shard's memory would hold. Free memory is estimated, and the launch's own `CachePlan` divides it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import transformers
@@ -9,6 +10,7 @@ from shardline_common.model_files import read_config, text_config
 from shardline_common.pooling import ENCODERS
 from shardline_common.process.memory import available_memory
 from shardline_common.settings import ShardSettings
+from shardline_launcher.commands.check.shares import Share, find_shares
 from shardline_launcher.prepare import sizes
 from shardline_shard.layers.cache import CacheSpec, KeysAndValues
 from shardline_shard.models.interface import ModelSpec
@@ -48,6 +50,8 @@ class MemoryEstimate:
     states: int
     from_config: bool
     """The cache's layers are estimated from the config, because no dry run has built them."""
+    stages: Sequence[tuple[range, int]] = ()
+    """With several pipeline stages: the blocks of each, and the weights of one of its shards."""
 
     def describe(self) -> dict[str, str]:
         facts = {
@@ -55,6 +59,9 @@ class MemoryEstimate:
             "Weights": f"about {show(self.weights)}",
             "KV cache": self._describe_cache(),
         }
+        if self.stages:
+            each = [f"{len(blocks)} ({show(weights)})" for blocks, weights in self.stages]
+            facts["Stages"] = f"layers, and weights for each shard: {', '.join(each)}"
         if self.states:
             facts["States"] = f"{self.states:,} recurrent states of {show(self.cache.state_bytes)}, within that"
         return facts
@@ -83,18 +90,41 @@ class MemoryEstimate:
 
 
 def plan(
-    settings: ShardSettings, device: torch.device, dtype: torch.dtype, weights: int, dry_run: DryRun | None
+    settings: ShardSettings,
+    device: torch.device,
+    dtype: torch.dtype,
+    weights: int,
+    dry_run: DryRun | None,
+    draft_weights: int = 0,
 ) -> MemoryEstimate:
+    """Return the estimate for the shard with the smallest cache. The weights are the bytes of the whole models."""
     ops = ReferenceOps(torch.device("cpu"), dtype)
     traits = _traits(settings, device)
+    draft_caches: tuple[CacheSpec, ...] = ()
     if dry_run is not None and dry_run.loaded.model.spec.implementation == "native":
         model, family = dry_run.loaded
-        spec, from_config = model.spec, False
-        _, cache = plan_engine(Target(dry_run.settings, model, ops, Group(), family, DryLoader), traits)
+        speculation, _ = plan_engine(Target(dry_run.settings, model, ops, Group(), family, DryLoader), traits)
+        if speculation is not None:
+            draft_caches = speculation.caches
+        shares, from_config = find_shares(dry_run.settings, model), False
     else:
-        spec, from_config = estimate_spec(settings), True
-        cache = CachePlan(settings, spec, (), ops, traits)
+        shares, from_config = [Share(estimate_spec(settings), 1 / settings.world_size)], True
 
+    estimates = []
+    for share in shares:
+        cache = CachePlan(settings, share.spec, draft_caches, ops, traits)
+        held = int(share.weights * weights) + draft_weights
+        estimates.append(_estimate(device, share.spec, cache, held, from_config))
+        draft_caches, draft_weights = (), 0  # Only the first shard drafts.
+    tightest = min(estimates, key=lambda estimate: (estimate.blocks, estimate.room))
+    stages = [(share.blocks, each.weights) for share, each in zip(shares, estimates, strict=True) if share.blocks]
+    return replace(tightest, states=min(estimate.states for estimate in estimates), stages=stages)
+
+
+def _estimate(
+    device: torch.device, spec: ModelSpec, cache: CachePlan, weights: int, from_config: bool
+) -> MemoryEstimate:
+    settings = cache.settings
     if device.type == "cuda":  # The whole card counts, since the server that is to be replaced may be filling it.
         total = torch.cuda.get_device_properties(0).total_memory
         available = int(total * settings.cuda_memory_fraction)
@@ -127,7 +157,8 @@ def estimate_spec(settings: ShardSettings) -> ModelSpec:
         text = transformers.AutoConfig.for_model(**config).get_text_config()
     except Exception:  # A type that it does not know, or a value that only the native family accepts.
         text = None
-    caches = _attention_caches(text, settings.world_size)
+    caches = _attention_caches(text, settings.tensor_parallel_size)
+    caches = caches[: -(-len(caches) // settings.pipeline_parallel_size)]
     if config["model_type"] in ENCODERS:  # An encoder's layers take turns on one layer's cache.
         caches = caches[:1]
     return ModelSpec(

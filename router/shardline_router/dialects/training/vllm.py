@@ -154,8 +154,8 @@ async def server_info(call: Call) -> web.Response:
             "return_sampling_mask": False,
         },
         "parallel_config": {
-            "tensor_parallel_size": ranks,
-            "pipeline_parallel_size": 1,
+            "tensor_parallel_size": ranks // settings.pipeline_parallel_size,
+            "pipeline_parallel_size": settings.pipeline_parallel_size,
             "data_parallel_size": 1,
             "world_size": ranks,
         },
