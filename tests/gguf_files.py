@@ -1,6 +1,6 @@
 """Small GGUF files, written with the gguf package."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,11 +89,32 @@ def write_llama(
         writer.add_tensor(f"{name}.weight", np.random.default_rng(index).normal(0, 1, WIDTH).astype(np.float32))
     for name, values in (vectors or {}).items():
         writer.add_tensor(f"{name}.weight", np.asarray(values, np.float32))
+    _write(writer)
+    return path
+
+
+def _write(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
+
+
+def rewritten(
+    source: Path, target: Path, change: Callable[[str, Any], Any] | None = None, metadata: dict[str, Any] | None = None
+) -> Path:
+    """Copy a file of floats. `change` maps a tensor's name and data to a name, data, and a quantized type or None."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.")) and key not in (metadata or {}):
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    add_metadata(writer, metadata or {})
+    for tensor in reader.tensors:
+        name, data, kind = change(tensor.name, tensor.data) if change else (tensor.name, tensor.data, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    _write(writer)
+    return target
 
 
 def write_mixtral(path: Path, kinds: Sequence[str]) -> Path:

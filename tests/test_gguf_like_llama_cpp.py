@@ -1,16 +1,19 @@
 """The same GGUF file gives the same results here and in llama.cpp's server."""
 
+import json
 import urllib.error
 
 import gguf
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer, pre_tokenizers
 
+from shardline_common.gguf_files import read_header
 from shardline_launcher.prepare.gguf.directory import write_directory
+from shardline_launcher.prepare.gguf.tokenizer import GgufTokenizer
 from tests import llama_cpp
 from tests.comparison import ask, random_prompts
-from tests.gguf_files import METADATA, WIDTH, write_llama, write_qwen3
+from tests.gguf_files import METADATA, TOKENS, WIDTH, write_llama, write_mixtral, write_qwen3
 from tests.harness import Shards
 from tests.server import launch
 from tests.shard.models.test_pooling import pool
@@ -37,14 +40,57 @@ def test_rotary_scaling(tmp_path, architecture, scaling, vectors):
     metadata = {f"llama.rope.scaling.{name}": value for name, value in scaling.items()}
     file = write_llama(tmp_path / "m.gguf", ["F32"], metadata, architecture=architecture, vectors=vectors)
     (prompt,) = random_prompts(60)
-    with llama_cpp.serving(file) as reference:
-        body = {"prompt": prompt, "n_predict": 1, "n_probs": 5, "temperature": 0, "logit_bias": [["a", 100]]}
-        (expected,) = reference.post("/completion", body)["completion_probabilities"]
+    (expected,) = llama_cpp.top_logprobs(file, [prompt])
     with Shards(write_directory([file], tmp_path / "prepared")) as shards:
         (answer,) = ask(shards, [prompt], 1, top_n=5)
-    assert dict(answer.top[0]) == pytest.approx(
-        {top["id"]: top["logprob"] for top in expected["top_logprobs"]}, abs=2e-3
-    )
+    assert dict(answer.top[0]) == pytest.approx(expected, abs=2e-3)
+
+
+def assert_close_to_llama_cpp(file):
+    """llama.cpp rounds activations to 8 bits, which is most of the difference."""
+    prompts = random_prompts(40, 7, 19)
+    with Shards(write_directory([file], file.with_suffix(""))) as shards:
+        answers = ask(shards, prompts, 1, top_n=10)
+    for answer, expected in zip(answers, llama_cpp.top_logprobs(file, prompts, 3), strict=True):
+        assert {token: dict(answer.top[0])[token] for token in expected} == pytest.approx(expected, abs=0.25)
+
+
+def test_low_bit_types_as_llama_cpp_quantizes_them(tmp_path):
+    kinds = {"attn_q": "IQ4_NL", "attn_k": "IQ4_XS", "ffn_gate_exps": "Q3_K", "ffn_up_exps": "Q2_K"}
+    chosen = [part for name, kind in kinds.items() for part in ("--tensor-type", f"{name}={kind}")]
+    plain, file = write_mixtral(tmp_path / "plain.gguf", ["F32"]), tmp_path / "m.gguf"
+    llama_cpp.run("llama-quantize", *chosen, plain, file, "Q2_K", 1)
+
+    tensors = read_header(file)[1]
+    assert {name: tensors[f"blk.0.{name}.weight"].type for name in kinds} == kinds
+    assert_close_to_llama_cpp(file)
+
+
+def test_low_bit_types_with_grids(tmp_path):
+    """The blocks are random, since the quantizer takes many seconds to prepare its search of a grid."""
+    kinds = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
+    assert_close_to_llama_cpp(write_mixtral(tmp_path / "m.gguf", kinds))
+
+
+@pytest.mark.parametrize("name", ["bloom", "deepseek-v3", "glm4", "lfm2"])
+def test_a_text_is_split_into_words_as_by_llama_cpp(tmp_path, name):
+    """The merges were learned without any splitting, so each boundary between words changes the tokens."""
+    text = (llama_cpp.source() / "models/ggml-vocab-gpt-2.gguf.inp").read_text().replace("__ggml_vocab_test__", "")
+    learner = ByteLevelBPETokenizer()
+    learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    learner.train_from_iterator([text], 900, min_frequency=1, show_progress=False, special_tokens=TOKENS[:3])
+    learned = json.loads(learner.to_str())["model"]
+    vocabulary = {
+        "pre": name,
+        "tokens": sorted(learned["vocab"], key=learned["vocab"].get),
+        "token_type": None,
+        "merges": [" ".join(pair) for pair in learned["merges"]],
+    }
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    file = write_llama(tmp_path / "m.gguf", metadata=metadata)
+
+    expected = llama_cpp.run("llama-tokenize", "-m", file, "--stdin", "--ids", "--no-escape", given=text)
+    assert GgufTokenizer(read_header(file)[0]).build().encode(text).ids == json.loads(expected.splitlines()[-1])
 
 
 @pytest.mark.parametrize(("pooling", "causal"), [("MEAN", True), ("MEAN", False), ("CLS", False)])

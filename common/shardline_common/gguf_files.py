@@ -13,7 +13,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueTy
 
 from shardline_common.process.errors import LaunchError
 
-FLOAT_TYPES = ("F32", "F16", "BF16")
+PLAIN_TYPES = ("F32", "F16", "BF16", "I32")
 KEPT_TYPES = (
     *("Q8_0", "Q4_0", "Q5_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4"),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
@@ -22,7 +22,12 @@ KEPT_TYPES = (
 
 BLOCK = re.compile(r"blk\.(\d+)\.")
 """The start of the name of a layer's tensor."""
-ROTARY_TABLE = "rope_freqs.weight"
+ROTARY_TABLES = ROTARY_TABLE, SHORT_TABLE, LONG_TABLE = (
+    "rope_freqs.weight",
+    "rope_factors_short.weight",
+    "rope_factors_long.weight",
+)
+"""Frequency factors, which go into the config."""
 CLASSIFIER = "cls.output.weight"
 
 _LENGTH = struct.Struct("<Q")
@@ -116,7 +121,7 @@ def read_gguf(paths: Sequence[Path]) -> tuple[Metadata, dict[str, GgufTensor]]:
     if len(tensors) != expected:
         raise LaunchError(f"{paths[0]} is a part of a model of {expected} tensors, and its parts hold {len(tensors)}.")
     for kind in {tensor.type for tensor in tensors.values()}:
-        if kind not in FLOAT_TYPES and not hasattr(quants, kind):
+        if kind not in PLAIN_TYPES and not hasattr(quants, kind):
             raise LaunchError(f"{paths[0]} has tensors of the type {kind}, which is not supported.")
     return metadata, tensors
 

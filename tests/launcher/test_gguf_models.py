@@ -1,5 +1,6 @@
 """Finding a GGUF model, making a checkpoint of its metadata, and refusing what is broken."""
 
+import base64
 import json
 import os
 import random
@@ -7,7 +8,7 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from tokenizers import Tokenizer
 
 from shardline_common.gguf_files import read_header
@@ -16,7 +17,7 @@ from shardline_common.settings import Options
 from shardline_launcher.commands.cli import main
 from shardline_launcher.prepare import checks
 from shardline_launcher.prepare.gguf.directory import write_directory
-from shardline_launcher.prepare.gguf.files import choose_files
+from shardline_launcher.prepare.gguf.files import choose_files, choose_head, choose_tower
 from shardline_launcher.prepare.gguf.tokenizer import GgufTokenizer
 from shardline_shard.weights.checkpoint import Checkpoint
 from tests import llama_cpp
@@ -61,6 +62,34 @@ def prepare(tmp_path):
 )
 def test_a_tag_names_one_model_with_all_its_parts(tag, expected):
     assert choose_files("owner/name", PUBLISHED, tag) == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "files", "tower", "head"),
+    [
+        ("m-Q4_K_M.gguf", PUBLISHED, "mmproj-F16.gguf", "mtp-m-F16.gguf"),
+        (SPLIT[0], ["mmproj-m-Q8_0.gguf", "mmproj-m-bf16.gguf", "mmproj-F16.gguf"], "mmproj-m-bf16.gguf", None),
+        ("m-UD-Q2_K_XL.gguf", ["mmproj-model-f32.gguf", "mmproj-model-f16.gguf"], "mmproj-model-f16.gguf", None),
+        (
+            "m.Q4_0.gguf",
+            ["m.mmproj-f16.gguf", "mtp-m-Q8_0.gguf", "mtp-m-Q4_0.gguf"],
+            "m.mmproj-f16.gguf",
+            "mtp-m-Q4_0.gguf",
+        ),
+        ("m-Q4_0.gguf", ["mmproj-other-f16.gguf", "mtp-other-Q4_0.gguf", "m-mtp-Q4_0.gguf"], None, None),
+    ],
+)
+def test_a_model_gets_the_tower_and_the_head_that_have_its_name_or_none(model, files, tower, head):
+    assert (choose_tower(model, files), choose_head(model, files)) == (tower, head)
+
+
+def test_a_tower_that_cannot_be_served_is_left_on_the_hub(prepare, tmp_path, monkeypatch, caplog):
+    tower = write_llama(tmp_path / "t.gguf", architecture="clip", metadata={"clip.projector_type": "ldp"})
+    files = {"m-Q8_0.gguf": write_llama(tmp_path / "m.gguf").read_bytes(), "mmproj-F16.gguf": tower.read_bytes()}
+    with using_hub(monkeypatch, tmp_path / "home", {"main": COMMIT}, {COMMIT: files}):
+        assert Checkpoint(prepare("owner/open")).config["gguf_files"] == ["m-Q8_0.gguf"]
+    assert "Serving text only" in caplog.text and "the projector ldp" in caplog.text
+    assert not list((tmp_path / "home").rglob("mmproj*"))
 
 
 def test_a_model_whose_name_mentions_its_prediction_head_is_still_a_model():
@@ -204,7 +233,9 @@ def test_no_damage_to_a_header_gives_another_error_than_a_refusal(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "starcoder"])
+@pytest.mark.parametrize(
+    "name", ["bert-bge", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35", "starcoder"]
+)
 def test_a_vocabulary_gives_the_ids_that_llama_cpp_expects_of_it(name):
     file = llama_cpp.source() / f"models/ggml-vocab-{name}.gguf"
     tokenizer = GgufTokenizer(read_header(file)[0]).build()
@@ -214,6 +245,22 @@ def test_a_vocabulary_gives_the_ids_that_llama_cpp_expects_of_it(name):
     assert len(lines) > 40
     for text, line in zip(texts, lines, strict=False):
         expected = list(map(int, line.split()))
-        assert tokenizer.decode(expected, skip_special_tokens=False) == text
+        if name != "bert-bge":  # WordPiece loses case and spacing.
+            assert tokenizer.decode(expected, skip_special_tokens=False) == text
         if unicodedata.is_normalized("NFC", text):  # Qwen's own tokenizer composes accents, and llama.cpp does not
             assert tokenizer.encode(text, add_special_tokens=False).ids == expected
+
+
+@pytest.mark.long
+def test_a_unigram_vocabulary_gives_the_ids_of_t5s_own_tokenizer(tmp_path):
+    own = Tokenizer.from_file(hf_hub_download("google-t5/t5-small", "tokenizer.json"))
+    settings = json.loads(own.to_str())
+    tokens, scores = map(list, zip(*settings["model"]["vocab"], strict=True))
+    charsmap = list(base64.b64decode(settings["normalizer"]["precompiled_charsmap"]))
+    vocabulary = {"model": "t5", "tokens": tokens, "scores": scores, "precompiled_charsmap": charsmap}
+    vocabulary |= {"token_type": None, "add_space_prefix": True, "remove_extra_whitespaces": True}
+    metadata = {f"tokenizer.ggml.{name}": value for name, value in vocabulary.items()}
+    built = GgufTokenizer(read_header(write_llama(tmp_path / "m.gguf", metadata=metadata))[0]).build()
+
+    text = " Translate  to German:\tthe \N{LATIN SMALL LIGATURE FI}rst café, in 1889 ☺ "
+    assert built.encode(text).ids == own.encode(text).ids

@@ -60,7 +60,7 @@ def add_pooling(model: Model, loader: Loader, pooling: Pooling) -> None:
     elif pooling.score_tokens:
         projections = load_logit_score(model, loader, pooling.score_tokens)
     for layer in pooling.layers:
-        projection, width = load_layer(layer, width)
+        projection, width = load_layer(layer, width, loader.checkpoint)
         projections.append(projection)
     spec = PoolingSpec(
         modes=pooling.modes,
@@ -103,13 +103,15 @@ def load_logit_score(model: Model, loader: Loader, tokens: Sequence[int]) -> lis
     return [Dense(rows, bias, partial(soft_cap, cap=model.logit_cap)), Dense(signs)]
 
 
-def load_layer(layer: Module, width: int) -> tuple[Projection, int]:
+def load_layer(layer: Module, width: int, model: Checkpoint) -> tuple[Projection, int]:
     """Load a sentence-transformers module whose input has this width. Return it and its output width."""
     if layer.kind == "Normalize":
         return partial(functional.normalize, dim=0), width
     inputs, outputs = layer_widths(layer)
     if inputs != width:
         raise LaunchError(f"The layer in {layer.file} takes {inputs} values, and gets {width}.")
+    if layer.kind == "Dense" and model.has_module(layer.folder.name):  # A GGUF file holds all its modules.
+        return load_dense(layer, model, inputs, outputs, f"{layer.folder.name}."), outputs
     checkpoint = Checkpoint(layer.folder)
     projection: Projection
     if layer.kind == "Dense":
@@ -121,17 +123,17 @@ def load_layer(layer: Module, width: int) -> tuple[Projection, int]:
     return projection, outputs
 
 
-def load_dense(layer: Module, checkpoint: Checkpoint, inputs: int, outputs: int) -> Dense:
-    weight = read(checkpoint, "linear.weight", outputs, inputs)
+def load_dense(layer: Module, checkpoint: Checkpoint, inputs: int, outputs: int, prefix: str = "") -> Dense:
+    weight = read(checkpoint, f"{prefix}linear.weight", outputs, inputs)
     bias = None
     if layer.get("bias", bool, True):
-        bias = read(checkpoint, "linear.bias", outputs)
+        bias = read(checkpoint, f"{prefix}linear.bias", outputs)
     activation = getattr(torch.nn, dense_activation(layer))()
     residual: Projection | None = None
     if layer.get("use_residual", bool) and inputs == outputs:
         residual = torch.nn.Identity()
     elif layer.get("use_residual", bool):
-        residual = Dense(read(checkpoint, "residual.weight", outputs, inputs))
+        residual = Dense(read(checkpoint, f"{prefix}residual.weight", outputs, inputs))
     return Dense(weight, bias, activation, residual)
 
 

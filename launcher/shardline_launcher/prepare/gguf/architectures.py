@@ -1,41 +1,27 @@
-"""What each GGUF architecture changes in the config that all decoders share."""
+"""The table of GGUF's architectures, and what those that are closest to Llama change in its config."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-from shardline_common.gguf_files import GgufTensor
 from shardline_common.process.errors import LaunchError
+from shardline_launcher.prepare.gguf import deepseek, hybrids, without_rope
+from shardline_launcher.prepare.gguf.decoder import (
+    FULL,
+    SLIDING,
+    Architecture,
+    Settings,
+    Tensors,
+    experts,
+    like_llama,
+    partial_rotation,
+    per_layer,
+)
 from shardline_launcher.prepare.gguf.keys import Section
 from shardline_launcher.prepare.gguf.rope import DEFAULT_BASE, as_proportional
-
-Tensors = Mapping[str, GgufTensor]
-Settings = dict[str, Any]
-
-SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
-
-
-def _experts(keys: Section, count_name: str, used_name: str = "num_experts_per_tok") -> Settings:
-    count, used = keys["expert_count"], keys["expert_used_count"]
-    if not 0 < used <= count:
-        raise keys.refusal("expert_used_count", f"it must be from 1 to the {count} of `{keys.prefix}expert_count`")
-    return {count_name: count, used_name: used}
-
-
-def _per_layer(keys: Section, name: str, value: Any, config: Settings) -> list[Any]:
-    """Return a key's value for each layer. A file has one value for all, or a list with an entry for each block."""
-    layers = config["num_hidden_layers"]
-    if not isinstance(value, list):
-        return [value] * layers
-    if not layers <= len(value) <= keys["block_count"]:
-        raise keys.refusal(name, f"it must have an entry for each of the {layers} layers")
-    return value[:layers]
 
 
 def _sliding_window(keys: Section, config: Settings, window: int, period: int) -> Settings:
     """Every `period`th layer has full attention, unless the file has a period of its own or a flag for each layer."""
     pattern = keys.get("attention.sliding_window_pattern", period)
     if isinstance(pattern, list):
-        slides = _per_layer(keys, "attention.sliding_window_pattern", pattern, config)
+        slides = per_layer(keys, "attention.sliding_window_pattern", pattern, config)
     else:
         slides = [pattern == 0 or (layer + 1) % pattern != 0 for layer in range(config["num_hidden_layers"])]
     layer_types = [SLIDING if window and each else FULL for each in slides]
@@ -50,7 +36,7 @@ def _expect_one_rope_base(keys: Section, config: Settings) -> None:
 def _llama(keys: Section, tensors: Tensors, config: Settings) -> Settings:
     """Mistral and Mixtral are stored as Llama."""
     if keys.get("expert_count"):
-        return {"model_type": "mixtral"} | _experts(keys, "num_local_experts")
+        return {"model_type": "mixtral"} | experts(keys, "num_local_experts")
     return {"model_type": "llama"}
 
 
@@ -63,6 +49,11 @@ def _mistral3(keys: Section, tensors: Tensors, config: Settings) -> Settings:
     return {"model_type": "ministral3", "rope_parameters": rope}
 
 
+def _phi3(keys: Section, tensors: Tensors, config: Settings) -> Settings:
+    window = keys.get("attention.sliding_window") or None
+    return partial_rotation(keys, config) | {"model_type": "phi3", "sliding_window": window}
+
+
 def _qwen2(keys: Section, tensors: Tensors, config: Settings) -> Settings:
     return {"model_type": "qwen2"}
 
@@ -73,7 +64,7 @@ def _qwen3(keys: Section, tensors: Tensors, config: Settings) -> Settings:
 
 def _qwen3_moe(keys: Section, tensors: Tensors, config: Settings) -> Settings:
     dense = [layer for layer in range(config["num_hidden_layers"]) if f"blk.{layer}.ffn_up.weight" in tensors]
-    return _experts(keys, "num_experts") | {
+    return experts(keys, "num_experts") | {
         "model_type": "qwen3_moe",
         "moe_intermediate_size": keys["expert_feed_forward_length"],
         "mlp_only_layers": dense,
@@ -81,57 +72,22 @@ def _qwen3_moe(keys: Section, tensors: Tensors, config: Settings) -> Settings:
     }
 
 
-def _qwen35(keys: Section, tensors: Tensors, config: Settings) -> Settings:
-    key_heads, value_heads = keys["ssm.group_count"], keys["ssm.time_step_rank"]
-    if value_heads % key_heads:
-        raise keys.refusal("ssm.group_count", f"it must divide the {value_heads} value heads")
-    value_dim, remainder = divmod(keys["ssm.inner_size"], value_heads)
-    if remainder:
-        raise keys.refusal("ssm.inner_size", f"it must be a multiple of the {value_heads} value heads")
-    channels = 2 * key_heads * keys["ssm.state_size"] + keys["ssm.inner_size"]
-    shape = (channels, keys["ssm.conv_kernel"])
-    for name, tensor in tensors.items():
-        if name.endswith(".ssm_conv1d.weight") and tensor.shape != shape:
-            raise LaunchError(
-                f"`{name}` in {keys.path} has shape {list(tensor.shape)}, but `{keys.prefix}ssm.conv_kernel` and the "
-                f"other `ssm` keys imply {list(shape)}."
-            )
-    rotary_dim = keys["rope.dimension_count"]
-    if rotary_dim % 2 or rotary_dim > config["head_dim"]:
-        raise keys.refusal("rope.dimension_count", f"it must be even and at most {config['head_dim']}")
-    return {
-        "model_type": "qwen3_5_text",
-        "layer_types": [LINEAR if each else FULL for each in _recurrent_layers(keys, tensors, config)],
-        "partial_rotary_factor": rotary_dim / config["head_dim"],
-        "linear_conv_kernel_dim": keys["ssm.conv_kernel"],
-        "linear_num_key_heads": key_heads,
-        "linear_key_head_dim": keys["ssm.state_size"],
-        "linear_num_value_heads": value_heads,
-        "linear_value_head_dim": value_dim,
-    }
-
-
-def _recurrent_layers(keys: Section, tensors: Tensors, config: Settings) -> list[bool]:
-    """The tensors tell. The file's list of layers, or without one its interval, must agree with them."""
-    layers = range(config["num_hidden_layers"])
-    recurrent = [f"blk.{layer}.ssm_out.weight" in tensors for layer in layers]
-    problem = f"the layers with `ssm_out` are {[layer for layer in layers if recurrent[layer]]}"
-    listed, interval = keys.get("attention.recurrent_layers"), keys.get("full_attention_interval")
-    if listed is not None:
-        if _per_layer(keys, "attention.recurrent_layers", listed, config) != recurrent:
-            raise keys.refusal("attention.recurrent_layers", problem)
-    elif interval and [(layer + 1) % interval != 0 for layer in layers] != recurrent:
-        raise keys.refusal("full_attention_interval", problem)
-    return recurrent
-
-
 def _qwen35_moe(keys: Section, tensors: Tensors, config: Settings) -> Settings:
     return {
-        **_qwen35(keys, tensors, config),
+        **hybrids.qwen35(keys, tensors, config),
         **_qwen3_moe(keys, tensors, config),
         "model_type": "qwen3_5_moe_text",
         "shared_expert_intermediate_size": keys["expert_shared_feed_forward_length"],
     }
+
+
+def _qwen3_next(keys: Section, tensors: Tensors, config: Settings) -> Settings:
+    return _qwen35_moe(keys, tensors, config) | {"model_type": "qwen3_next"}
+
+
+def _qwen4_exp(keys: Section, tensors: Tensors, config: Settings) -> Settings:
+    settings = _qwen35_moe(keys, tensors, config)
+    return settings | hybrids.qwen4(keys, tensors, config | settings)
 
 
 def _gemma_query_scalar(config: Settings, layers_of_27b: int) -> int:
@@ -162,6 +118,11 @@ def _gemma3(keys: Section, tensors: Tensors, config: Settings) -> Settings:
     }
 
 
+def _gemma_embedding(keys: Section, tensors: Tensors, config: Settings) -> Settings:
+    keys.expect("attention.causal", False, "since this model attends in both directions")
+    return _gemma3(keys, tensors, config) | {"use_bidirectional_attention": True}
+
+
 def _gemma4(keys: Section, tensors: Tensors, config: Settings) -> Settings:
     settings = _gemma3(keys, tensors, config)
     settings["rope_parameters"][FULL] = as_proportional(keys, config["rope_parameters"])
@@ -182,7 +143,7 @@ def _gemma4_attention(keys: Section, tensors: Tensors, config: Settings, layer_t
             "and its pattern."
         )
     sliding, full = layer_types.index(SLIDING), layer_types.index(FULL)
-    kv_heads = _per_layer(keys, "attention.head_count_kv", config["num_key_value_heads"], config)
+    kv_heads = per_layer(keys, "attention.head_count_kv", config["num_key_value_heads"], config)
     if kv_heads != [kv_heads[layer_types.index(kind)] for kind in layer_types]:
         raise keys.refusal("attention.head_count_kv", "layers with the same kind of attention must agree")
 
@@ -205,7 +166,7 @@ def _gemma4_attention(keys: Section, tensors: Tensors, config: Settings, layer_t
 
 
 def _gemma4_mlp(keys: Section, config: Settings, shared_layers: int) -> Settings:
-    sizes = _per_layer(keys, "feed_forward_length", keys["feed_forward_length"], config)
+    sizes = per_layer(keys, "feed_forward_length", keys["feed_forward_length"], config)
     size = sizes[0]
     doubled = len(set(sizes)) > 1
     if doubled and sizes != [size] * (len(sizes) - shared_layers) + [2 * size] * shared_layers:
@@ -216,7 +177,7 @@ def _gemma4_mlp(keys: Section, config: Settings, shared_layers: int) -> Settings
         "enable_moe_block": bool(keys.get("expert_count")),
     }
     if settings["enable_moe_block"]:
-        settings |= _experts(keys, "num_experts", "top_k_experts")
+        settings |= experts(keys, "num_experts", "top_k_experts")
         settings["moe_intermediate_size"] = keys["expert_feed_forward_length"]
     else:
         # The converter copies these from a config even if its experts are switched off.
@@ -228,7 +189,7 @@ def _gemma4_mlp(keys: Section, config: Settings, shared_layers: int) -> Settings
 def _gpt_oss(keys: Section, tensors: Tensors, config: Settings) -> Settings:
     _expect_one_rope_base(keys, config)
     return {
-        **_experts(keys, "num_local_experts"),
+        **experts(keys, "num_local_experts"),
         **_sliding_window(keys, config, keys["attention.sliding_window"], period=2),
         "model_type": "gpt_oss",
         "intermediate_size": keys["expert_feed_forward_length"],
@@ -237,20 +198,38 @@ def _gpt_oss(keys: Section, tensors: Tensors, config: Settings) -> Settings:
     }
 
 
-ARCHITECTURES: dict[str, Callable[[Section, Tensors, Settings], Settings]] = {
-    "llama": _llama,
-    "mistral3": _mistral3,
-    "qwen2": _qwen2,
-    "qwen2vl": _qwen2,
-    "qwen3": _qwen3,
-    "qwen3moe": _qwen3_moe,
-    "qwen3vl": _qwen3,
-    "qwen3vlmoe": _qwen3_moe,
-    "qwen35": _qwen35,
-    "qwen35moe": _qwen35_moe,
-    "gemma2": _gemma2,
-    "gemma3": _gemma3,
-    "gemma4": _gemma4,
-    "gpt-oss": _gpt_oss,
+ARCHITECTURES: dict[str, Architecture] = {
+    "llama": like_llama(_llama),
+    "mistral3": like_llama(_mistral3),
+    "mistral4": deepseek.deepseek2,
+    "phi3": like_llama(_phi3),
+    "qwen2": like_llama(_qwen2),
+    "qwen2vl": like_llama(_qwen2),
+    "qwen3": like_llama(_qwen3),
+    "qwen3moe": like_llama(_qwen3_moe),
+    "qwen3vl": like_llama(_qwen3),
+    "qwen3vlmoe": like_llama(_qwen3_moe),
+    "qwen3next": like_llama(_qwen3_next),
+    "qwen35": like_llama(hybrids.qwen35),
+    "qwen35moe": like_llama(_qwen35_moe),
+    "qwen4exp": like_llama(_qwen4_exp),
+    "gemma2": like_llama(_gemma2),
+    "gemma3": like_llama(_gemma3),
+    "gemma4": like_llama(_gemma4),
+    "gemma-embedding": like_llama(_gemma_embedding),
+    "gpt-oss": like_llama(_gpt_oss),
+    "glm4moe": like_llama(deepseek.glm4_moe),
+    "glm-dsa": deepseek.glm_dsa,
+    "deepseek2": deepseek.deepseek2,
+    "deepseek32": deepseek.deepseek32,
+    "deepseek4": deepseek.deepseek4,
+    "lfm2": like_llama(hybrids.lfm2),
+    "lfm2moe": like_llama(hybrids.lfm2_moe),
+    "nemotron_h": hybrids.nemotron_h,
+    "nemotron_h_moe": hybrids.nemotron_h,
+    "gpt2": without_rope.gpt2,
+    "bloom": without_rope.bloom,
+    "bert": without_rope.bert,
+    "t5": without_rope.t5,
 }
-"""By `general.architecture`. The shard's `weights/gguf.py` has the names of the tensors."""
+"""By `general.architecture`. Each returns the whole config. The shard's `weights/gguf/models.py` names the tensors."""

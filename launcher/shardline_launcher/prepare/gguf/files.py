@@ -51,6 +51,43 @@ def choose_files(source: str, files: Collection[str], tag: str | None) -> list[s
     return parts
 
 
+def choose_tower(model: str, files: Collection[str]) -> str | None:
+    """Return the `mmproj` file that is published with a model. A tower runs in floats, whatever its file has."""
+    return _choose_beside(model, files, "mmproj", ("F16", "BF16", "F32"))
+
+
+def choose_head(model: str, files: Collection[str]) -> str | None:
+    """Return the file with the model's prediction head, if that is published apart."""
+    return _choose_beside(model, files, "^mtp-", (_tag_of(model).upper(), "Q8_0"))
+
+
+def _choose_beside(model: str, files: Collection[str], mark: str, tags: tuple[str, ...]) -> str | None:
+    """A folder may hold several models, so the file must have this model's name or none. `tags` are the best types."""
+    owners = {}
+    for file in filter(is_gguf, files):
+        name, marks = re.subn(mark, "", PurePosixPath(file).name, flags=re.IGNORECASE)
+        if marks and file != model:
+            owners[file] = _model_name(name)
+    own = _model_name(PurePosixPath(model).name)
+    candidates = [file for file, owner in owners.items() if owner in (own, "", "model")]
+
+    def rank(file: str) -> tuple[bool, int, str]:
+        tag = _tag_of(re.sub(r"[-_.]mmproj(?=\.)", "", file)).upper()
+        return owners[file] != own, tags.index(tag) if tag in tags else len(tags), file
+
+    return min(candidates, key=rank, default=None)
+
+
+def _model_name(file: str) -> str:
+    """Return the letters and digits of a file's name, without its type and the number of its part."""
+    return re.sub(r"[^a-z0-9]", "", _TYPE.sub("", _stem(file).rstrip("-_.")).lower())
+
+
+def _stem(file: str) -> str:
+    part = _PART.fullmatch(file)
+    return part["stem"] if part else file[: -len(".gguf")]
+
+
 def _prefer_whole_models(files: list[str]) -> list[str]:
     certain = [file for file in files if not _PERHAPS_A_DRAFT.search(PurePosixPath(file).name)]
     return certain or files
@@ -75,9 +112,7 @@ def _matching(models: list[str], tag: str) -> list[str]:
 
 
 def _tag_of(file: str) -> str:
-    part = _PART.fullmatch(file)
-    stem = part["stem"] if part else file[: -len(".gguf")]
-    found = _TYPE.search(stem)
+    found = _TYPE.search(_stem(file))
     return found[0] if found else file
 
 

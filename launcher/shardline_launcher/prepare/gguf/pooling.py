@@ -9,7 +9,7 @@ from gguf import PoolingType
 
 from shardline_common.gguf_files import CLASSIFIER
 from shardline_common.process.errors import LaunchError
-from shardline_launcher.prepare.gguf.architectures import FULL, Settings, Tensors
+from shardline_launcher.prepare.gguf.decoder import FULL, Settings, Tensors
 from shardline_launcher.prepare.gguf.keys import Section
 
 MODES = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
@@ -23,8 +23,16 @@ def pooling_type(keys: Section) -> PoolingType:
 def pooling_settings(keys: Section, tensors: Tensors, config: Settings) -> Settings:
     """Return what pooling adds to config.json."""
     pooling = pooling_type(keys)
+    if config["model_type"] == "bert":
+        if pooling == PoolingType.RANK and CLASSIFIER not in tensors:
+            raise keys.refusal("pooling_type", f"a reranker needs the tensor `{CLASSIFIER}`")
+        return {}
+    if config.get("use_bidirectional_attention") and pooling in MODES:
+        return {}
     if pooling == PoolingType.RANK:
         return _reranker_settings(keys, tensors, config)
+    if config.get("use_bidirectional_attention"):
+        raise LaunchError(f"{keys.path} is an embedding model, and has no `{keys.prefix}pooling_type`.")
     if keys.get("attention.causal", True):
         return {}
     if pooling == PoolingType.NONE:
@@ -41,7 +49,7 @@ def pooling_settings(keys: Section, tensors: Tensors, config: Settings) -> Setti
 def _reranker_settings(keys: Section, tensors: Tensors, config: Settings) -> Settings:
     """The score is the softmax of two labels. The shard makes one label of them, whose sigmoid is the same."""
     if config["model_type"] != "qwen3":
-        raise keys.refusal("pooling_type", "rank pooling is served only for Qwen3")
+        raise keys.refusal("pooling_type", "rank pooling is served only for Qwen3 and for encoders")
     keys.expect("attention.causal", True, "since a reranker scores the last token")
     if len(keys["classifier.output_labels"]) != 2:
         raise keys.refusal("classifier.output_labels", "a reranker must have two labels, for yes and no")
@@ -51,18 +59,30 @@ def _reranker_settings(keys: Section, tensors: Tensors, config: Settings) -> Set
     return {"architectures": ["Qwen3ForSequenceClassification"], "num_labels": 1}
 
 
-def pooling_files(keys: Section, config: Settings) -> dict[str, Any]:
-    """Return the contents of sentence-transformers' files, by path. A reranker needs none."""
+def pooling_files(keys: Section, tensors: Tensors, config: Settings) -> dict[str, Any]:
+    """Return the contents of sentence-transformers' files, by path. A classifier needs none."""
     pooling = pooling_type(keys)
-    if pooling not in MODES:
+    if pooling not in MODES or "architectures" in config:
         return {}
     modules = [_module(0, "Transformer", ""), _module(1, "Pooling", "1_Pooling")]
-    # The file does not say whether its checkpoint normalized. llama.cpp does so by default.
-    modules.append(_module(2, "Normalize", "2_Normalize"))
-    return {
+    files: dict[str, Any] = {
         "modules.json": modules,
         "1_Pooling/config.json": {"embedding_dimension": config["hidden_size"], "pooling_mode": MODES[pooling]},
     }
+    for index in (2, 3):  # EmbeddingGemma's. Their weights stay in the GGUF file.
+        matrix = tensors.get(f"dense_{index}.weight")
+        if matrix is not None and len(matrix.shape) == 2:
+            modules.append(_module(len(modules), "Dense", f"{index}_Dense"))
+            files[f"{index}_Dense/config.json"] = _dense_config(keys, index, *matrix.shape)
+    # The file does not say whether its checkpoint normalized. llama.cpp does so by default.
+    modules.append(_module(len(modules), "Normalize", f"{len(modules)}_Normalize"))
+    return files
+
+
+def _dense_config(keys: Section, index: int, outputs: int, inputs: int) -> dict[str, Any]:
+    keys.expect(f"dense_{index}_feat_in", inputs, f"the inputs of `dense_{index}`")
+    keys.expect(f"dense_{index}_feat_out", outputs, f"the outputs of `dense_{index}`")
+    return {"in_features": inputs, "out_features": outputs, "bias": False, "activation_function": "torch.nn.Identity"}
 
 
 def _module(index: int, kind: str, path: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardline_common.process.errors import LaunchError
 from shardline_launcher.prepare.download import MODEL_WEIGHTS, Repository, is_complete
-from shardline_launcher.prepare.gguf.files import all_parts, choose_files, is_gguf
+from shardline_launcher.prepare.gguf.files import all_parts, choose_files, choose_head, choose_tower, is_gguf
 
 HEADER_SIZES = (1 << 20, 16 << 20, 128 << 20)
 """How much of a file to ask for, in turn, until that holds its header."""
@@ -73,18 +73,18 @@ def open_model(name: str, revision: str | None, made: Path, *, code: bool, onlin
     files = {*filter(is_gguf, origin.files), *_gguf_files(origin.path)}
     if not tag and not files:
         return origin.with_config()
-    return _lay_out(name, origin, choose_files(source, files, tag or None), made)
+    return _lay_out(name, origin, choose_files(source, files, tag or None), files, made)
 
 
 def _open_file(name: str, file: Path, made: Path) -> Repository:
-    parts = all_parts(file.name)
-    origin = Repository(name, file.absolute().parent, parts)
     if not file.is_file():
         raise LaunchError(f"{name} is not a file. For one on the Hub, write owner/name:{file.name}.")
+    parts, folder = all_parts(file.name), file.absolute().parent
+    origin = Repository(name, folder, parts)
     missing = origin.missing(parts)
     if missing:
         raise LaunchError(f"{name} is one of {len(parts)} parts, and {missing[0]} is not beside it.")
-    return _lay_out(name, origin, parts, made)
+    return _lay_out(name, origin, parts, [path.name for path in folder.glob("*") if path.is_file()], made)
 
 
 def _gguf_files(directory: Path) -> list[str]:
@@ -93,27 +93,34 @@ def _gguf_files(directory: Path) -> list[str]:
     return [str(path.relative_to(directory)) for path in paths if is_gguf(path.name) and path.is_file()]
 
 
-def _lay_out(name: str, origin: Repository, parts: list[str], made: Path) -> Repository:
+def _lay_out(name: str, origin: Repository, parts: list[str], others: Collection[str], made: Path) -> Repository:
+    """`others` are the files among which the model's tower and prediction head may be."""
     from shardline_launcher.prepare.gguf.directory import write_directory  # The gguf package is slow to import.
 
     shutil.rmtree(made, ignore_errors=True)
-    files = [origin.path / part for part in parts]
-    missing = origin.missing(parts)
+    beside = choose_tower(parts[0], others), choose_head(parts[0], others)
+    wanted = [*parts, *filter(None, beside)]
+    missing = origin.missing(wanted)
     headers = made / "headers"
-    readable = [_fetch_header(origin, part, headers) if part in missing else origin.path / part for part in parts]
+    readable = {
+        file: _fetch_header(origin, file, headers) if file in missing else origin.path / file for file in wanted
+    }
+    targets = {path: origin.path / file for file, path in readable.items()}
+    tower, head = (None if file is None else readable[file] for file in beside)
     try:
-        write_directory(readable, made, files)
+        write_directory([readable[part] for part in parts], made, targets, tower, head)
     except LaunchError as error:
         raise LaunchError(str(error).replace(f"{headers}/", f"{origin.name}:")) from None
     finally:
         shutil.rmtree(headers, ignore_errors=True)
+    parts = [file for file in wanted if (made / Path(file).name).is_symlink()]
     written = [path.name for path in made.iterdir()]
     return GgufRepository(name, made, written, origin.sha, origin.pipeline_tag, origin=origin, parts=parts)
 
 
 def _fetch_header(origin: Repository, part: str, directory: Path) -> Path:
     """Return a sparse copy of a file on the Hub with all that its config is made from, so that a refusal is quick."""
-    from shardline_common.gguf_files import ROTARY_TABLE, read_header
+    from shardline_common.gguf_files import ROTARY_TABLES, read_header
 
     remote = origin.remote
     assert remote is not None
@@ -139,8 +146,7 @@ def _fetch_header(origin: Repository, part: str, directory: Path) -> Path:
         except LaunchError:
             continue  # If more does not help, the reason is given when the copy is read.
         if min((tensor.offset for tensor in tensors.values()), default=math.inf) <= stop:
-            table = tensors.get(ROTARY_TABLE)
-            if table is not None:
+            for table in (tensors[name] for name in ROTARY_TABLES if name in tensors):
                 fill(table.offset, table.offset + table.nbytes)
             break
     return copy

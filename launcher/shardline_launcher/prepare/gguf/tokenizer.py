@@ -26,10 +26,17 @@ END_NAMES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 END_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
     *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+    *("[EOT]", "[EOS]", "<end_of_utterance>"),
 )
 """A file names one end token, where a model may have several. llama.cpp knows the others by their text too."""
-SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
-"""llama.cpp's defaults, for a file that does not name these tokens."""
+DEFAULT_IDS = {
+    "gpt2": {},
+    "gemma4": {},
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "t5": {"padding": 0, "eos": 1, "unknown": 2},
+    "bert": {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102},
+}
+"""The kinds of tokenizer, each with llama.cpp's defaults for a file that does not name these tokens."""
 NO_TOKEN = (-1, 0xFFFF_FFFF)
 
 USED = {
@@ -42,19 +49,21 @@ USED = {
     "add_bos_token": FLAG,
     "add_eos_token": FLAG,
     "add_space_prefix": FLAG,
+    "add_sep_token": FLAG,
+    "remove_extra_whitespaces": FLAG,
+    "precompiled_charsmap": list_of(INTEGER),
+    "normalizer.lowercase": FLAG,
+    "normalizer.strip_accents": FLAG,
     "suppress_tokens": list_of(INTEGER),
-    **{f"{name}_token_id": INTEGER for name in (*NAMED_TOKENS.values(), *END_NAMES)},
+    **{f"{name}_token_id": INTEGER for name in (*NAMED_TOKENS.values(), *END_NAMES, "cls", "seperator")},
 }
 """Keys under `tokenizer.ggml.`. Some apply to only one kind of tokenizer."""
 
 HARMLESS = {
     name: reason
     for reason, names in {
-        "it applies only to encoders and their WordPiece tokenizers": (
-            "token_type_count add_sep_token seperator_token_id cls_token_id mask_token_id "
-            "normalizer.lowercase normalizer.strip_accents"
-        ),
-        "it applies only to Unigram tokenizers": "remove_extra_whitespaces precompiled_charsmap",
+        "the matrix of token types gives their number": "token_type_count",
+        "no token is masked": "mask_token_id",
         "it is used only to build prompts for llama.cpp's /infill": (
             "fim_pre_token_id fim_suf_token_id fim_mid_token_id prefix_token_id suffix_token_id middle_token_id"
         ),
@@ -72,7 +81,7 @@ class GgufTokenizer:
         self._metadata = metadata
         self._keys = keys = Section(metadata, "tokenizer.ggml.", USED)
         self._kind = keys["model"]
-        if self._kind not in ("gpt2", "llama", "gemma4"):
+        if self._kind not in DEFAULT_IDS:
             raise LaunchError(f"{metadata.path} has a tokenizer of the kind {self._kind}, which is not supported.")
         tokens: list[str] = keys["tokens"]
         self._size = len(tokens)
@@ -82,6 +91,8 @@ class GgufTokenizer:
         # Tokens that only pad the vocabulary to the size of the embedding stand for no text.
         while tokens and self._types[len(tokens) - 1] == TokenType.UNUSED and tokens[-1].startswith("[PAD"):
             tokens.pop()
+        if self._kind == "bert":
+            tokens = list(map(_word_piece, tokens, self._types))
         self._tokens = tokens
         self._ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
 
@@ -96,15 +107,25 @@ class GgufTokenizer:
             if name not in USED and name not in HARMLESS:
                 logger.warning("Ignoring the unknown key `%s%s` in %s.", self._keys.prefix, name, self._keys.path.name)
 
+    def find(self, token: str) -> int | None:
+        return self._ids.get(token)
+
     def build(self) -> Tokenizer:
-        tokenizer = self._byte_level() if self._kind == "gpt2" else self._sentencepiece()
+        builders = {"gpt2": self._byte_level, "bert": self._word_pieces, "t5": self._unigram}
+        tokenizer = builders.get(self._kind, self._sentencepiece)()
         tokenizer.add_tokens(self._added_tokens())
-        first = self._framing("bos", self._adds_bos())
-        last = self._framing("eos", self._adds_eos())
+        first = self._framing("cls" if "cls_token_id" in self._keys else "bos", self._adds_bos())
+        if self._kind == "bert":
+            last = self._framing("seperator", True)
+            second = ["$B:1", *(f"{name}:1" for name in last)]
+        else:
+            last = self._framing("eos", self._adds_eos())
+            # RoBERTa has a second end token between two texts.
+            second = [*(last if self._keys.get("add_sep_token") else first), "$B", *last]
         if first or last:
             tokenizer.post_processor = processors.TemplateProcessing(
                 single=[*first, "$A", *last],
-                pair=[*first, "$A", *last, *first, "$B", *last],
+                pair=[*first, "$A", *last, *second],
                 special_tokens=[*first.values(), *last.values()],
             )
         return tokenizer
@@ -134,6 +155,8 @@ class GgufTokenizer:
     def generation_config(self) -> dict[str, Any]:
         """Return the token ids that belong in generation_config.json."""
         ends = [*map(self._named, END_NAMES), *END_TOKENS]
+        if "<|return|>" not in self._ids:  # It ends Phi's turn, but only one of gpt-oss's messages.
+            ends.append("<|end|>")
         end_ids = dict.fromkeys(self._ids[token] for token in ends if token in self._ids)
         config = {"eos_token_id": list(end_ids), "bos_token_id": self._named_id("bos")}
         # An id outside the vocabulary cannot be written anyway.
@@ -150,7 +173,7 @@ class GgufTokenizer:
 
     def _named_id(self, name: str) -> int | None:
         key = f"{name}_token_id"
-        defaults = SENTENCEPIECE_IDS if self._kind == "llama" else {}
+        defaults = DEFAULT_IDS[self._kind]
         index: int = self._keys.get(key, defaults.get(name, -1))
         if key in self._keys and index not in NO_TOKEN and not 0 <= index < self._size:
             raise self._keys.refusal(key, f"the vocabulary has only {self._size} tokens")
@@ -161,13 +184,16 @@ class GgufTokenizer:
         return None if index is None else self._tokens[index]
 
     def _added_tokens(self) -> list[AddedToken]:
+        # Phi-3's markers swallow the whitespace after them. Files do not record that, so llama.cpp goes by the name.
+        is_phi3 = re.search("phi-?3", str(self._metadata.get("general.name")).lower()) is not None
         added = []
         for token, kind in zip(self._tokens, self._types, strict=False):
+            strips = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
             if kind in (TokenType.CONTROL, TokenType.UNKNOWN):
-                added.append(AddedToken(token, special=True, normalized=False))
+                added.append(AddedToken(token, special=True, normalized=False, rstrip=strips))
             elif kind == TokenType.USER_DEFINED:
                 is_marker = token in END_TOKENS or _MARKER.fullmatch(token) is not None
-                added.append(AddedToken(token, special=is_marker, normalized=False))
+                added.append(AddedToken(token, special=is_marker, normalized=False, rstrip=strips))
         return added
 
     def _framing(self, name: str, wanted: bool) -> dict[str, dict[str, Any]]:
@@ -179,13 +205,13 @@ class GgufTokenizer:
 
     def _adds_bos(self) -> bool:
         # Early conversions of Gemma 4 say false, but the model needs it. llama.cpp overrides them too.
-        if self._kind == "gemma4":
+        if self._kind in ("gemma4", "bert"):
             return True
-        default = self._kind == "llama" or self._splitting().adds_bos
+        default = self._kind == "llama" or (self._kind == "gpt2" and self._splitting().adds_bos)
         return bool(self._keys.get("add_bos_token", default))
 
     def _adds_eos(self) -> bool:
-        return bool(self._keys.get("add_eos_token", False))
+        return bool(self._keys.get("add_eos_token", self._kind == "t5"))
 
     def _splitting(self) -> Splitting:
         name = self._keys.get("pre", "default")
@@ -222,6 +248,29 @@ class GgufTokenizer:
         tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
         return tokenizer
 
+    def _unigram(self) -> Tokenizer:
+        keys = self._keys
+        pieces = list(zip(self._tokens, self._per_token("scores"), strict=False))
+        tokenizer = Tokenizer(models.Unigram(pieces, self._named_id("unknown")))
+        encoding: list[normalizers.Normalizer] = []
+        if keys.get("precompiled_charsmap"):
+            encoding.append(normalizers.Precompiled(bytes(byte & 255 for byte in keys["precompiled_charsmap"])))
+        if keys.get("remove_extra_whitespaces"):
+            encoding += [normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")]
+        tokenizer.normalizer = normalizers.Sequence(encoding)
+        scheme = "always" if keys.get("add_space_prefix") else "never"
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+        tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
+        return tokenizer
+
+    def _word_pieces(self) -> Tokenizer:
+        tokenizer = Tokenizer(models.WordPiece(self._ids, unk_token=self._named("unknown")))
+        lowercase = self._keys.get("normalizer.lowercase", True)
+        strips_accents = self._keys.get("normalizer.strip_accents", lowercase)
+        tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strips_accents)
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+        return tokenizer
+
     def _listed_merges(self) -> list[tuple[str, str]]:
         """A merge is two tokens with a space between them. The first token may itself be a space."""
         pairs = []
@@ -229,6 +278,14 @@ class GgufTokenizer:
             cut = merge.find(" ", 1)
             pairs.append((merge[:cut], merge[cut + 1 :]))
         return pairs
+
+
+def _word_piece(token: str, kind: int) -> str:
+    """The converter marks the pieces that begin a word, where WordPiece marks those that continue one."""
+    if token.startswith(SPACE):
+        return token[1:]
+    is_marker = kind == TokenType.CONTROL or (len(token) > 2 and token[0] + token[-1] == "[]")
+    return token if is_marker else f"##{token}"
 
 
 def _implied_merges(ids: Mapping[str, int], scores: Sequence[float], types: Sequence[int]) -> list[tuple[str, str]]:

@@ -9,7 +9,6 @@ from shardline_common.process.errors import LaunchError
 from shardline_shard.weights.formats.awq import Awq
 from shardline_shard.weights.formats.compressed import CompressedTensors
 from shardline_shard.weights.formats.floats import Fp8, ModelOpt, Mxfp4
-from shardline_shard.weights.formats.ggml import Ggml
 from shardline_shard.weights.formats.gptq import Gptq
 from shardline_shard.weights.formats.groups import concatenate, runs
 from shardline_shard.weights.formats.plain import WeightFormat
@@ -18,12 +17,19 @@ from shardline_shard.weights.formats.settings import warn_of_unknown_keys
 
 __all__ = ["WeightFormat", "concatenate", "quantized_modules", "runs", "weight_format"]
 
+
+def _ggml(config: Mapping[str, Any]) -> WeightFormat:
+    from shardline_shard.weights.formats.ggml import Ggml  # the gguf package takes a while to import
+
+    return Ggml(config)
+
+
 METHODS: dict[str, Callable[[Mapping[str, Any]], WeightFormat]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fbgemm_fp8": Fp8,
     "fp8": Fp8,
-    "gguf": Ggml,
+    "gguf": _ggml,
     "gptq": Gptq,
     "modelopt": ModelOpt,
     "mxfp4": Mxfp4,

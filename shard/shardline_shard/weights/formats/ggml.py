@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
 from shardline_shard.ops.interface import FP4, Weight
@@ -91,9 +92,11 @@ class Ggml(WeightFormat):
         """Each tensor names its own type."""
 
     def _shape(self, tensors: Tensors, module: str) -> tuple[int, ...] | None:
-        if _type_of(tensors, module) is None:
+        kind = _type_of(tensors, module)
+        if kind is None:
             return None
-        return tensors.shape(f"{module}.weight")
+        outputs, blocks, _ = tensors.shape(f"{module}.blocks_{kind}")
+        return outputs, blocks * GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]
 
     def _read_quantized(self, tensors: Tensors, module: str, rows: Rows) -> Quantized:
         kind = str(_type_of(tensors, module))
