@@ -121,7 +121,7 @@ def find_lane(path: Path, verify: bool) -> str:
         if shards.info.implementation == "paged":
             reference = auto_class(path.name).from_pretrained(path, attn_implementation="eager")
             assert_like_stock(shards, reference, lengths=(70, 1, 18))
-        return shards.info.implementation
+        return str(shards.info.implementation)
 
 
 def survey(model_type: str, folder: Path, verify: bool) -> tuple[str, str]:

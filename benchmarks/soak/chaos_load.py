@@ -105,7 +105,7 @@ class CaseMaker:
         return {"model": self._adapter, "stream": True, **self._sampling()}
 
     def _native(self) -> Body:
-        parameters = {"do_sample": True} if self._uses("unseeded", 0.4) else self._sampling()
+        parameters: Body = {"do_sample": True} if self._uses("unseeded", 0.4) else self._sampling()
         parameters |= {"max_new_tokens": self._tokens, "details": True, "adapter_id": self._adapter}
         if self._uses("grammar", 0.3):
             parameters["grammar"] = self._rng.choice(GRAMMARS)

@@ -95,7 +95,7 @@ def count_parameters(matrices: Iterable[Matrix]) -> int:
 
 
 def _modules(matrices: Iterable[Matrix]) -> set[str]:
-    modules = set()
+    modules: set[str] = set()
     for matrix in matrices:
         if isinstance(matrix, Linear):
             modules.update(part.module for part in matrix.parts)

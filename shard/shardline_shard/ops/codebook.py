@@ -110,7 +110,7 @@ class Codebook:
             return (factors.reshape(*table.shape, -1) * table[..., None].float()).view(*factors.shape, 1)
 
         span_scales = by_span(span_codes[..., 0].float() * self.scale_step + self.scale_base, scales)
-        weights = levels.unflatten(2, (self.spans, -1)) * span_scales
+        weights: Tensor = levels.unflatten(2, (self.spans, -1)) * span_scales
         if mins is not None:
             weights -= by_span(span_codes[..., 1].float(), mins)
         return weights.flatten(1)

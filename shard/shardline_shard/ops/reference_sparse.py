@@ -63,7 +63,7 @@ class ReferenceSparse(ABC):
             first, second = slice(start, stop, 2), slice(start + 1, stop, 2)
         else:
             first, second = slice(start, start + pairs), slice(start + pairs, stop)
-        out = heads.clone()
+        out: Tensor = heads.clone()
         out[..., first] = heads[..., first] * cos - heads[..., second] * sin
         out[..., second] = heads[..., second] * cos + heads[..., first] * sin
         return out.flatten(1).to(x.dtype)

@@ -99,7 +99,7 @@ def deepseek32(keys: Section, tensors: Tensors, sizes: Settings) -> Settings:
 
 
 def glm_dsa(keys: Section, tensors: Tensors, sizes: Settings) -> Settings:
-    config = deepseek32(keys, tensors, sizes) | {"model_type": "glm_moe_dsa"}
+    config: Settings = deepseek32(keys, tensors, sizes) | {"model_type": "glm_moe_dsa"}
     if "attention.indexer.types" in keys:
         own = per_layer(keys, "attention.indexer.types", keys["attention.indexer.types"], config)
         return config | {"indexer_types": ["full" if each else "shared" for each in own]}

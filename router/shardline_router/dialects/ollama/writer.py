@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import cast
 
 from shardline_router.core.reply import Reply, SegmentDelta, SegmentEnd
-from shardline_router.core.request import Finish, Prompt, Token
+from shardline_router.core.request import Finish, FinishReason, Prompt, Token
 from shardline_router.dialects.ollama.replies import (
     OllamaChatReply,
     OllamaGenerateReply,
@@ -13,7 +14,6 @@ from shardline_router.dialects.ollama.replies import (
     OllamaToolCall,
     Progress,
 )
-from shardline_router.dialects.openai.envelope import finish_reason
 from shardline_router.dialects.openai.logprobs import chat_logprobs
 from shardline_router.http.call import Call
 from shardline_router.http.encoding import raw_json
@@ -50,7 +50,7 @@ class Line:
         return {**self.progress, "message": message}
 
     def as_generate(self) -> OllamaGenerateReply:
-        reply: OllamaGenerateReply = {**self.progress, "response": self.text}
+        reply = cast("OllamaGenerateReply", {**self.progress, "response": self.text})
         if self.thinking:
             reply["thinking"] = self.thinking
         if self.context:
@@ -94,7 +94,7 @@ class LineWriter:
         timings = finish.timings
         line.progress |= {
             "done": True,
-            "done_reason": finish_reason(finish),
+            "done_reason": "length" if finish.reason is FinishReason.LENGTH else "stop",
             "total_duration": nanoseconds(timings.total),
             "load_duration": nanoseconds(timings.validation),
             "prompt_eval_count": len(prompt.token_ids),

@@ -20,7 +20,7 @@ from shardline_shard.models.families.qwen35 import Qwen35
 from shardline_shard.models.prediction import FamilyWithHead, PredictionHead, StreamHead
 from shardline_shard.models.recurrent import load_delta_net, state_for
 from shardline_shard.models.streams import StreamBlock, StreamDecoder, StreamOutput
-from shardline_shard.ops.interface import Norm
+from shardline_shard.ops.interface import GateFunction, Norm
 from shardline_shard.ops.recurrence import Convolution
 from shardline_shard.ops.sparse import KeyPooling, Rope
 from shardline_shard.ops.streams import StreamGates
@@ -118,7 +118,7 @@ class Qwen4(Qwen35, FamilyWithHead):
         )
 
     def delta_net(self, module: str) -> Mixer:
-        function = self.config.get("output_gate_type") or "silu"
+        function: GateFunction = self.config.get("output_gate_type") or "silu"
         if function not in ("silu", "sigmoid"):
             raise LaunchError(f"The model's `output_gate_type` is {function}; silu and sigmoid are supported.")
         return replace(load_delta_net(self.loader, module, self.config), gate_function=function)

@@ -32,4 +32,5 @@ def halves(part: Tensor) -> Tensor:
 def bit_fields(part: Tensor, word: torch.dtype, starts: list[int], bits: int) -> Tensor:
     """Return int32 `[outputs, n]`: of each `word`, the fields of `bits` that begin at `starts`."""
     words = aligned(part).view(word).int()
-    return (words[..., None] >> torch.tensor(starts, dtype=torch.int32) & 2**bits - 1).flatten(1)
+    shifted = words[..., None] >> torch.tensor(starts, dtype=torch.int32)
+    return torch.flatten(shifted & (2**bits - 1), 1)
