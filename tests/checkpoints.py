@@ -6,6 +6,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -139,7 +140,7 @@ NATIVE: dict[str, dict[str, Any]] = {
         "index_topk": 3,
         "sliding_window": 12,
         "swiglu_limit": 2.0,
-        "rope_parameters": YARN,
+        "rope_parameters": dict(YARN),
     },
     "qwen4_exp_text": QWEN4_MOE | {"output_gate_type": "sigmoid"},
     "gpt2": {"n_embd": 96, "n_layer": 2, "n_head": 3, "n_positions": 1024},
@@ -263,9 +264,8 @@ def tiny_checkpoint(
 ) -> Path:
     """Write a model of the transformers model type `family` to `directory`. `config` overrides its settings."""
     tokens = {"vocab_size": VOCAB_SIZE, "pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
-    settings = transformers.AutoConfig.for_model(
-        family, **(tokens | (NATIVE | FALLBACK | HYBRIDS | STOCK).get(family, EVEN) | config)
-    )
+    fields = tokens | (NATIVE | FALLBACK | HYBRIDS | STOCK).get(family, EVEN) | config
+    settings = transformers.AutoConfig.for_model(family, **deepcopy(fields))  # It edits nested settings in place.
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = auto_class(settings).from_config(settings)

@@ -20,7 +20,8 @@ from tests.router.wire import serve
 
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
 COUNTED_BY_THEIR_EFFECT = """model_id revision weights_cache_override tokenizer_config_path trust_remote_code dtype
-quantize device num_shard sharded disable_custom_kernels disable_paged_lane max_input_length"""
+quantize device num_shard sharded disable_custom_kernels disable_paged_lane max_input_length pipeline_parallel_size
+enable_expert_parallel"""
 ONLY_REFUSE = """max_best_of max_stop_sequences max_top_n_tokens max_client_batch_size payload_limit max_json_depth
 max_grammar_bytes max_audio_seconds client_timeout api_key api_keys_file cors_allow_origin"""
 CHANGE_NO_ANSWER = """served_model_name huggingface_hub_cache threads cuda_graphs cuda_memory_fraction hostname port

@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 import stat
+import uuid
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
@@ -117,7 +118,7 @@ async def test_only_the_same_weights_on_the_same_layout_find_a_prefix(tmp_path, 
         (moved, {"make_ops": cpu_ops, "blocks": 64}, CACHED),
     ]:
         async with server(model, state, **options) as service:
-            outcome, cold = await ask(service), await ask(service, cache_salt=str(len(files_in(state))))
+            outcome, cold = await ask(service), await ask(service, cache_salt=uuid.uuid4().hex)
         assert outcome.cached == cached
         assert [token for token, _ in outcome.tokens] == [token for token, _ in cold.tokens]
     assert re.search(r"0\.0 MiB of prefixes for this model, and 0\.[1-9] MiB for other weights", caplog.text)

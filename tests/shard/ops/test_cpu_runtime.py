@@ -84,9 +84,9 @@ def test_arguments_are_matched_to_the_compiled_struct_by_name_and_type(wrong, me
     with pytest.raises(TypeError, match=message):
         kernels.call("Activate", **fields | wrong)
     with pytest.raises(TypeError, match=r"needs \['gated'\]"):
-        kernels.record("Activation", function="relu", sharpness=1, limit=0)
+        kernels.record("Activation", function="relu", sharpness=1, limit=0, up_shift=0)
     with pytest.raises(TypeError, match=r"expected one of .*'silu'"):
-        kernels.record("Activation", function="swish", gated=False, sharpness=1, limit=0)
+        kernels.record("Activation", function="swish", gated=False, sharpness=1, limit=0, up_shift=0)
 
 
 @pytest.mark.parametrize(

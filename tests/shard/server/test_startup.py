@@ -161,7 +161,7 @@ def test_a_wrong_gpu_kernel_means_a_loud_message_and_the_reference(monkeypatch, 
 def test_a_wrong_kernel_on_one_rank_sends_all_to_the_reference(monkeypatch, caplog):
     sound = SimpleNamespace(Hardware=Mock(), TritonOps=lambda *_: None, verify=lambda ops: [])
     monkeypatch.setitem(sys.modules, "shardline_shard.ops.cuda", sound)
-    group = SimpleNamespace(gather_text=lambda own: [own, "failed"])
+    group = SimpleNamespace(world=SimpleNamespace(gather_text=lambda own: [own, "failed"]))
     ops = select.select_ops(ShardSettings(model_path="", tokenizer_path=""), torch.device("cuda"), torch.float16, group)
     assert ops.name == "reference"
     assert "shard 1" in caplog.text
