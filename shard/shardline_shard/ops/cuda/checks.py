@@ -282,6 +282,7 @@ START_UP_CHECKS: dict[str, Check] = {
     "fp8 weights": partial(check_matrix, rows=[3], shape=(96, 256), dtype=torch.float8_e4m3fn),
     "fp8 weights with more rows": partial(check_rounded_rows, rows=40, shape=(96, 256)),
     "weights in blocks": partial(check_blocks, rows=[1, 3], shape=(32, 256), kinds=["nvfp4", "q5_k"]),
+    "codebook weights": partial(check_blocks, rows=[3], shape=(32, 256), kinds=["planes", "grid-of-8"]),
     "adapters": partial(check_lora, slots=[1] * 14 + [0, 2, 1, 2], ranks=[0, 64, 5], shape=(160, 256)),
     "latent attention": partial(check_latent_attention, shapes=MIXED_BATCH, heads=Heads(4, 1, 144, latent=128)),
     "routing": partial(check_routing, experts=64, routing=Routing(4, "sigmoid", groups=4, kept_groups=2), biased=True),
