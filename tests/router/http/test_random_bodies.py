@@ -120,6 +120,9 @@ async def check_route(wire, bodies, draw):
     if reply.headers["Content-Type"] == "text/event-stream":
         events = [json.loads(line[5:]) for line in reply.data.splitlines() if line.startswith((b"data:{", b"data: {"))]
         assert events and not any(event.get("error") for event in events), (path, body, reply.data)
+    elif reply.headers["Content-Type"] == "application/x-ndjson":
+        lines = [json.loads(line) for line in reply.data.splitlines()]
+        assert lines[-1].get("done") and not any(line.get("error") for line in lines), (path, body, reply.data)
     else:
         assert reply.json is not None
     return reply.status == 200
