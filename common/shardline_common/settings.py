@@ -454,8 +454,8 @@ class ShardSettings(Settings):
     local_world_size: int = 1
     rendezvous: str = ""
     """An `init_method` for torch.distributed: `file://PATH` on one node, `tcp://HOST:PORT` on several."""
-    cache_size_file: str = ""
-    """Where the rank notes the size of its cache, for the process that replaces it."""
+    runtime_directory: str = ""
+    """The launcher's, for what outlasts a restart of the shards: their caches' sizes, and updated weights."""
 
     @property
     def tensor_parallel_size(self) -> int:

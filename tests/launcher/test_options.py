@@ -167,7 +167,7 @@ def test_there_are_adapter_slots_whenever_adapters_are_possible(line, slots):
 
 def test_every_setting_has_a_flag_or_is_worked_out():
     wiring = {"address", "shard_address", "rank", "world_size", "local_rank", "local_world_size", "rendezvous"}
-    wiring |= {"http_socket", "launcher_socket", "model_set_file", "cache_size_file"}
+    wiring |= {"http_socket", "launcher_socket", "model_set_file", "runtime_directory"}
     settings = {entry.name for entry in (*fields(RouterSettings), *fields(ShardSettings))}
 
     assert settings - flags_of(Options).keys() - {entry.name for entry in fields(Prepared)} == wiring

@@ -81,7 +81,7 @@ def shard_commands(options: Options, prepared: Prepared, directory: Path, rendez
             rank=rank,
             local_rank=local_rank,
             rendezvous=rendezvous,
-            cache_size_file=str(directory / f"cache-size-{rank}"),
+            runtime_directory=str(directory),
         )
         name = f"shard {rank} of {options.model_names[0]}" if options.models else f"shard {rank}"
         commands.append(Command(name, SHARD_MODULE, settings.to_environment()))

@@ -32,8 +32,9 @@ def start_engine(assembly: Assembly) -> Engine:
     room -= saved_module_bytes(assembly)
     room = min(room, assembly.settings.max_cache_bytes or room)
     # The router has accepted requests for the first cache, so a restarted rank makes one of the same size.
-    size_file = Path(assembly.settings.cache_size_file)
-    if size_file.is_file():
+    directory = assembly.settings.runtime_directory
+    size_file = Path(directory, f"cache-size-{assembly.settings.rank}")
+    if directory and size_file.is_file():
         room = int(size_file.read_text())
     states = assembly.plan.count_states(room)
     blocks = assembly.plan.count_blocks(room, states)
@@ -43,7 +44,7 @@ def start_engine(assembly: Assembly) -> Engine:
         warmup.run_largest(engine, adapters=assembly.settings.max_loaded_adapters > 0)
     else:
         warmup.run_smallest(engine)
-    if assembly.settings.cache_size_file and not size_file.exists():
+    if directory and not size_file.exists():
         unfinished = size_file.with_suffix(".new")
         unfinished.write_text(str(room))
         unfinished.rename(size_file)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -59,8 +58,7 @@ def serve(settings: ShardSettings, identity: CheckpointIdentity) -> None:
             "too little memory for the weights and one step. Use --quantize int8, a lower "
             f"--max-batch-prefill-tokens, or more memory or shards. {error}"
         ) from error
-    # The launcher points TMPDIR at its runtime directory, which outlasts a restart of the shards.
-    service = ControlledService(resident, Path(tempfile.gettempdir()), secret)
+    service = ControlledService(resident, Path(settings.runtime_directory), secret)
     server, port = make_server(service, settings.address)
     info = service.info
     info.addresses.extend(resident.group.world.gather_text(reachable_address(settings, port)))
