@@ -63,8 +63,11 @@ long-unit: install
 	$(BIN)/pytest tests --numprocesses 2 --dist worksteal -m long $(ARGS)
 
 # A file's tests share their servers. Two workers share the cores, so torch's idle threads must not spin.
+# Building the wheel takes both cores, so it runs alone.
 long-integration: install
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest integration-tests --numprocesses 2 --dist loadfile -m long $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest integration-tests --numprocesses 2 --dist loadfile -m long \
+		--ignore integration-tests/test_packaging.py $(ARGS)
+	$(BIN)/pytest integration-tests/test_packaging.py
 
 bench: install
 	$(BIN)/python -m benchmarks.race $(ARGS)

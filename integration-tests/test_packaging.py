@@ -14,7 +14,7 @@ from shardline_shard.ops.cpu.build import library_name, targets
 from tests.checkpoints import tiny_checkpoint
 from tests.server import free_port, start
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 ROOT = Path(__file__).parents[1]
 
