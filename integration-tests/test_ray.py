@@ -27,6 +27,7 @@ def local_only(home):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)
 def test_two_actors_answer_every_row_as_one_llm_does(tmp_path):
     model = tiny_checkpoint("llama", tmp_path / "model")
     prompts = [f"Row {index}" for index in range(600)]
