@@ -123,15 +123,16 @@ class Scheduler:
             self._grant_encoders(plan, encoding)
             decoding = _still_running(decoding)
         budget = capacity.prefill_rows_beside_decodes if decoding or others_decode else capacity.step_rows
-        plan.message.encoder_rows = budget
-        if prefilling or self.waiting:
-            self._grant_prefills(plan, prefilling, budget)
+        # Encoders and prompts share the budget. Each gets half, and encoders also get what prompts leave.
+        prompt_budget = budget - budget // 2 if encoding else budget
+        prompt_rows = self._grant_prefills(plan, prefilling, prompt_budget) if prefilling or self.waiting else 0
+        plan.message.encoder_rows = max(budget - prompt_rows, 1)
         for sequence in plan.preempted:
             self.waiting.put_back(sequence)
         if plan.preempted:
             decoding = _still_running(decoding)
         if decoding and capacity.max_drafts:
-            self._grant_drafts(plan, decoding, capacity.max_drafts * len(decoding))
+            self._grant_drafts(plan, decoding, min(budget, capacity.max_drafts * len(decoding)))
         predicted = [sequence for sequence in decoding if sequence.has_prediction]
         if predicted and not plan.prefills:  # Predictions are read like prompts, so they get a prompt's budget.
             self._grant_drafts(plan, predicted, min(budget, capacity.max_predicted_drafts * len(predicted)))
@@ -208,8 +209,9 @@ class Scheduler:
             if sequence.id and (rows <= sequence.allocated or self._make_room(plan, sequence, rows)):
                 plan.rows[sequence] = 1
 
-    def _grant_prefills(self, plan: Plan, prefilling: list[Sequence], budget: int) -> None:
-        """Spend `budget` rows on partly prefilled prompts and on waiting ones, in the queue's order."""
+    def _grant_prefills(self, plan: Plan, prefilling: list[Sequence], whole_budget: int) -> int:
+        """Grant rows to partly prefilled prompts and to waiting ones, in the queue's order. Return how many."""
+        budget = whole_budget
         started = set(prefilling)
         blocked: dict[str, Sequence] = {}
         may_cut_short = self.capacity.rows_cost_time and not self._was_cut_short
@@ -237,6 +239,7 @@ class Scheduler:
         if plan.admitted:
             passed_over = [sequence for sequence in prefilling if sequence.id and sequence not in plan.rows]
             self.waiting.count_overtakes(plan.admitted, passed_over)
+        return whole_budget - max(budget, 0)
 
     def _is_bulk(self, sequence: Sequence, budget: int) -> bool:
         """Whether this is a long, partly prefilled prompt, or one of many in its call."""

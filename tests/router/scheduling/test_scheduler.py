@@ -286,8 +286,27 @@ def test_a_sequence_that_is_being_encoded_takes_one_row_and_leaves_the_rest_to_o
     other = rig.add(sequence([2] * 40))
     rig.turn()
     assert rig.steps[0].rows == {pictured: 1, other: 15}
-    rig.finish()
-    assert [step.message.encoder_rows for step in (rig.steps[0], rig.steps[-2])] == [16, 4]  # less beside a stream
+
+
+@pytest.mark.parametrize(("prompt", "prompt_rows", "encoder_rows"), [(400, 8, 8), (3, 3, 13)])
+def test_encoders_and_prompts_share_one_budget(prompt, prompt_rows, encoder_rows):
+    rig = Rig(prefill_rows_beside_decodes=16)
+    rig.add(sequence([3], 100))
+    rig.turn()
+    pictured = rig.add(sequence([1] * 40, media=[pb.Media(data=b"cat", start=2, length=30)]))
+    rig.turn()
+    pictured.encoding = True  # as if the encoder needed more steps
+    other = rig.add(sequence([2] * prompt))
+    step = rig.scheduler.plan()
+    assert (step.rows[other], step.message.encoder_rows) == (prompt_rows, encoder_rows)
+
+
+def test_drafts_make_a_step_no_longer_than_a_prompt_does():
+    rig = Rig(prefill_rows_beside_decodes=8, max_drafts=7)
+    for token in range(4):
+        rig.add(sequence([token], 100))
+    rig.turn()
+    assert list(rig.plan().rows.values()) == [3] * 4
 
 
 def test_the_fake_shard_notices_a_freed_window_block(monkeypatch):
