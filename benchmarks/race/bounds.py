@@ -4,7 +4,7 @@ from benchmarks.limits import Limits
 from benchmarks.race.models import Size
 from benchmarks.race.work import CROWD
 
-WEIGHT_BITS = {"16-bit": 12, "int8": 8, "Q4_K_M": 4.9}
+WEIGHT_BITS = {"16-bit": 12, "int8": 8, "Q4_K_M": 4.9, "Q2_K": 3.1, "IQ3_S": 3.6}
 
 
 def bounds(size: Size, limits: Limits, precision: str) -> dict[str, float]:
@@ -24,4 +24,5 @@ def bounds(size: Size, limits: Limits, precision: str) -> dict[str, float]:
         "long": 2048 / step(2048, 1, 1024, 0),
         "warm": 8 * 32 / (step(128, 8, 1032, 1024) + 31 * step(8, 8, 1056, 1024 + 8 * 32)),
         "copy": 128 / step(120 + 127, 128, 124, 0),  # as if one draft were the whole answer
+        "deep": 1 / step(1, 1, 6176, 6176),
     }

@@ -38,7 +38,13 @@ PEERS = {
     "16-bit": [Peer("llama.cpp", "f16"), Peer("llama.cpp", "bf16"), Peer("OpenVINO", "fp16")],
     "int8": [Peer("llama.cpp", "q8_0"), Peer("OpenVINO", "int8")],
     "Q4_K_M": [Peer("llama.cpp", "Q4_K_M"), Peer("OpenVINO", "int4")],
+    "Q2_K": [Peer("llama.cpp", "Q2_K")],
+    "IQ3_S": [Peer("llama.cpp", "IQ3_S")],
 }
+CONVERTED = ("f16", "bf16", "q8_0")
+"""The formats that llama.cpp's converter writes. Its quantizer makes the others."""
+SETTINGS = {"llama.cpp": ["--flash-attn on", "--flash-attn off"], "OpenVINO": [""]}
+"""Which is faster depends on the processor and the workload, so the first round tries all."""
 LLAMA_CPP_ONLY = ("hybrid", "smolvlm")
 """OpenVINO's exporter refuses the first, and the server around it here takes no images."""
 LLAMA_SLOTS = {"crowd": 16, "agent": 4}
@@ -87,7 +93,7 @@ def prepare(peer: Peer, model: str) -> Path:
             if peer.program == "OpenVINO":
                 options = ["--task", "text-generation-with-past", "--weight-format", peer.format]
                 _run("optimum-cli", "export", "openvino", "-m", source, *options, partial)
-            elif peer.format == "Q4_K_M":
+            elif peer.format not in CONVERTED:
                 _run(LLAMA_PROGRAMS / "llama-quantize", prepare(Peer("llama.cpp", "bf16"), model), partial, peer.format)
             else:
                 converter = LLAMA_SOURCE / "convert_hf_to_gguf.py"
@@ -117,11 +123,11 @@ def _command(peer: Peer, model: Path, work: str, threads: int, port: int) -> lis
 
 
 @contextmanager
-def serve(peer: Peer, model: Path, work: str, threads: int) -> Iterator[str]:
+def serve(peer: Peer, model: Path, work: str, threads: int, setting: str) -> Iterator[str]:
     """Yield the URL of the peer, once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    command = _command(peer, model, work, threads, port)
+    command = [*_command(peer, model, work, threads, port), *setting.split()]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(list(map(str, command)), env=ENVIRONMENT, stdout=log, stderr=log)
         try:

@@ -39,6 +39,8 @@ AS_PEOPLE = {"type": "json_schema", "json_schema": {"name": "people", "schema": 
 class Client:
     def __init__(self, http: aiohttp.ClientSession, url: str, seed: int) -> None:
         self.http, self.url, self.random = http, url, random.Random(seed)
+        self.history = ""
+        """What `deep` has had the server cache."""
 
     def words(self, count: int) -> str:
         return "".join(" " + word for word in self.random.choices(WORDS, k=count))
@@ -87,6 +89,14 @@ async def warm(client: Client) -> float:
 async def copy(client: Client) -> float:
     """One user whose answer repeats the prompt, as edits and quotes do."""
     return 128 / await client.seconds(client.words(40) * 3, new_tokens=128)
+
+
+async def deep(client: Client) -> float:
+    """One user, 64 sampled tokens out after 6,144 that are cached."""
+    if not client.history:
+        client.history = client.words(6144)
+        await client.seconds(client.history, new_tokens=1)
+    return 64 / await client.seconds(client.history + client.words(2), new_tokens=64, **SAMPLED)
 
 
 async def edit(client: Client) -> float:
@@ -148,5 +158,5 @@ async def stream_gap(client: Client) -> tuple[float, float]:
 
 TYPOS = Path(__file__).with_name("typos.txt").read_text()
 WORK: dict[str, Callable[[Client], Awaitable[float]]] = {
-    work.__name__: work for work in (solo, crowd, long, warm, copy, edit, agent, picture)
+    work.__name__: work for work in (solo, crowd, long, warm, copy, deep, edit, agent, picture)
 }
