@@ -1,14 +1,14 @@
 """Every op in plain torch, on any device: the definition of correct, and the slow path."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline_shard.ops import recurrence, reference_experts, reference_sampling
+from shardline_shard.ops import recurrence, reference_attention, reference_experts, reference_sampling
 from shardline_shard.ops.buffers import reuse_buffers
 from shardline_shard.ops.interface import (
     FP4,
@@ -29,12 +29,11 @@ from shardline_shard.ops.interface import (
     Weight,
 )
 from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
+from shardline_shard.ops.reference_attention import ReferenceCache
 from shardline_shard.ops.reference_sparse import ReferenceSparse
 from shardline_shard.ops.reference_streams import ReferenceStreams
 from shardline_shard.parallel import Group
 
-# Attention takes this many queries at a time, since the scores of a whole long prompt would not fit in memory.
-QUERY_SLICE = 64
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -45,14 +44,6 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "relu2": lambda x: functional.relu(x).square(),
 }
-
-
-@dataclass(frozen=True, slots=True)
-class ReferenceCache:
-    """Each is `[slots, kv heads, width]`."""
-
-    keys: Tensor
-    values: Tensor
 
 
 def dequantize(weight: Weight) -> Tensor:
@@ -270,48 +261,7 @@ class ReferenceOps(ReferenceSparse, ReferenceStreams):
         cache.keys[slots] = rotated[:, None].float().clamp(-limit, limit).to(cache.keys.dtype)
 
     def attend(self, queries: Tensor, heads: Heads, scores: Scores, layout: Layout, cache: ReferenceCache) -> Tensor:
-        out = queries.new_zeros(len(queries), heads.query * heads.value_width)
-        row_starts, block_starts = layout.row_starts.tolist(), layout.block_starts.tolist()
-        for index, length in enumerate(layout.lengths.tolist()):
-            rows = slice(row_starts[index], row_starts[index + 1])
-            if rows.start == rows.stop:
-                continue
-            positions = torch.arange(length, device=self.device)
-            blocks = layout.blocks[block_starts[index] + positions // self.block_size]
-            slots = blocks * self.block_size + positions % self.block_size
-            keys, values = (
-                stored[slots].float().repeat_interleave(heads.query // heads.kv, dim=1)
-                for stored in (cache.keys, cache.values)
-            )
-            if scores.window is not None:  # Blocks behind the window may be reused and hold NaN, and 0 * NaN is NaN.
-                values[: max(length - (rows.stop - rows.start) + 1 - scores.window, 0)] = 0
-            for start in range(rows.start, rows.stop, QUERY_SLICE):
-                part = slice(start, min(start + QUERY_SLICE, rows.stop))
-                products = torch.einsum("qhw,khw->hqk", queries[part].float().unflatten(1, (heads.query, -1)), keys)
-                own_positions = torch.arange(part.start, part.stop, device=self.device) + (length - rows.stop)
-                adjusted = self._adjust(products, positions - own_positions[:, None], scores)
-                if scores.sinks is not None:
-                    adjusted = torch.cat([adjusted, scores.sinks[:, None, None].expand(-1, adjusted.shape[1], 1)], 2)
-                weights = adjusted.softmax(dim=-1)[..., :length]
-                out[part] = torch.einsum("hqk,khw->qhw", weights, values).flatten(1).to(out.dtype)
-        return out
-
-    @staticmethod
-    def _adjust(products: Tensor, distance: Tensor, scores: Scores) -> Tensor:
-        """Turn products `[heads, queries, keys]` into scores, given each key's position less each query's."""
-        result = products * scores.scale
-        if scores.soft_cap is not None:
-            result = torch.tanh(result / scores.soft_cap) * scores.soft_cap
-        if scores.alibi is not None:
-            result = result + scores.alibi[:, None, None] * distance
-        if scores.distance_bias is not None:
-            reach = scores.distance_bias.shape[1] // 2
-            result = result + scores.distance_bias[:, distance.clamp(-reach, reach) + reach]
-        if scores.causal:
-            result = result.masked_fill(distance > 0, -torch.inf)
-        if scores.window is not None:
-            result = result.masked_fill(distance <= -scores.window, -torch.inf)
-        return result
+        return reference_attention.attend(queries, heads, scores, layout, cache, self.block_size)
 
     def allocate_states(self, blocks: int, width: int) -> Tensor:
         return torch.empty(blocks, width, device=self.device)

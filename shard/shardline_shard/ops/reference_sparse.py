@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline_shard.ops.interface import Heads, Norm
+from shardline_shard.ops.reference_attention import KEY_SLICE
 from shardline_shard.ops.sparse import Entries, KeyPooling, KeySet, Rope
 
 
@@ -96,10 +97,14 @@ class ReferenceSparse(ABC):
         chosen = torch.full((len(queries), count), -1, dtype=torch.int32, device=self.device)
         for view in self._views(keys):
             heads = queries[view.row].float().unflatten(0, (-1, keys.memory.shape[2]))
-            scores = (view.read(range(view.visible))[:, None] * heads).sum(dim=2).relu()
-            if weights is not None:
-                scores = scores * weights[view.row]
-            best = scores.sum(dim=1).sort(descending=True, stable=True).indices[:count]
+            totals = heads.new_empty(view.visible)
+            for start in range(0, view.visible, KEY_SLICE):
+                part = slice(start, start + KEY_SLICE)
+                scores = (view.read(range(view.visible)[part])[:, None] * heads).sum(dim=2).relu()
+                if weights is not None:
+                    scores = scores * weights[view.row]
+                totals[part] = scores.sum(dim=1)
+            best = totals.sort(descending=True, stable=True).indices[:count]
             chosen[view.row, : len(best)] = best.sort().values
         return chosen
 
