@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.execution.sequence import Chunk
@@ -37,7 +38,7 @@ def splitmix64(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def stack_rows(
-    rows: list[SamplingRow], indices: list[int], device: torch.device, allowed: NDArray[np.int32] | None = None
+    rows: list[SamplingRow], indices: list[int], device: torch.device, allowed: Tensor | None = None
 ) -> SamplingRows:
     """Describe rows that choose the tokens at `indices` of their outputs.
 
@@ -53,5 +54,5 @@ def stack_rows(
         temperature=temperature,
         filters=dict(zip(FILTERS, columns, strict=True)),
         keys=upload(keys.view(np.int32).reshape(-1, 2), device),
-        allowed=None if allowed is None else upload(allowed, device),
+        allowed=allowed,
     )

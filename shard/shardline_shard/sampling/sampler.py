@@ -11,9 +11,10 @@ from shardline_shard.execution.generation import Sample
 from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.execution.transfer import upload
 from shardline_shard.ops.interface import Ops
-from shardline_shard.sampling.constraint import Constraint, Mask, Masked, mask_words
+from shardline_shard.sampling.constraint import Constraint, Masked
 from shardline_shard.sampling.grammar import Grammar, MaskWorkers, await_masks
 from shardline_shard.sampling.logprobs import PendingLogprobs, ReportedLogits
+from shardline_shard.sampling.mask_buffer import MaskBuffer
 from shardline_shard.sampling.processors import LogitsProcessor, build_processors
 from shardline_shard.sampling.rows import ChunkRows, SamplingRow, stack_rows
 
@@ -79,6 +80,7 @@ class Sampler:
         self._ops, self._vocabulary = ops, vocabulary
         self.workers = MaskWorkers(tokenizer_path, vocabulary)
         self._processors = build_processors(ops, vocabulary)
+        self._mask_buffer = MaskBuffer(vocabulary, ops.device)
         self._states: dict[Sequence, SamplerState] = {}
         self._grammars: dict[Sequence, Grammar] = {}
 
@@ -184,11 +186,14 @@ class Sampler:
             if chunks:
                 processor.apply(logits, chunks, allowed)
 
-    def _masks(self, work: list[Work], rows: int) -> tuple[Mask | None, dict[Sequence, Masked]]:
+    def _masks(self, work: list[Work], rows: int) -> tuple[Tensor | None, dict[Sequence, Masked]]:
+        """Return `SamplingRows.allowed`, and what each constraint made of its rows."""
         masks, masked = None, {}
         for first, chunk, state in work:
             if state.constraint is not None and not chunk.sequence.finish:
                 if masks is None:
-                    masks = np.full((rows, mask_words(self._vocabulary)), -1, np.int32)
+                    masks = self._mask_buffer.allow_all(rows)
                 masked[chunk.sequence] = state.constraint.fill(masks[first : first + chunk.samples], chunk.drafts)
-        return masks, masked
+        if masks is None:
+            return None, masked
+        return self._mask_buffer.upload(rows), masked
