@@ -80,7 +80,7 @@ class Engine:
         self.sampler = sampler
         self.offloader: Offloader | None = None
         self._sequences: dict[int, Sequence] = {}
-        self._encoders = Encoders(runner)
+        self.encoders = Encoders(runner)
         self._held = HeldRows()
         self._finished_ns = 0
         self._in_pipeline = 0
@@ -115,7 +115,7 @@ class Engine:
         grants = self._apply(request)
         carried = None
         if pipeline.is_first:
-            self._encoders.advance(grants, request.encoder_rows)
+            self.encoders.advance(grants, request.encoder_rows)
             rows, carried = self._choose_rows(step, grants, ahead_of)
         else:
             rows = receive_rows(pipeline, grants, self.runner.ops.device)
@@ -203,7 +203,7 @@ class Engine:
     def _release(self, request_id: int) -> None:
         sequence = self._sequences.pop(request_id)
         sequence.released = True
-        self._encoders.cancel(sequence)
+        self.encoders.release(sequence)
         self._held.drop(sequence)
         if self.sampler is not None:
             self.sampler.release(sequence)
@@ -229,7 +229,7 @@ class Engine:
             if sequence.finish:
                 continue
             if sequence.encoding and self.group.pipeline.is_first:
-                self._encoders.start(sequence)
+                self.encoders.start(sequence)
             if self.sampler is not None:
                 self.sampler.admit(sequence)
         grants = []
@@ -287,8 +287,8 @@ class Engine:
             sequence.computed = sequence.settled = chunk.certain
             if sequence.snapshots and sequence.snapshots[0].length == chunk.stop:
                 runner.cache.take_snapshot(sequence)
-            if chunk.samples:
-                sequence.embeddings = None  # The prompt is done, and the memory plan has no room to keep them.
+            if sequence.embeddings is not None and chunk.stop >= sequence.prompt_length:
+                self.encoders.release(sequence)
 
     @torch.no_grad()
     def _take_back(self, step: Step) -> None:

@@ -163,7 +163,7 @@ class Staging:
 
 
 def embeddings_of(chunks: list[Chunk], device: torch.device) -> Embeddings | None:
-    """Collect the encoder outputs that fall within the chunks. A sequence keeps their positions on the host."""
+    """Upload the encoder outputs that fall within the chunks. The others wait on the host, however many there are."""
     rows, values, offsets, first_row = [], [], [], 0
     for chunk in chunks:
         embeddings = chunk.sequence.embeddings
@@ -179,8 +179,8 @@ def embeddings_of(chunks: list[Chunk], device: torch.device) -> Embeddings | Non
     if not rows:
         return None
     all_rows = upload(np.concatenate(rows), device)
-    all_offsets = torch.cat(offsets) if offsets else None
-    return Embeddings(all_rows, torch.cat(values), all_offsets, spans_of(chunks, device))
+    all_offsets = torch.cat(offsets).to(device) if offsets else None
+    return Embeddings(all_rows, torch.cat(values).to(device), all_offsets, spans_of(chunks, device))
 
 
 def spans_of(chunks: list[Chunk], device: torch.device) -> Spans | None:

@@ -1,5 +1,6 @@
 """What the engine knows of a model. A model sees tensors, and never a request or a message."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -57,6 +58,8 @@ class ModelSpec:
     """For an encoder of audio: the positions that it makes of every window."""
     modalities: Sequence[str] = ()
     """The kinds of media that it can encode."""
+    image_depth: int = 1
+    """The vectors of `width` that it makes of each of an image's placeholders."""
     quantization: str = ""
     pooling: PoolingSpec | None = None
 
@@ -104,6 +107,8 @@ class Source:
     memo: Memo = field(default_factory=Memo)
     length: int = 0
     """The positions that cross-attention reads: one for each token, or those that the encoder makes of the media."""
+    tower_room: float = math.inf
+    """The bytes of a GPU that the towers of all sequences may work in."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +167,7 @@ class Model(ABC):
         raise ValueError("this model's media placeholders are expanded by the router")
 
     def encode(self, source: Source, cache: LayerCaches) -> Encoding:
-        """Write a source's keys and values to its blocks, or return the embeddings of its media.
+        """Write a source's keys and values to its blocks, or return the embeddings of its media, on the host.
 
         Steps run between the time slices, and the generator may be closed after any of them. Bad input raises
         ValueError on every rank.

@@ -90,7 +90,7 @@ def test_a_long_source_is_encoded_over_many_steps_beside_a_stream_and_stops_with
             replies.append(
                 shards.step(pb.StepRequest(release=[3] * (len(replies) == 1), grants=grants, encoder_rows=100))
             )
-        assert not shards.engines[0]._encoders._work
+        assert not shards.engines[0].encoders._work
 
     assert all(reply.generations[0].encoding for reply in replies[:-1]) and len(replies) > 10
     assert all(reply.generations[1].tokens.ids for reply in replies[-5:]), "a short source waited for the long one"

@@ -87,7 +87,9 @@ class WrapperImages:
 
         def run_tower() -> None:
             use_device(self._ops.device)
-            results.append(self.embed(inputs, start=image.start))
+            made = self.embed(inputs, start=image.start)
+            offsets = None if made.offsets is None else made.offsets.cpu()
+            results.append(Embeddings(made.places, made.values.cpu(), offsets))
 
         with closing(in_time_slices(run_tower, ClockSlicer(SLICE_SECONDS))) as slices:
             for seconds in slices:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 
@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 IMAGES_AT_ONCE = 2
 """Over all requests. It bounds the memory for pixels and activations, and lets small images overtake a large one."""
+ROWS_REDUCED_AT_ONCE = 1024
 HOST_SLICE_FLOPS = 8e9
 ACCELERATOR_SLICE_FLOPS = 2e12
 """About a tenth of a second on one core, and a few milliseconds on a GPU."""
@@ -38,10 +39,16 @@ THREAD_ROW_FLOPS = 1.2e8
 
 @dataclass(slots=True, eq=False)
 class Job:
-    """The work on one image."""
+    """The work on one image. Its fields change at the same slice on every rank."""
 
-    slices: Generator[float, None, None]
+    rows: Tensor
+    """On the host: the embeddings of this rank's tiles, and zeros for the others'."""
+    slices: Generator[float, None, None] = field(init=False)
+    working_bytes: int = 0
+    """What the tower needs for it, which is known once it is decoded."""
+    in_tower: bool = False
     error: str | None = None
+    offsets: Tensor | None = None
 
 
 class ImageEncoder:
@@ -64,11 +71,17 @@ class ImageEncoder:
         tower = adapted or self._tower
         places = [self._placeholder_positions(image) for image in source.media]
         counts = [len(own) for own in places]
-        values = torch.empty(sum(counts), self._width, dtype=self._tower.dtype, device=self._tower.device)
+        values = torch.empty(sum(counts), self._width, dtype=self._tower.dtype)
         offsets: list[Tensor] = []
         for image, rows in zip(source.media, values.split(counts), strict=True):
-            yield from self._in_turn(Job(in_lockstep(self._group, self._embed(tower, image, rows, offsets))))
-            rows.copy_(self._group.all_reduce(rows))
+            job = Job(rows)
+            job.slices = self._encode(job, tower, image, source.tower_room)
+            yield from self._in_turn(job, source.tower_room)
+            if job.offsets is not None:
+                offsets.append(job.offsets)
+            if self._group.size > 1:
+                for part in rows.split(ROWS_REDUCED_AT_ONCE):
+                    part.copy_(self._group.all_reduce(part.to(tower.device)))
         all_places = torch.tensor(list(chain.from_iterable(places)))
         return Embeddings(all_places, values, torch.cat(offsets) if offsets else None)
 
@@ -76,16 +89,16 @@ class ImageEncoder:
         token_id = self._processor.image_token_id
         return [position for position, token in enumerate(image.token_ids, image.start) if token == token_id]
 
-    def _in_turn(self, job: Job) -> Generator[float, None, None]:
-        """Run a job once it is among the first in the queue.
+    def _in_turn(self, job: Job, room: float) -> Generator[float, None, None]:
+        """Run a job once its turn has come.
 
-        Until then, advance the first job instead, since that job's own sequence may get no grants.
+        Until then, advance a job that it waits for, since that job's own sequence may get no grants.
         """
         queue = self._queue
         queue.append(job)
         try:
             while job in queue:
-                current = job if job in queue[:IMAGES_AT_ONCE] else queue[0]
+                current = self._next_job(job, room)
                 try:
                     flops = next(current.slices, None)
                 except ValueError as error:
@@ -101,30 +114,47 @@ class ImageEncoder:
         if job.error is not None:
             raise ValueError(job.error)
 
-    def _embed(
-        self, tower: Tower, image: SourceMedia, rows: Tensor, offsets: list[Tensor]
-    ) -> Generator[float, None, None]:
-        """Fill `rows` for this rank's share of the tiles, and with zeros for the rest. Tiles are independent."""
-        tiles = yield from in_background(partial(self._cut, image.data, len(rows)))
-        own_offsets = self._tower.offsets(tiles[0].size)
-        if own_offsets is not None:
-            offsets.append(own_offsets)
-        if self._on_host:
-            self._check_memory(tiles[0].size)
-        parts = rows.zero_().chunk(len(tiles))
+    def _next_job(self, job: Job, room: float) -> Job:
+        """A job must be among the first in the queue, and enters the tower only if it fits beside those in there."""
+        if job not in self._queue[:IMAGES_AT_ONCE]:
+            job = self._queue[0]
+        in_tower = [other for other in self._queue if other.in_tower]
+        if not job.in_tower and job.working_bytes + sum(other.working_bytes for other in in_tower) > room:
+            return in_tower[0]
+        return job
+
+    def _encode(self, job: Job, tower: Tower, image: SourceMedia, room: float) -> Generator[float, None, None]:
+        """Whatever fails on one rank, such as an allocation, raises the same ValueError on all."""
+        tiles: list[Image] = []
+
+        def cut() -> Generator[float, None, None]:
+            tiles.extend((yield from in_background(partial(self._cut, image.data, len(job.rows)))))
+            self._check_memory(tiles[0].size, room)
+
+        yield from in_lockstep(self._group, cut())
+        job.working_bytes = tower.working_bytes(tiles[0].size)
+        yield 0  # `_next_job` decides when it goes on.
+        job.in_tower = True
+        yield from in_lockstep(self._group, self._embed(job, tower, tiles))
+
+    def _embed(self, job: Job, tower: Tower, tiles: list[Image]) -> Generator[float, None, None]:
+        """Run this rank's share of the tiles, which are independent."""
+        job.offsets = tower.offsets(tiles[0].size)
+        parts = job.rows.zero_().chunk(len(tiles))
         for index in range(self._group.rank, len(tiles), self._group.size):
             work = partial(_run_tower, tower, tiles[index])
-            embeddings = yield from in_time_slices(work, FlopSlicer(self._slice_flops, self._tower.arithmetic()))
-            parts[index].copy_(embeddings)
+            slicer = FlopSlicer(self._slice_flops, self._tower.arithmetic())
+            parts[index].copy_((yield from in_time_slices(work, slicer)))
 
-    def _check_memory(self, size: Size) -> None:
-        """A GPU that runs out raises an error, but on the host the kernel would kill the process."""
-        needed = self._tower.working_bytes(size) * min(len(self._queue), IMAGES_AT_ONCE)
-        available = available_memory()
-        if needed > available:
+    def _check_memory(self, size: Size, room: float) -> None:
+        """On a GPU a tower that took more than its room would make a step fail. On the host it would be killed."""
+        needed = self._tower.working_bytes(size)
+        if self._on_host:
+            room = min(room, available_memory() / min(len(self._queue), IMAGES_AT_ONCE))
+        if needed > room:
             raise ValueError(
                 f"encoding an image of {size[0]}x{size[1]} pixels needs {needed >> 20} MiB of memory, and "
-                f"{available >> 20} MiB are free; send a smaller one"
+                f"{int(room) >> 20} MiB are free; send a smaller one"
             )
 
     def _cut(self, data: bytes, placeholders: int) -> list[Image]:
@@ -148,4 +178,4 @@ def add_tower(loader: Loader, text: Decoder, tower: type[Tower]) -> None:
         logger.warning("Serving text only. %s", error)
     else:
         text.tower, text.encode_images = loaded, ImageEncoder(loader, text, loaded)
-        text.spec = replace(text.spec, modalities=(IMAGE,))
+        text.spec = replace(text.spec, modalities=(IMAGE,), image_depth=loaded.depth)

@@ -62,7 +62,7 @@ class Tower(ABC):
         return int(pixels * (12 + per_patch / config.patch_size**2)) * self.dtype.itemsize
 
     def offsets(self, size: Size) -> Tensor | None:
-        """Return `Embeddings.offsets` for an image whose only tile has this size."""
+        """Return `Embeddings.offsets`, on the host, for an image whose only tile has this size."""
         return None
 
     def arithmetic(self) -> Arithmetic:
@@ -71,10 +71,11 @@ class Tower(ABC):
 
     def __call__(self, tile: Image) -> Tensor:
         processor = self.processor
-        mean, deviation = torch.tensor(processor.mean), torch.tensor(processor.deviation)
-        pixels = (torch.from_numpy(np.array(tile)) * processor.factor - mean) / deviation
+        mean, deviation = (torch.tensor(each, device=self.device) for each in (processor.mean, processor.deviation))
+        pixels = (torch.from_numpy(np.array(tile)).to(self.device) * processor.factor - mean) / deviation
         # Colours stay last in memory, so that a convolution leaves each patch's features side by side.
-        return self.embed(pixels[None].permute(0, 3, 1, 2).to(self.device, self.dtype))
+        pixels = pixels[None].permute(0, 3, 1, 2).to(self.dtype)
+        return self.embed(pixels)
 
     def modules(self) -> dict[str, torch.nn.Module]:
         """See `AdaptableTower`."""

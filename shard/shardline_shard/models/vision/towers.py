@@ -30,7 +30,7 @@ class QwenTower(Tower):
     def load(self, loader: Loader) -> None:
         self._encoder = self.encoder(loader, "visual")
         self.depth = 1 + len(getattr(self._encoder, "deepstack_merger_list", ()))
-        self._axes = self._column_axes().repeat(2).to(self.device)
+        self._axes = self._column_axes().repeat(2)
 
     def _column_axes(self) -> Tensor:
         """Return the M-RoPE axis (time, row or column) of each rotary pair: in sections, or since Qwen3 interleaved."""
@@ -45,7 +45,7 @@ class QwenTower(Tower):
     def offsets(self, size: Size) -> Tensor:
         cell = self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size
         columns, rows = size[0] // cell, size[1] // cell
-        index = torch.arange(rows * columns, dtype=torch.int32, device=self.device)
+        index = torch.arange(rows * columns, dtype=torch.int32)
         places = torch.stack([torch.zeros_like(index), index // columns, index % columns], dim=1)
         return (places - index[:, None])[:, self._axes]
 
