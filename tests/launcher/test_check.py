@@ -10,7 +10,7 @@ from shardline_common.settings import ShardSettings
 from shardline_launcher.commands.check import memory
 from shardline_launcher.commands.cli import main
 from shardline_shard.models.dry_run import dry_run_load, dry_run_native
-from shardline_shard.server.memory import HOST_RESERVE
+from shardline_shard.server.memory_plan import HOST_RESERVE
 from tests.adapters import tiny_adapter
 from tests.checkpoints import (
     FALLBACK,

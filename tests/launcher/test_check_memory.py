@@ -12,12 +12,14 @@ from shardline_shard.models.registry import load_model
 from shardline_shard.parallel import Group
 from shardline_shard.server import memory as launch
 from shardline_shard.server.assembly import Assembly
+from shardline_shard.server.memory_plan import HOST_RESERVE
+from tests.adapters import tiny_adapter
 from tests.checkpoints import NATIVE, edit_config, tiny_checkpoint
 from tests.embedders import describe_pooling, tiny_embedder
 from tests.harness import Shards, cpu_ops, reference_ops
 from tests.speculators import add_prediction_head
 
-FREE = launch.HOST_RESERVE + 64 * 2**20
+FREE = HOST_RESERVE + 64 * 2**20
 WEIGHTS = 2**20
 
 
@@ -54,6 +56,36 @@ def test_check_and_the_launch_size_the_same_cache(tmp_path, monkeypatch, family,
     facts = estimate.describe()
     assert ("States" in facts) == (family == "qwen3_5_text")
     assert "estimated" not in facts["KV cache"]
+
+
+def test_check_and_the_launch_leave_the_same_room_for_adapters(tmp_path, monkeypatch):
+    path = tiny_checkpoint("llama", tmp_path / "model")
+    adapter = tiny_adapter(path, tmp_path / "adapter", modules_to_save=["lm_head"])
+    monkeypatch.setattr(check, "available_memory", lambda: FREE + WEIGHTS)
+    monkeypatch.setattr(launch, "available_memory", lambda: FREE)
+
+    def room(**flags):
+        settings = ShardSettings(model_path=str(path), tokenizer_path="", **flags)
+        dry_run = check.DryRun(settings, dry_run_load(settings))
+        estimate = check.plan(settings, torch.device("cpu"), torch.float32, WEIGHTS, dry_run)
+        assert estimate.room == launch.host_room(Assembly.load(settings, cpu_ops(), Group())).cache
+        return estimate.room
+
+    with_slot = room(max_loaded_adapters=1)
+    assert with_slot < room()
+    head_bytes = load_file(path / "model.safetensors")["model.embed_tokens.weight"].nbytes
+    assert room(max_loaded_adapters=1, lora_adapters={"saved": str(adapter)}) == with_slot - head_bytes
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v4"])
+def test_the_tokens_that_check_reports_fill_the_cache(tmp_path, monkeypatch, family):
+    settings = ShardSettings(model_path=str(tiny_checkpoint(family, tmp_path)), tokenizer_path="", speculate=0)
+    monkeypatch.setattr(check, "available_memory", lambda: 2**32)
+    dry_run = check.DryRun(settings, dry_run_load(settings))
+    estimate = check.plan(settings, torch.device("cpu"), torch.float32, WEIGHTS, dry_run)
+
+    tokens = estimate.blocks * estimate.cache.block_size
+    assert tokens * estimate.cache.token_bytes(estimate.blocks) == pytest.approx(estimate.room, rel=0.02)
 
 
 @pytest.mark.parametrize("whole_experts", [False, True])

@@ -1,5 +1,6 @@
 """LoRA adapter slots: preallocated banks beside every linear layer, which can be filled while steps run."""
 
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from shardline_shard.layers.linear import Linear, Part
 from shardline_shard.layers.saved_norms import NormBanks
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import LoraBank, Ops
-from shardline_shard.weights.peft import LoraUpdate
+from shardline_shard.weights.peft import Change, LoraUpdate
 
 # Loads run one at a time, because concurrent ones lose half their time to GIL handovers. A load that is stuck on a
 # slow disk delays another by at most this long.
@@ -49,6 +50,9 @@ class Adapters:
         self._targets: list[BankedPart] = []
         self._norms = NormBanks((named.norm for named in model.norms), self._slots + 1, ops)
         self._turn = threading.Lock()
+        self.room = math.inf
+        """The bytes that the saved modules of all slots may take. They are allocated at load."""
+        self._saved_bytes = [0] * (self._slots + 1)
         # A row for each target, so that one write switches a slot in all of them.
         shape = sum(len(linear.parts) for linear in model.linears), self._slots + 1
         self._ranks = torch.zeros(shape, dtype=torch.int32, device=ops.device)
@@ -100,15 +104,30 @@ class Adapters:
         self._ranks[:, slot] = 0
         self._layers[slot] = AdapterLayers()
         try:
-            loader = AdapterLoader(self._model, self._ops, self._layout, self._layout.read(parts))
+            changes = self._layout.read(parts)
+            self._claim_room(slot, changes)
+            loader = AdapterLoader(self._model, self._ops, self._layout, changes)
             updates, norms, layers = loader.linear_updates(), loader.norms(), loader.layers()
         except ValueError as error:
+            self._saved_bytes[slot] = 0
             raise ValueError(f"adapter {name!r} cannot be served: {error}") from error
         except (MemoryError, OSError, torch.OutOfMemoryError) as error:
+            self._saved_bytes[slot] = 0
             raise ValueError(f"adapter {name!r} cannot be served: too little memory for its saved modules") from error
         self._write(slot, updates)
         self._norms.write(slot, norms)
         self._layers[slot] = replace(layers, norms=self._norms) if norms else layers
+
+    def _claim_room(self, slot: int, changes: Mapping[str, Change]) -> None:
+        """An allocation that succeeds could still take the memory of the next step."""
+        saved = {id(tensor): tensor.numel() for change in changes.values() for tensor in change.saved.values()}
+        needed = self._saved_bytes[slot] = sum(saved.values()) * self._ops.dtype.itemsize
+        left = self.room - (sum(self._saved_bytes) - needed)
+        if needed > max(left, 0):
+            raise ValueError(
+                f"its saved modules need {needed / 2**20:.0f} MiB of memory, and {max(left, 0) / 2**20:.0f} MiB are "
+                "left for them. List it in --lora-adapters, or lower --max-batch-total-tokens"
+            )
 
     def _write(self, slot: int, updates: Mapping[str, LoraUpdate]) -> None:
         count = len(self._targets)

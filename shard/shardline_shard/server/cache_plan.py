@@ -119,13 +119,10 @@ class CachePlan:
         """One sequence's recurrent state in all layers, or 0 if the model has none."""
         return self.cache_bytes(0, states=1) - self.cache_bytes(0, states=0)
 
-    @property
-    def token_bytes(self) -> int:
-        """One token's keys and values in all layers."""
-        total = 0
-        for pool, block_bytes in zip(self.pools, self.block_bytes, strict=True):
-            total += pool.blocks_for(tokens=1, rows=1, block_size=self.block_size) * block_bytes
-        return total // self.block_size
+    def token_bytes(self, blocks: int) -> int:
+        """One token's share of a cache of `blocks` blocks. A window with a pool of its own keeps only some tokens."""
+        paged_bytes = self.cache_bytes(blocks, states=0) - self.cache_bytes(0, states=0)
+        return paged_bytes // max(blocks * self.block_size, 1)
 
     def count_sequences(self, tokens: int, blocks: int, states: int) -> float:
         """Return how many decoding sequences of `tokens` tokens fit in a cache of this size."""

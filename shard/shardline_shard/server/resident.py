@@ -61,7 +61,7 @@ class ResidentModel:
         if self.engine is None:
             assert self.assembly is not None
             logger.info("Warming up model")
-            self.engine = start_engine(self.assembly)
+            self.engine = start_engine(self.assembly, self.adapters)
             self._update_drafter()
             info = describe(self.engine, self.settings.max_loaded_adapters)
             info.fingerprint = self.info.fingerprint

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_shard.server.memory import saved_module_bytes
+from shardline_shard.server.memory_plan import saved_module_bytes
 from tests import vision_families
 from tests.adapters import stock_adapted, trained_adapter
 from tests.checkpoints import copied_checkpoint, edit_tensors, shared_checkpoint, stock_model
@@ -138,8 +138,21 @@ def test_the_cache_leaves_room_for_the_saved_modules_of_listed_adapters(tmp_path
 
     for slots, tables in [(1, 2), (4, 3)]:
         settings = SimpleNamespace(lora_adapters=listed, max_loaded_adapters=slots)
-        assembly = SimpleNamespace(settings=settings, ops=SimpleNamespace(dtype=torch.float32))
-        assert saved_module_bytes(assembly) == tables * table_bytes
+        assert saved_module_bytes(settings, itemsize=4) == tables * table_bytes
+
+
+def test_saved_modules_beyond_their_room_are_refused_until_others_leave(tmp_path):
+    path = shared_checkpoint("llama")
+    saved, plain = write_adapters(path, tmp_path, {name: KINDS[name] for name in ("saved head", "dora")})
+
+    with Shards(path, max_loaded_adapters=2) as shards:
+        shards.adapters[0].room = 1.5 * stock_model(path).lm_head.weight.nbytes
+        shards.load_adapter(1, saved)
+        with pytest.raises(ValueError, match="saved modules need"):
+            shards.load_adapter(2, saved)
+        shards.load_adapter(1, saved)
+        shards.load_adapter(1, plain)
+        shards.load_adapter(2, saved)
 
 
 def test_each_kind_applies_on_top_of_int8_weights(tmp_path):

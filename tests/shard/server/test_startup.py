@@ -15,7 +15,7 @@ from shardline_common.settings import ShardSettings
 from shardline_shard.execution.lora import Adapters
 from shardline_shard.ops import cpu, select
 from shardline_shard.parallel import Group
-from shardline_shard.server import memory, warmup
+from shardline_shard.server import memory, memory_plan, warmup
 from shardline_shard.server.assembly import Assembly
 from shardline_shard.speculation.drafter import MAX_STEP_DRAFTS
 from tests.checkpoints import tiny_checkpoint
@@ -51,12 +51,11 @@ def test_the_cache_takes_most_of_free_memory_and_touches_none_of_it(checkpoint, 
 def test_adapter_slots_come_out_of_the_caches_memory(checkpoint, monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 4096 * MIB)
     assembly = assemble(checkpoint, max_loaded_adapters=3, max_lora_rank=8)
-    without = memory.host_room(assembly)
-
     Adapters(assembly.model, assembly.ops, assembly.settings)
 
-    widths = sum(sum(part.shape) for linear in assembly.model.linears for part in linear.parts)
-    assert without - memory.host_room(assembly) == 3 * 8 * widths * 4 > 0
+    banks = [bank for linear in assembly.model.linears for _, bank in linear.lora]
+    slot_bytes = sum(bank.down[1:].nbytes + bank.up[1:].nbytes for bank in banks)
+    assert memory.host_room(assemble(checkpoint)).cache - memory.host_room(assembly).cache == slot_bytes > 0
 
 
 def test_too_little_memory_is_one_clear_message(checkpoint, monkeypatch):
@@ -73,7 +72,8 @@ def test_a_gpus_cache_gets_what_the_worst_step_leaves(checkpoint, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((6 if sampled else 9) * 2**30, 10 * 2**30))
     assembly.settings = ShardSettings(**vars(assembly.settings) | {"cuda_memory_fraction": 0.75})
 
-    assert memory.gpu_room(assembly) == 3.5 * 2**30 - memory.GPU_RESERVE
+    held_logits = (8 + 8 + MAX_STEP_DRAFTS) * assembly.model.spec.vocab_size * 4
+    assert memory.gpu_room(assembly).cache == 3.5 * 2**30 - memory_plan.GPU_RESERVE - held_logits
     assert sampled[-1] == 8 + MAX_STEP_DRAFTS
 
 

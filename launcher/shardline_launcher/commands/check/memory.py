@@ -1,4 +1,4 @@
-"""What one shard's memory would hold. Free memory is estimated, and the launch's own `CachePlan` divides it."""
+"""What one shard's memory would hold. Free memory is estimated, and the launch's own plans divide it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ from shardline_shard.ops.traits import CPU_KERNELS, GPU, HOST, Traits
 from shardline_shard.parallel import Group
 from shardline_shard.server.assembly import plan_engine
 from shardline_shard.server.cache_plan import MIN_TOKENS, CachePlan
-from shardline_shard.server.memory import gpu_share, host_share
+from shardline_shard.server.memory_plan import MemoryPlan, count_bank_bytes
 from shardline_shard.speculation.interface import Target
 
 _ATTENTION_LAYERS = ("full_attention", "attention", "sliding_attention", "chunked_attention", "hybrid")
@@ -68,10 +68,11 @@ class MemoryEstimate:
 
     def _describe_cache(self) -> str:
         cache, settings = self.cache, self.cache.settings
-        if not (cache.token_bytes and self.blocks):
+        token_bytes = cache.token_bytes(self.blocks)
+        if not token_bytes:
             return f"about {show(max(self.room, 0))}"
         size = cache.cache_bytes(self.blocks, self.states)
-        text = f"about {show(size)}, or {self.blocks * cache.block_size:,} tokens of {show(cache.token_bytes)}"
+        text = f"about {show(size)}, or {self.blocks * cache.block_size:,} tokens of {show(token_bytes)}"
         config = text_config(read_config(settings.model_path))
         longest = settings.max_total_tokens or sizes.most_positions(config, settings)
         if longest:
@@ -110,11 +111,26 @@ def plan(
     else:
         shares, from_config = [Share(estimate_spec(settings), 1 / settings.world_size)], True
 
+    residual_width = bank_bytes = 0
+    if dry_run is not None:
+        model = dry_run.loaded.model
+        residual_width = model.residual_width
+        # With tensor parallelism this is too high, since a shard has only its share of one half of each bank.
+        bank_bytes = count_bank_bytes(settings, model.linears, dtype.itemsize) // settings.pipeline_parallel_size
+
     estimates = []
     for share in shares:
         cache = CachePlan(settings, share.spec, draft_caches, ops, traits)
         held = int(share.weights * weights) + draft_weights
-        estimates.append(_estimate(device, share.spec, cache, held, from_config))
+        memory = MemoryPlan(
+            settings=settings,
+            spec=share.spec,
+            capacity=cache.capacity,
+            itemsize=dtype.itemsize,
+            residual_width=residual_width,
+            bank_bytes=bank_bytes,
+        )
+        estimates.append(_estimate(device, memory, cache, held, from_config))
         draft_caches, draft_weights = (), 0  # Only the first shard drafts.
     tightest = min(estimates, key=lambda estimate: (estimate.blocks, estimate.room))
     stages = [(share.blocks, each.weights) for share, each in zip(shares, estimates, strict=True) if share.blocks]
@@ -122,18 +138,17 @@ def plan(
 
 
 def _estimate(
-    device: torch.device, spec: ModelSpec, cache: CachePlan, weights: int, from_config: bool
+    device: torch.device, memory: MemoryPlan, cache: CachePlan, weights: int, from_config: bool
 ) -> MemoryEstimate:
     settings = cache.settings
     if device.type == "cuda":  # The whole card counts, since the server that is to be replaced may be filling it.
         total = torch.cuda.get_device_properties(0).total_memory
         available = int(total * settings.cuda_memory_fraction)
-        room = gpu_share(total - weights, total, settings, spec)
+        room = memory.on_gpu(total - weights - memory.bank_bytes, total, available_memory()).cache
     else:
         free = available_memory()
         available = free // settings.local_world_size
-        room = host_share(free - weights * settings.local_world_size, settings, spec, cache.capacity)
-    room = min(room, settings.max_cache_bytes or room)
+        room = memory.on_host(free - weights * settings.local_world_size).cache
     states = cache.count_states(room)
     return MemoryEstimate(available, weights, room, cache, cache.count_blocks(room, states), states, from_config)
 
