@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, BroadcastOptions
 from torch.nn import functional
 
 from shardline_common.process.errors import LaunchError
@@ -131,6 +132,18 @@ def _describe(tensor: Tensor | None) -> list[int]:
     return [tensor.ndim, SENT_DTYPES.index(tensor.dtype), int(tensor.is_cpu), *tensor.shape, *padding]
 
 
+def _run(collective: Callable[..., Any], options: Any, *tensors: Any) -> None:
+    """Run a collective of a process group in order with the caller's other work.
+
+    Without `asyncOp`, NCCL queues it on the current stream. By default it would go to NCCL's own stream, with an event
+    on the way there and another on the way back, twice in every layer.
+    """
+    options.asyncOp = False
+    work = collective(*tensors, options)
+    if work is not None:  # gloo's
+        work.wait()
+
+
 class Group:
     """The tensor-parallel group: the ranks that serve one pipeline stage. Without a process group, a single rank."""
 
@@ -175,7 +188,7 @@ class Group:
         if self.size == 1 or x.numel() == 0:
             return x
         if not self._in_rank_order:
-            self._processes.allreduce([x]).wait()
+            _run(self._processes.allreduce, AllreduceOptions(), [x])
             return x
         # A ring would add each element in an order that depends on its place in the tensor, and so on the batch.
         total, *others = self._gather(x)
@@ -185,7 +198,7 @@ class Group:
 
     def merge(self, x: Tensor) -> None:
         """Overwrite `x` with the sum over all ranks, where each element is zero on all but one. No order matters."""
-        self._processes.allreduce([x]).wait()
+        _run(self._processes.allreduce, AllreduceOptions(), [x])
 
     def gather_columns(self, x: Tensor, widths: Sequence[int] | None = None) -> Tensor:
         """Return every rank's `x` side by side. Without `widths`, they are all equally wide."""
@@ -200,17 +213,17 @@ class Group:
 
     def exchange(self, parts: Sequence[Tensor]) -> None:
         """Send `parts[rank]` to the other ranks, and overwrite the other parts with theirs."""
-        self._processes.allgather([list(parts)], [parts[self.rank]]).wait()
+        _run(self._processes.allgather, AllgatherOptions(), [list(parts)], [parts[self.rank]])
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrite `x` with rank 0's."""
         if self.size > 1:
-            self._processes.broadcast([x]).wait()
+            _run(self._processes.broadcast, BroadcastOptions(), [x])
 
     def _gather(self, x: Tensor) -> list[Tensor]:
         parts = [x.new_empty(x.shape) for _ in range(self.size)]
         if x.numel():
-            self._processes.allgather([parts], [x.contiguous()]).wait()
+            _run(self._processes.allgather, AllgatherOptions(), [parts], [x.contiguous()])
         return parts
 
     def gather_text(self, text: str) -> list[str]:

@@ -64,3 +64,17 @@ def test_only_nccl_without_the_flag_may_choose_the_order_of_a_sum(monkeypatch, n
     settings = ShardSettings(model_path="", tokenizer_path="", world_size=2, reproducible=reproducible)
     join_group(settings, torch.device("cpu"), nccl)
     assert [name for name, *_ in processes.method_calls] == ["rank", "size", collective]
+
+
+def test_collectives_stay_on_the_callers_stream():
+    """NCCL returns no work for those, and gloo's must be waited for."""
+    waited = Mock()
+    processes = Mock(**{"rank.return_value": 0, "size.return_value": 2, "allreduce.return_value": None})
+    processes.allgather.return_value = processes.broadcast.return_value = waited
+    group, x = parallel.Group(processes, in_rank_order=False), torch.ones(1, 2)
+    group.all_reduce(x)
+    group.gather_columns(x)
+    group.broadcast(x)
+    for collective in (processes.allreduce, processes.allgather, processes.broadcast):
+        assert collective.call_args.args[-1].asyncOp is False
+    assert waited.wait.call_count == 2
