@@ -13,15 +13,19 @@ from llguidance import LLMatcher
 if not torch.cuda.is_available():
     pytest.skip("there is no GPU", allow_module_level=True)
 
-from shardline_common.settings import DEFAULT_MODEL
-from shardline_shard.ops.cuda import Hardware, TritonOps, checks, verify
+from shardline_common.identity import CheckpointIdentity
+from shardline_common.settings import DEFAULT_MODEL, ShardSettings
+from shardline_shard.ops.cuda import Hardware, TritonOps
 from shardline_shard.ops.interface import Heads, Norm
 from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.parallel import Group
+from shardline_shard.server.rank import load_and_check
+from shardline_shard.server.resident import ResidentModel
 from tests.adapters import tiny_adapter
 from tests.checkpoints import EOS, NATIVE, tiny_checkpoint
 from tests.harness import Shards, reference_ops, request
 from tests.server import free_port, launch
-from tests.shard.ops import cuda_invariance
+from tests.shard.ops import checks, cuda_invariance
 from tests.shard.ops.cuda_cases import BF16, CASES, E4M3, F16, F32, USES, attention, matrix, ops_for
 from tests.speculators import constant_medusa, nearby_model
 from tests.vision import encoded, image_prompt, markup, picture, tiny_vision_checkpoint
@@ -69,8 +73,12 @@ def test_a_published_checkpoint_answers():
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
-def test_the_start_up_check_passes(dtype):
-    assert verify(gpu_ops(dtype)) == []
+def test_the_start_up_check_passes(tmp_path, caplog, dtype):
+    path = tiny_checkpoint("qwen3_5_moe_text", tmp_path)
+    settings = ShardSettings(model_path=str(path), tokenizer_path=str(path / "tokenizer.json"))
+    with caplog.at_level("INFO"):
+        load_and_check(ResidentModel(settings, CheckpointIdentity(path), gpu_ops(dtype), Group()))
+    assert "agree with the reference" in caplog.text
 
 
 def compare_case(name):

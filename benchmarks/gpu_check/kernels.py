@@ -11,8 +11,8 @@ from torch.nn import functional
 from benchmarks.gpu_check.timing import Run
 from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
-from shardline_shard.ops.cuda.checks import Inputs
 from shardline_shard.ops.interface import Ops, Scores
+from tests.shard.ops.checks import Inputs
 
 INT4_TARGET = "2.5x up to 16 rows, and never below 0.9x"
 FP8_TARGET = "1.4x from 256 rows on"

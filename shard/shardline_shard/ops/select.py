@@ -14,13 +14,13 @@ from shardline_common.process.gpus import count_gpus
 from shardline_common.settings import ShardSettings
 from shardline_shard.ops.interface import Ops
 from shardline_shard.ops.reference import ReferenceOps
-from shardline_shard.parallel import Group
 
 logger = logging.getLogger(__name__)
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 # Text model types whose activations exceed float16's largest value, 65,504.
 UNSTABLE_IN_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "gemma3n_text", "glm4", "plamo2"}
+WAY_ON = "--disable-custom-kernels serves with plain torch instead, which is much slower."
 
 
 def select_device(settings: ShardSettings) -> torch.device:
@@ -88,15 +88,19 @@ def select_dtype(settings: ShardSettings, device: torch.device, checkpoint: torc
     return torch.float16
 
 
-def select_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype, group: Group | None = None) -> Ops:
-    """Return the tuned back end for the device, or say why not and return the reference."""
+def select_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) -> Ops:
+    """Return the tuned back end for the device. A CPU without its kernels gets a warning and the reference."""
     if settings.disable_custom_kernels:
         if settings.reproducible:
             raise LaunchError("--reproducible needs shardline's own kernels; leave out --disable-custom-kernels")
         return ReferenceOps(device, dtype)
     if device.type == "cuda":
-        return _gpu_ops(settings, device, dtype, group or Group())
+        return _gpu_ops(settings, device, dtype)
     return _cpu_ops(settings, device, dtype)
+
+
+def share_of_cores(settings: ShardSettings) -> int:
+    return settings.threads or max(1, usable_cores() // settings.local_world_size)
 
 
 def _keep_to_numa_node(settings: ShardSettings) -> None:
@@ -116,7 +120,7 @@ def _keep_to_numa_node(settings: ShardSettings) -> None:
 def _cpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) -> Ops:
     from shardline_shard.ops.cpu import CpuOps, KernelsMissing
 
-    threads = settings.threads or max(1, usable_cores() // settings.local_world_size)
+    threads = share_of_cores(settings)
     _keep_to_numa_node(settings)
     try:
         ops = CpuOps(dtype, threads)
@@ -136,30 +140,12 @@ def _cpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) 
     return ops
 
 
-def _gpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype, group: Group) -> Ops:
+def _gpu_ops(settings: ShardSettings, device: torch.device, dtype: torch.dtype) -> Ops:
     try:
-        from shardline_shard.ops.cuda import Hardware, TritonOps, verify
-
-        ops = TritonOps(device, dtype, Hardware.of(device).using(settings))
-        problems = verify(ops)
-    except LaunchError:
-        raise
-    except Exception as error:  # Triton fails in many ways: missing, without a C compiler, on an unknown card
-        problems = [f"{type(error).__name__}: {error}"]
-    # All ranks or none: capturing a graph runs collectives, which a rank on the reference ops would never join.
-    verdicts = group.world.gather_text("failed" if problems else "")
-    failed = [rank for rank, verdict in enumerate(verdicts) if verdict]
-    if not failed:
-        return ops
-    cause = "; ".join(problems) or f"see the log of shard {failed[0]}"
-    if settings.reproducible:
-        raise LaunchError(f"--reproducible needs the Triton kernels, which failed their start-up check: {cause}")
-    logger.error(
-        "THE TRITON KERNELS FAILED THEIR START-UP CHECK. Serving with the reference ops on the GPU, which are "
-        "correct and much slower. Please report this: %s",
-        cause,
-    )
-    return ReferenceOps(device, dtype)
+        from shardline_shard.ops.cuda import Hardware, TritonOps
+    except ImportError as error:
+        raise LaunchError(f"The GPU kernels need Triton: {error}\n{WAY_ON}") from error
+    return TritonOps(device, dtype, Hardware.of(device).using(settings))
 
 
 def device_name(device: torch.device) -> str:

@@ -44,8 +44,11 @@ class Assembly:
         return cls(settings, model, ops, group, family)
 
     def engine(self, blocks: int, costs: Costs | None = None, states: int = MIN_STATES) -> Engine:
+        return self.engine_with_pools(self.plan.pool_sizes(blocks, states), costs)
+
+    def engine_with_pools(self, pool_sizes: list[int], costs: Costs | None = None) -> Engine:
         plan = self.plan
-        cache = Cache(plan.pools, plan.pool_sizes(blocks, states), self.ops, plan.dtype)
+        cache = Cache(plan.pools, pool_sizes, self.ops, plan.dtype)
         runner = Runner(self.model, self.ops, plan.capacity, cache)
         sampler = None
         if self.group.is_leader:

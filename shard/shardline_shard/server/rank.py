@@ -13,9 +13,12 @@ from shardline_common.process.errors import LaunchError
 from shardline_common.process.memory import calm_collector, return_freed_memory_when_idle
 from shardline_common.settings import ShardSettings
 from shardline_shard.models.registry import checkpoint_dtype
+from shardline_shard.ops.comparison import Comparison
 from shardline_shard.ops.device import uses_nccl
 from shardline_shard.ops.select import select_device, select_dtype, select_ops
+from shardline_shard.ops.traits import traits_of
 from shardline_shard.parallel import join_group
+from shardline_shard.server import kernel_check
 from shardline_shard.server.control import ControlledService
 from shardline_shard.server.resident import ResidentModel
 from shardline_shard.server.service import make_server
@@ -27,11 +30,26 @@ logger = logging.getLogger(__name__)
 def load(settings: ShardSettings, identity: CheckpointIdentity) -> ResidentModel:
     device = select_device(settings)
     group = join_group(settings, device, uses_nccl(device))
-    ops = select_ops(settings, device, select_dtype(settings, device, checkpoint_dtype(settings.model_path)), group)
+    ops = select_ops(settings, device, select_dtype(settings, device, checkpoint_dtype(settings.model_path)))
     resident = ResidentModel(settings, identity, ops, group)
-    resident.load_weights()
+    if traits_of(ops).is_accelerator:
+        load_and_check(resident)
+    else:
+        resident.load_weights()
     resident.start_engine()
     return resident
+
+
+def load_and_check(resident: ResidentModel) -> None:
+    """Load the weights onto a GPU, and compare its kernels with the reference on them."""
+    if resident.settings.disable_custom_kernels:
+        resident.load_weights()
+        return
+    comparison = Comparison(resident.ops, resident.settings.max_loaded_adapters)
+    with comparison.watching_weights():
+        resident.load_weights()
+    assert resident.assembly is not None
+    kernel_check.check_kernels(resident.assembly, comparison)
 
 
 def reachable_address(settings: ShardSettings, port: int) -> str:

@@ -7,10 +7,10 @@ import torch
 
 from shardline_common.process.errors import LaunchError
 from shardline_shard.ops.cpu import CpuOps, instruction_sets
-from shardline_shard.ops.cuda import checks
 from tests.checkpoints import RECURRENT, copied_checkpoint, stock_model, tiny_checkpoint
 from tests.comparison import assert_like_stock, random_prompts
 from tests.harness import Shards
+from tests.shard.ops import checks, recurrent_checks
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
@@ -18,10 +18,12 @@ from tests.harness import Shards
 def test_the_cpu_kernels_equal_the_reference(instruction_set, shape, delta):
     ops = CpuOps(torch.float32, 2, instruction_set)
     checks.compare(ops, partial(checks.check_gate, width=shape[3]))
-    checks.compare(ops, partial(checks.check_recurrence, shape=shape, delta=delta))
+    checks.compare(ops, partial(recurrent_checks.check_recurrence, shape=shape, delta=delta))
     if delta:
         for decays in (1, shape[2]):
-            checks.compare(ops, partial(checks.check_recurrence, shape=shape, delta=True, given_decays=decays))
+            checks.compare(
+                ops, partial(recurrent_checks.check_recurrence, shape=shape, delta=True, given_decays=decays)
+            )
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])

@@ -20,7 +20,7 @@ from shardline_shard.ops.interface import (
     Scores,
     Weight,
 )
-from shardline_shard.ops.samples import CODEBOOKS, random_blocks
+from tests.shard.ops.samples import CODEBOOKS, random_blocks
 
 BLOCKS = ["q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "q8_0", "mxfp4", "nvfp4", *CODEBOOKS]
 QUANTIZED = [

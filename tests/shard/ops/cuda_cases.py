@@ -8,10 +8,11 @@ from functools import partial
 
 import torch
 
-from shardline_shard.ops.cuda import TritonOps, checks, expert_checks, sparse_checks
+from shardline_shard.ops.cuda import TritonOps
 from shardline_shard.ops.cuda.tiles import TORCH_PRODUCTS
 from shardline_shard.ops.interface import Activation, Heads, Routing
-from shardline_shard.ops.samples import CODEBOOKS
+from tests.shard.ops import checks, expert_checks, recurrent_checks, sparse_checks
+from tests.shard.ops.samples import CODEBOOKS
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -113,9 +114,12 @@ CASES = {
     ),
     "heads": (F32, partial(expert_checks.check_heads, rows=[3], heads=3, shape=(40, 24), kept=6)),
     "gates": (F16, partial(checks.check_gate, width=1100)),
-    "delta rule": (BF16, partial(checks.check_recurrence, shape=(1, 2, 24, 40), delta=True)),
-    "decays by row": (F32, partial(checks.check_recurrence, shape=(1, 2, 24, 8), delta=True, given_decays=24)),
-    "mamba": (F32, partial(checks.check_recurrence, shape=(2, 2, 16, 8), delta=False)),
+    "delta rule": (BF16, partial(recurrent_checks.check_recurrence, shape=(1, 2, 24, 40), delta=True)),
+    "decays by row": (
+        F32,
+        partial(recurrent_checks.check_recurrence, shape=(1, 2, 24, 8), delta=True, given_decays=24),
+    ),
+    "mamba": (F32, partial(recurrent_checks.check_recurrence, shape=(2, 2, 16, 8), delta=False)),
     "rotation": (F16, partial(sparse_checks.check_rotation, heads=3, width=22, pairs=5)),
     "pooled keys, overlapping": (F32, pooled_keys(4, [(2, 4), (0, 9), (1, 20)], overlaps=True)),
     "pooled keys, long runs": (BF16, pooled_keys(128, [(2, 129)])),

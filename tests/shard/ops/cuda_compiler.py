@@ -13,7 +13,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from shardline_shard.ops.cuda import Hardware, checks
+from shardline_shard.ops.cuda import Hardware
+from tests.shard.ops import checks
 from tests.shard.ops.cuda_cases import CASES, ops_for
 
 # These meet every variant that their model needs.

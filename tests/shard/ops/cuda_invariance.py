@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from shardline_shard.ops.cuda import expert_checks
-from shardline_shard.ops.cuda.checks import Inputs
 from shardline_shard.ops.interface import Activation, Heads, Rotation, Scores
+from tests.shard.ops import expert_checks
+from tests.shard.ops.checks import Inputs
 
 
 def products(inputs, counts, shape, dtype=None, groups=1):

@@ -8,11 +8,11 @@ from torch.testing import assert_close
 
 from shardline_shard.ops.cpu import CpuOps, instruction_sets
 from shardline_shard.ops.cpu.native import Type
-from shardline_shard.ops.cuda.checks import Inputs, check_adjusting
 from shardline_shard.ops.interface import Activation, Heads, Layout, Rotation, Scores, Weight
 from shardline_shard.ops.reference import FUNCTIONS, ReferenceOps, dequantize
 from tests.shard.ops import cases
 from tests.shard.ops.cases import ints
+from tests.shard.ops.checks import Inputs, check_adjusting
 from tests.shard.ops.sweeps import sweep_instruction_sets
 
 reference = ReferenceOps(torch.device("cpu"), torch.float32)

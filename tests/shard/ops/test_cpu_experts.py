@@ -10,11 +10,10 @@ from tests.shard.ops import cuda_interpreter
 
 # isort: split
 from shardline_shard.ops.cpu import CpuOps, instruction_sets
-from shardline_shard.ops.cuda import checks, expert_checks
 from shardline_shard.ops.interface import Activation, ExpertLora, Heads, Routing, Weight
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.ops.reference_experts import mix_experts
-from tests.shard.ops import cases
+from tests.shard.ops import cases, checks, expert_checks
 from tests.shard.ops.sweeps import sweep_instruction_sets
 
 GATED = Activation("silu", gated=True)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from shardline_shard.ops.cpu import CpuOps, instruction_sets
-from shardline_shard.ops.cuda import checks, sparse_checks
 from shardline_shard.ops.interface import Heads
 from shardline_shard.ops.sparse import KeySet
 from tests.harness import cpu_ops, reference_ops
+from tests.shard.ops import checks, sparse_checks
 
 # (rows, length): a decode, a whole prompt, a sequence without rows, and drafts.
 SHAPES = [(1, 1100), (21, 21), (0, 9), (3, 129)]

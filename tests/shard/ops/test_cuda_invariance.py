@@ -11,10 +11,11 @@ from tests.shard.ops.cuda_interpreter import interpreted_ops, strict_interpreter
 # isort: split
 from triton.runtime.interpreter import InterpretedFunction
 
-from shardline_shard.ops.cuda import Hardware, checks
+from shardline_shard.ops.cuda import Hardware
 from shardline_shard.ops.interface import Heads
 from tests.checkpoints import tiny_checkpoint
 from tests.harness import Shards, request
+from tests.shard.ops import checks
 from tests.shard.ops.cuda_invariance import SMALL, rows_that_differ
 from tests.shard.ops.sweeps import sweep
 

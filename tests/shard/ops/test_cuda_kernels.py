@@ -11,11 +11,11 @@ from tests.shard.ops.cuda_interpreter import interpreted_ops, strict_interpreter
 
 # isort: split
 from shardline_common.process.errors import LaunchError
-from shardline_shard.ops.cuda import Hardware, checks, verify
-from shardline_shard.ops.interface import Heads, Layout, Rotation, Scores
+from shardline_shard.ops.cuda import Hardware
+from shardline_shard.ops.interface import Heads, Layout, Norm, Rotation, Scores, Weight
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.ops.reference_sampling import gumbel
-from tests.shard.ops import cases
+from tests.shard.ops import cases, checks
 from tests.shard.ops.cuda_cases import BF16, CASES, E4M3, E5M2, F16, F32, attention, matrix, ops_for
 from tests.shard.ops.sweeps import sweep
 
@@ -128,7 +128,7 @@ def test_every_float16_is_rounded_to_fp8_as_torch_rounds_it(cache_dtype):
 def test_every_e4m3_is_read_exactly_without_hardware_support():
     every = torch.tensor([[byte for byte in range(256) if byte & 0x7F != 0x7F]], dtype=torch.uint8).view(E4M3)
     ops = interpreted_ops(capability=80)
-    assert torch.equal(ops.embed(ints(0), ops.pack(checks.Weight(every, scales=torch.ones(1, 1)))), every.float())
+    assert torch.equal(ops.embed(ints(0), ops.pack(Weight(every, scales=torch.ones(1, 1)))), every.float())
 
 
 def test_a_cache_may_hold_more_than_two_billion_elements():
@@ -240,27 +240,4 @@ def test_heads_that_fit_no_tile_stop_the_launch():
 
 def test_columns_that_are_not_adjacent_are_refused():
     with pytest.raises(ValueError, match="last dimension must be dense"):
-        interpreted_ops().norm(torch.ones(8, 4).T, checks.Norm(torch.ones(8), 1e-5))
-
-
-@pytest.mark.parametrize("which", sweep(["a few", "all"], ["a few"]))
-def test_the_start_up_check_names_exactly_the_kernels_that_are_wrong_or_fail(monkeypatch, which):
-    if which == "a few":
-        few = {name: checks.START_UP_CHECKS[name] for name in ("norm", "adapters")}
-        monkeypatch.setattr(checks, "START_UP_CHECKS", {"attention": attention((1, 1, 16), window=4), **few})
-    ops = interpreted_ops(BF16)
-    attend = ops.attend
-
-    def one_key_too_many(queries, heads, scores, layout, cache):
-        return attend(queries, heads, replace(scores, window=scores.window and scores.window + 1), layout, cache)
-
-    def without_a_compiler(*_):
-        raise RuntimeError("Failed to find\nC compiler")
-
-    monkeypatch.setattr(ops, "attend", one_key_too_many)
-    monkeypatch.setattr(ops, "add_lora", without_a_compiler)
-
-    wrong, failed = verify(ops)
-
-    assert wrong.startswith("attention: AssertionError")
-    assert failed == "adapters: RuntimeError: Failed to find C compiler"
+        interpreted_ops().norm(torch.ones(8, 4).T, Norm(torch.ones(8), 1e-5))

@@ -2,8 +2,6 @@
 
 import json
 import sys
-from types import SimpleNamespace
-from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -144,24 +142,12 @@ def test_missing_kernels_mean_a_warning_and_the_reference(monkeypatch, caplog):
     assert "slow path" in caplog.text
 
 
-def test_a_wrong_gpu_kernel_means_a_loud_message_and_the_reference(monkeypatch, caplog):
-    broken = SimpleNamespace(Hardware=Mock(), TritonOps=lambda *_: None, verify=lambda ops: ["attend is off by 3"])
-    monkeypatch.setitem(sys.modules, "shardline_shard.ops.cuda", broken)
-    ops = select.select_ops(ShardSettings(model_path="", tokenizer_path=""), torch.device("cuda"), torch.float16)
+def test_a_gpu_without_triton_is_refused_and_told_the_way_on(monkeypatch):
+    monkeypatch.setitem(sys.modules, "shardline_shard.ops.cuda", None)
+    gpu, plain = torch.device("cuda"), {"model_path": "", "tokenizer_path": "", "threads": torch.get_num_threads()}
+    with pytest.raises(LaunchError, match=r"(?s)need Triton.*--disable-custom-kernels"):
+        select.select_ops(ShardSettings(**plain), gpu, torch.float16)
+    ops = select.select_ops(ShardSettings(**plain, disable_custom_kernels=True), gpu, torch.float16)
     assert (ops.name, ops.device.type) == ("reference", "cuda")
-    assert "attend is off by 3" in caplog.text
-    assert caplog.records[-1].levelname == "ERROR"
-
-    for flags, cause in (({}, "attend is off by 3"), ({"disable_custom_kernels": True}, "--disable-custom-kernels")):
-        settings = ShardSettings(model_path="", tokenizer_path="", reproducible=True, **flags)
-        with pytest.raises(LaunchError, match=f"--reproducible needs .*{cause}"):
-            select.select_ops(settings, torch.device("cuda"), torch.float16)
-
-
-def test_a_wrong_kernel_on_one_rank_sends_all_to_the_reference(monkeypatch, caplog):
-    sound = SimpleNamespace(Hardware=Mock(), TritonOps=lambda *_: None, verify=lambda ops: [])
-    monkeypatch.setitem(sys.modules, "shardline_shard.ops.cuda", sound)
-    group = SimpleNamespace(world=SimpleNamespace(gather_text=lambda own: [own, "failed"]))
-    ops = select.select_ops(ShardSettings(model_path="", tokenizer_path=""), torch.device("cuda"), torch.float16, group)
-    assert ops.name == "reference"
-    assert "shard 1" in caplog.text
+    with pytest.raises(LaunchError, match=r"--reproducible needs .*--disable-custom-kernels"):
+        select.select_ops(ShardSettings(**plain, disable_custom_kernels=True, reproducible=True), gpu, torch.float16)

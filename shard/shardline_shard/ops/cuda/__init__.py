@@ -9,7 +9,6 @@ Three rules hold for every kernel:
 """
 
 from shardline_shard.ops.cuda.backend import TritonOps
-from shardline_shard.ops.cuda.checks import verify
 from shardline_shard.ops.cuda.tiles import Hardware
 
-__all__ = ["Hardware", "TritonOps", "verify"]
+__all__ = ["Hardware", "TritonOps"]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shardline_shard.ops.interface import Activation, ExpertLora, Heads, LoraBank, Rotation, Routing, Scores, Stack
-from shardline_shard.ops.samples import random_blocks
+from tests.shard.ops.samples import random_blocks
 
 if TYPE_CHECKING:
-    from shardline_shard.ops.cuda.checks import Inputs
+    from tests.shard.ops.checks import Inputs
 
 Format = torch.dtype | str | None
 """The type of quantized values, the name of a block format, or None for unquantized weights."""

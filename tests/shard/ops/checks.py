@@ -6,15 +6,11 @@ A check runs ops on the same inputs whatever the back end, and returns the resul
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from shardline_shard.ops.cuda.expert_checks import check_experts, check_latent_attention, check_routing
-from shardline_shard.ops.cuda.recurrent_checks import check_recurrence
-from shardline_shard.ops.cuda.sparse_checks import check_pooling, check_rotation, check_sparse_attention, check_streams
 from shardline_shard.ops.cuda.tiles import ceil_div
 from shardline_shard.ops.interface import (
     FILTERS,
@@ -26,13 +22,12 @@ from shardline_shard.ops.interface import (
     Norm,
     Ops,
     Rotation,
-    Routing,
     SamplingRows,
     Scores,
     Weight,
 )
 from shardline_shard.ops.reference import ReferenceOps
-from shardline_shard.ops.samples import random_blocks
+from tests.shard.ops.samples import random_blocks
 
 # Results are of the order of 1. These allow for a few roundings; a wrong index or mask is far outside them.
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -259,63 +254,9 @@ def check_sampling(inputs: Inputs, vocabulary: int, masked: bool) -> list[Tensor
     return [tokens, logits.log_softmax(dim=1), logprobs, top_ids * top_logprobs.isfinite(), top_logprobs]
 
 
-MIXED_BATCH = ((1, 150), (37, 70), (0, 0), (4, 21))
-
-# One case for each kernel and number format, because every variant costs a compilation at the first start.
-START_UP_CHECKS: dict[str, Check] = {
-    "norm": partial(check_norm, width=4096, centered=False),
-    "activation": partial(check_activation, width=2560, activation=Activation("silu", gated=True)),
-    "attention": partial(check_attention, shapes=MIXED_BATCH, heads=Heads(8, 2, 128), turning=128, window=12),
-    "attention with an fp8 cache and biases": partial(
-        check_attention,
-        shapes=MIXED_BATCH,
-        heads=Heads(2, 2, 64),
-        cache_dtype=torch.float8_e4m3fn,
-        soft_cap=5.0,
-        alibi=True,
-        reach=16,
-        sinks=True,
-    ),
-    "unquantized weights": partial(check_matrix, rows=[1, 140], shape=(96, 256)),
-    "int8 weights": partial(check_matrix, rows=[1, 3, 140], shape=(96, 256), dtype=torch.int8),
-    "int4 weights": partial(check_matrix, rows=[1, 40], shape=(96, 256), dtype=torch.uint8, groups=2, extras=True),
-    "fp8 weights": partial(check_matrix, rows=[3], shape=(96, 256), dtype=torch.float8_e4m3fn),
-    "fp8 weights with more rows": partial(check_rounded_rows, rows=40, shape=(96, 256)),
-    "weights in blocks": partial(check_blocks, rows=[1, 3], shape=(32, 256), kinds=["nvfp4", "q5_k"]),
-    "codebook weights": partial(check_blocks, rows=[3], shape=(32, 256), kinds=["planes", "grid-of-8"]),
-    "adapters": partial(check_lora, slots=[1] * 14 + [0, 2, 1, 2], ranks=[0, 64, 5], shape=(160, 256)),
-    "latent attention": partial(check_latent_attention, shapes=MIXED_BATCH, heads=Heads(4, 1, 144, latent=128)),
-    "routing": partial(check_routing, experts=64, routing=Routing(4, "sigmoid", groups=4, kept_groups=2), biased=True),
-    "experts": partial(
-        check_experts, rows=[1, 40], experts=(4, 2), shape=(128, 64), activation=Activation("silu", gated=True)
-    ),
-    "recurrence": partial(check_recurrence, shape=(1, 2, 32, 64), delta=True),
-    "rotation": partial(check_rotation, heads=3, width=128, pairs=32),
-    "pooled keys": partial(check_pooling, shapes=((5, 5), (2, 20)), width=64, stride=4, overlaps=True),
-    "sparse attention": partial(
-        check_sparse_attention, shapes=((1, 150), (2, 21)), heads=Heads(4, 1, 144, latent=128), count=20, window=12
-    ),
-    "residual streams": partial(check_streams, count=2, width=96),
-    "penalties": partial(check_adjusting, vocabulary=3001),
-    "sampling": partial(check_sampling, vocabulary=9001, masked=False),
-    "sampling under a mask": partial(check_sampling, vocabulary=9001, masked=True),
-}
-
-
 def compare(ops: Ops, check: Check, seed: int = 0) -> None:
     """Raise AssertionError unless `ops` agrees with the reference, which runs on the CPU."""
     expected = check(Inputs(ReferenceOps(torch.device("cpu"), ops.dtype), seed))
     for result, wanted in zip(check(Inputs(ops, seed)), expected, strict=True):
         tolerance = TOLERANCES.get(wanted.dtype, 0)
         torch.testing.assert_close(result.cpu(), wanted, rtol=tolerance, atol=tolerance)
-
-
-def verify(ops: Ops) -> list[str]:
-    """Return a line for each kernel that differs from the reference, or does not compile or run."""
-    mismatches = []
-    for name, check in START_UP_CHECKS.items():
-        try:
-            compare(ops, check)
-        except Exception as error:
-            mismatches.append(f"{name}: {type(error).__name__}: {' '.join(str(error).split())}")
-    return mismatches

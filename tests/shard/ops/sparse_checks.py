@@ -13,7 +13,7 @@ from shardline_shard.ops.sparse import Entries, KeyPooling, KeySet, Rope
 from shardline_shard.ops.streams import StreamGates
 
 if TYPE_CHECKING:
-    from shardline_shard.ops.cuda.checks import Inputs
+    from tests.shard.ops.checks import Inputs
 
 Shapes = Sequence[tuple[int, int]]
 """For each sequence, its rows and its length."""

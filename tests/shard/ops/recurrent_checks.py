@@ -9,7 +9,7 @@ from torch import Tensor
 from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
 
 if TYPE_CHECKING:
-    from shardline_shard.ops.cuda.checks import Inputs
+    from tests.shard.ops.checks import Inputs
 
 DRAFTS, TAPS = 3, 4
 
