@@ -126,7 +126,9 @@ class HardwareFlags:
         "Give each shard whole experts, in place of a slice of every expert.", agreed=True
     )
     sharded: bool | None = flag(None, boolean, "false means one shard; true insists on two or more.")
-    threads: int | None = flag(None, positive, "CPU threads for each shard; by default its share of the cores.")
+    threads: int | None = flag(
+        None, positive, "CPU threads for each shard; by default its share of the cores, or 1 on a GPU."
+    )
     disable_custom_kernels: bool = switch("Use plain torch in place of the C++ and Triton kernels.", agreed=True)
     disable_paged_lane: bool = switch(
         "Run a model without native code in the stock lane, on transformers' own attention."

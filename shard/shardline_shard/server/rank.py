@@ -15,7 +15,7 @@ from shardline_common.settings import ShardSettings
 from shardline_shard.models.registry import checkpoint_dtype
 from shardline_shard.ops.comparison import Comparison
 from shardline_shard.ops.device import uses_nccl
-from shardline_shard.ops.select import select_device, select_dtype, select_ops
+from shardline_shard.ops.select import select_device, select_dtype, select_ops, share_of_cores
 from shardline_shard.ops.traits import traits_of
 from shardline_shard.parallel import join_group
 from shardline_shard.server import kernel_check
@@ -33,7 +33,10 @@ def load(settings: ShardSettings, identity: CheckpointIdentity) -> ResidentModel
     ops = select_ops(settings, device, select_dtype(settings, device, checkpoint_dtype(settings.model_path)))
     resident = ResidentModel(settings, identity, ops, group)
     if traits_of(ops).is_accelerator:
+        torch.set_num_threads(share_of_cores(settings))
         load_and_check(resident)
+        # A step's work on the host is small. Idle threads would spin, on cores that the other ranks need.
+        torch.set_num_threads(settings.threads or 1)
     else:
         resident.load_weights()
     resident.start_engine()
