@@ -15,19 +15,22 @@ _CONDA_PACKAGES = {
     "actionlint": "actionlint",
     "llama-quantize": "llama.cpp",
     "node": "nodejs",
+    "etcd": "etcd",
+    "kube-apiserver": "kubernetes-server",
+    "kube-controller-manager": "kubernetes-server",
 }
 _DEBIAN_PACKAGES = {"prometheus": "prometheus", "promtool": "prometheus", "chromium": "chromium"}
 
 
 def find(name: str) -> Path:
-    """Return the path of `chromium`, `prometheus`, `promtool`, `helm`, `actionlint`, `llama-quantize` or `node`."""
+    """Return the path of a program that the tables above name."""
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / f"{_DEBIAN_PACKAGES.get(name, name)}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         path = _look_for(name) or _from_debian(name) or _from_conda_forge(name)
     if path is None:
         raise RuntimeError(
-            f"The tests need {name}. Put it on PATH, or let them fetch it: helm, actionlint and llama.cpp with "
+            f"The tests need {name}. Put it on PATH, or let them fetch it: most with "
             "micromamba, mamba or conda, Prometheus and promtool with apt-get, and Chromium with apt-get as root."
         )
     return path
