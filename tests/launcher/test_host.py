@@ -29,3 +29,5 @@ def test_tritons_cache_goes_where_libraries_can_be_loaded(tmp_path, monkeypatch)
         host.triton_cache(image, shm)
     noexec.clear()
     assert host.triton_cache(image, shm) == shm / "triton"
+    read_only.remove(data)
+    assert host.triton_cache(image, shm) == data / ".triton", "the next pod would compile again"

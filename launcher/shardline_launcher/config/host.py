@@ -82,8 +82,8 @@ def triton_cache(environment: Mapping[str, str], directory: Path) -> Path:
     else:
         home = environment.get("TRITON_HOME") or os.path.expanduser("~")
         volumes = [environment.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")]
-        places = [Path(home, ".triton/cache"), directory / "triton"]
-        places += [Path(volume, ".triton") for volume in volumes if volume]
+        lasting = [Path(home, ".triton/cache"), *(Path(volume, ".triton") for volume in volumes if volume)]
+        places = [*lasting, directory / "triton"]
     for place in places:
         if _can_run_from(place):
             return place
