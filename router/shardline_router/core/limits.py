@@ -32,7 +32,7 @@ class ShardCapacity:
     step_rows: int
     step_grants: int
     prefill_rows_beside_decodes: int
-    """Keeps steps short while a client is waiting for its next token."""
+    """Keeps steps short while a client is waiting for its next token. The decodes take up to half of these rows."""
     max_drafts: int
     max_predicted_drafts: int = 0
     steps_in_flight: int

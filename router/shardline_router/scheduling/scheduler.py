@@ -52,7 +52,7 @@ class Scheduler:
         self._releases: list[int] = []
         self._ids = count(1)
         self._was_cut_short = False
-        """Whether the last prefill step left budget unused, so that a short prompt got its first token sooner."""
+        """Whether the last step left budget unused, so that a short prompt got its first token sooner."""
         self.confirmed = 0
         """The number of the last step that was answered."""
         self.last_release_step = 0
@@ -122,11 +122,16 @@ class Scheduler:
         if encoding:
             self._grant_encoders(plan, encoding)
             decoding = _still_running(decoding)
-        budget = capacity.prefill_rows_beside_decodes if decoding or others_decode else capacity.step_rows
-        # Encoders and prompts share the budget. Each gets half, and encoders also get what prompts leave.
-        prompt_budget = budget - budget // 2 if encoding else budget
-        prompt_rows = self._grant_prefills(plan, prefilling, prompt_budget) if prefilling or self.waiting else 0
-        plan.message.encoder_rows = max(budget - prompt_rows, 1)
+        budget = capacity.step_rows
+        if decoding or others_decode:
+            whole_step = capacity.prefill_rows_beside_decodes
+            budget = max(whole_step - len(decoding), whole_step // 2)
+        encoder_rows = budget
+        if prefilling or self.waiting:
+            encoder_rows = self._grant_prefills(plan, prefilling, encoding, budget)
+        else:
+            self._was_cut_short = False
+        plan.message.encoder_rows = max(encoder_rows, 1)
         for sequence in plan.preempted:
             self.waiting.put_back(sequence)
         if plan.preempted:
@@ -209,9 +214,13 @@ class Scheduler:
             if sequence.id and (rows <= sequence.allocated or self._make_room(plan, sequence, rows)):
                 plan.rows[sequence] = 1
 
-    def _grant_prefills(self, plan: Plan, prefilling: list[Sequence], whole_budget: int) -> int:
-        """Grant rows to partly prefilled prompts and to waiting ones, in the queue's order. Return how many."""
-        budget = whole_budget
+    def _grant_prefills(self, plan: Plan, prefilling: list[Sequence], encoding: list[Sequence], budget: int) -> int:
+        """Grant rows to partly prefilled prompts and to waiting ones, in the queue's order.
+
+        Return the encoders' part of the budget: half of it, and what prompts leave of the other half.
+        """
+        for_encoders = budget // 2 if encoding else 0
+        budget -= for_encoders
         started = set(prefilling)
         blocked: dict[str, Sequence] = {}
         may_cut_short = self.capacity.rows_cost_time and not self._was_cut_short
@@ -239,7 +248,9 @@ class Scheduler:
         if plan.admitted:
             passed_over = [sequence for sequence in prefilling if sequence.id and sequence not in plan.rows]
             self.waiting.count_overtakes(plan.admitted, passed_over)
-        return whole_budget - max(budget, 0)
+        if may_cut_short and any(sequence.arrival < newest_served for sequence in encoding):
+            self._was_cut_short = True
+        return 0 if self._was_cut_short else for_encoders + max(budget, 0)
 
     def _is_bulk(self, sequence: Sequence, budget: int) -> bool:
         """Whether this is a long, partly prefilled prompt, or one of many in its call."""

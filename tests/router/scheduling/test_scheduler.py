@@ -242,7 +242,7 @@ def test_copies_go_on_when_the_one_they_wait_for_is_cancelled():
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
 def test_decodes_are_in_every_step_and_prefills_beside_them_are_short(steps_in_flight):
-    rig = Rig(prefill_rows_beside_decodes=16, max_drafts=4, steps_in_flight=steps_in_flight)
+    rig = Rig(prefill_rows_beside_decodes=17, max_drafts=4, steps_in_flight=steps_in_flight)
     stream = rig.add(sequence([1, 2], 300))
     rig.turn()
     long = rig.add(sequence([3] * 400, 1))
@@ -288,21 +288,32 @@ def test_a_sequence_that_is_being_encoded_takes_one_row_and_leaves_the_rest_to_o
     assert rig.steps[0].rows == {pictured: 1, other: 15}
 
 
-@pytest.mark.parametrize(("prompt", "prompt_rows", "encoder_rows"), [(400, 8, 8), (3, 3, 13)])
-def test_encoders_and_prompts_share_one_budget(prompt, prompt_rows, encoder_rows):
-    rig = Rig(prefill_rows_beside_decodes=16)
+def beside_an_encoder(prompts):
+    """Return the rows of each new prompt and of the encoder, whose work never ends, in one step after another."""
+    rig = Rig(prefill_rows_beside_decodes=17)
     rig.add(sequence([3], 100))
     rig.turn()
-    pictured = rig.add(sequence([1] * 40, media=[pb.Media(data=b"cat", start=2, length=30)]))
+    pictured = rig.add(sequence([1] * 400, media=[pb.Media(data=b"cat", start=2, length=30)]))
     rig.turn()
-    pictured.encoding = True  # as if the encoder needed more steps
-    other = rig.add(sequence([2] * prompt))
-    step = rig.scheduler.plan()
-    assert (step.rows[other], step.message.encoder_rows) == (prompt_rows, encoder_rows)
+    shares = []
+    for length in prompts:
+        pictured.encoding = True
+        other = rig.add(sequence([2] * length, 1)) if length else None
+        rig.turn()
+        shares.append((rig.steps[-1].rows.get(other, 0), rig.steps[-1].message.encoder_rows))
+    return shares
+
+
+def test_decodes_encoders_and_prompts_share_one_budget():
+    assert beside_an_encoder([0, 400]) == [(0, 16), (8, 8)]
+
+
+def test_a_short_prompt_does_not_wait_for_an_encoder_and_does_not_starve_it():
+    assert beside_an_encoder([3, 3, 3, 0, 3]) == [(3, 1), (3, 13), (3, 1), (0, 16), (3, 1)]
 
 
 def test_drafts_make_a_step_no_longer_than_a_prompt_does():
-    rig = Rig(prefill_rows_beside_decodes=8, max_drafts=7)
+    rig = Rig(prefill_rows_beside_decodes=12, max_drafts=7)
     for token in range(4):
         rig.add(sequence([token], 100))
     rig.turn()
@@ -405,7 +416,7 @@ def test_a_state_is_kept_where_prompts_part():
     assert hits == [0, 0, 40]
 
 
-@pytest.mark.parametrize("limit", [{"step_grants": 4}, {"num_blocks": 24}, {"prefill_rows_beside_decodes": 4}])
+@pytest.mark.parametrize("limit", [{"step_grants": 4}, {"num_blocks": 24}, {"prefill_rows_beside_decodes": 8}])
 def test_an_urgent_request_passes_the_queue_and_takes_the_place_of_a_running_one(limit):
     rig = Rig(**limit)
     others = [rig.add(sequence([index % 20 + 1] * 30, 30)) for index in range(100)]
