@@ -143,7 +143,7 @@ def test_an_upgrade_needs_no_spare_gpu_unless_the_values_offer_one():
 
     surge = {"maxSurge": 1, "maxUnavailable": 0}
     assert rolling({}) == {"maxSurge": 0, "maxUnavailable": 1}
-    assert rolling({"gpus": 0}) is None
+    assert rolling({"gpus": 0}) == {"maxSurge": "25%", "maxUnavailable": "25%"}
     assert rolling({"strategy": {"rollingUpdate": surge}}) == surge
 
 

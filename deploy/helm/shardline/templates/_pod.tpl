@@ -71,7 +71,7 @@ spec:
         - {name: cache, mountPath: /data}
         - {name: scratch, mountPath: /tmp}
         - {name: shared-memory, mountPath: /dev/shm}
-        {{- if .Values.state.existingClaim }}
+        {{- if (.Values.state).existingClaim }}
         - {name: state, mountPath: /state}
         {{- end }}
         {{- if $tenants }}
@@ -91,7 +91,7 @@ spec:
       {{- else }}
       emptyDir: {}
       {{- end }}
-    {{- with .Values.state.existingClaim }}
+    {{- with (.Values.state).existingClaim }}
     - name: state
       persistentVolumeClaim:
         claimName: {{ . | quote }}
@@ -129,7 +129,7 @@ PORT: {{ .Values.port }}
 {{- if .Values.tenantsSecret }}
 API_KEYS_FILE: /etc/shardline/tenants/keys.toml
 {{- end }}
-{{- if .Values.state.existingClaim }}
+{{- if (.Values.state).existingClaim }}
 STATE_DIR: /state
 {{- end }}
 GRACEFUL_TERMINATION_TIMEOUT: {{ .Values.drainSeconds }}

@@ -20,6 +20,11 @@ spec:
   strategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  {{- else }}
+  # Kubernetes' default. Helm 4 can remove only what it has set, and Recreate must not find `rollingUpdate` left over.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 25%, maxUnavailable: 25%}
   {{- end }}
   progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
   selector:
