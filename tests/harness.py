@@ -43,7 +43,7 @@ class FreeRows(Costs):
     def seconds(self, rows):
         return np.ones(len(rows))
 
-    def record_drafting(self, depth, seconds):
+    def record_drafting(self, depth, rows, seconds):
         pass
 
 

@@ -1,5 +1,6 @@
-"""Running estimates of how long a step takes, by its number of rows, and of how long drafting takes."""
+"""Running estimates of how long a step takes, and a pass of the speculator, by their numbers of rows."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -22,40 +23,61 @@ class Scale(NamedTuple):
 
 
 class Costs:
-    """A step takes `scale * (1 + rows / free_rows)` seconds. The scale is measured around each power of two of rows."""
+    """A pass takes `scale * (1 + rows / free_rows)` seconds. The scale is measured around each power of two of rows."""
 
     def __init__(self, free_rows: int) -> None:
         """`free_rows` is a first guess at the row count at which arithmetic takes as long as reading the weights."""
         self.free_rows = free_rows
-        self._scales: dict[int, Scale] = {}
+        self._step_scales: dict[int, Scale] = {}
         """By log2 of the rows, rounded."""
+        self._draft_scales: dict[int, Scale] = {}
         self._steps = 0
-        self.draft_seconds = 0.0
-        """The speculator's time for each level of depth. It drafts for all sequences at once."""
 
     def seconds(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
         """Predict the times of steps with these ascending row counts. More rows never take less time."""
-        seconds = 1 + rows / self.free_rows
-        if self._scales:
-            octaves = sorted(self._scales)
-            scales = [self._scales[octave].seconds for octave in octaves]
-            seconds *= np.interp(np.log2(rows), octaves, scales)
-        return np.maximum.accumulate(seconds)
+        scales = {octave: scale.seconds for octave, scale in self._step_scales.items()}
+        scale = _interpolate(scales or {0: 1.0}, np.log2(rows))
+        return np.maximum.accumulate(scale * (1 + rows / self.free_rows))
+
+    def draft_seconds(self, depths: NDArray[np.int64], drafts: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Predict the speculator's times for so many drafts in all. It makes one pass for each level of depth.
+
+        A measurement fades with age, so that a speculator that was found too slow is tried again later.
+        """
+        scales = {
+            octave: scale.seconds * math.exp((scale.measured_at - self._steps) / LIFETIME)
+            for octave, scale in self._draft_scales.items()
+        }
+        rows = np.maximum(drafts, 1) / np.maximum(depths, 1)
+        # Rounded, so that trying a size renews the measurement that made it look cheap.
+        scale = _interpolate(scales or {0: 0.0}, np.log2(rows).round())
+        return scale * (depths + drafts / self.free_rows)
 
     def record_step(self, rows: int, seconds: float) -> None:
         self._steps += 1
-        self.draft_seconds *= 1 - 1 / LIFETIME  # A speculator that was found too slow is tried again later.
-        octave = round(np.log2(rows))
-        scale = seconds / (1 + rows / self.free_rows)
-        if self._scales:
-            nearest = min(self._scales, key=lambda known: abs(known - octave))
-            scale = update_estimate(self._scales[nearest].seconds, scale)
-        expired = self._steps - LIFETIME
-        self._scales = {known: entry for known, entry in self._scales.items() if entry.measured_at > expired}
-        self._scales[octave] = Scale(scale, self._steps)
+        octave, scale = self._scale(rows, seconds)
+        scales = self._step_scales
+        if scales:
+            nearest = min(scales, key=lambda known: abs(known - octave))
+            scale = update_estimate(scales[nearest].seconds, scale)
+        self._step_scales = {known: entry for known, entry in scales.items() if self._is_recent(entry)}
+        self._step_scales[octave] = Scale(scale, self._steps)
 
-    def record_drafting(self, depth: int, seconds: float) -> None:
-        if self.draft_seconds:
-            self.draft_seconds = update_estimate(self.draft_seconds, seconds / depth)
-        else:
-            self.draft_seconds = seconds / depth
+    def record_drafting(self, depth: int, rows: int, seconds: float) -> None:
+        """`rows` are those of all passes. One trial replaces an old estimate, since each further one may be a loss."""
+        octave, scale = self._scale(rows / depth, seconds / depth)
+        known = self._draft_scales.get(octave)
+        if known is not None and self._is_recent(known):
+            scale = update_estimate(known.seconds, scale)
+        self._draft_scales[octave] = Scale(scale, self._steps)
+
+    def _is_recent(self, scale: Scale) -> bool:
+        return scale.measured_at > self._steps - LIFETIME
+
+    def _scale(self, rows: float, seconds: float) -> tuple[int, float]:
+        return round(math.log2(rows)), seconds / (1 + rows / self.free_rows)
+
+
+def _interpolate(scales: dict[int, float], octaves: NDArray[np.float64]) -> NDArray[np.float64]:
+    known = sorted(scales)
+    return np.interp(octaves, known, [scales[octave] for octave in known])

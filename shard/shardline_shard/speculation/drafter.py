@@ -46,11 +46,12 @@ def choose_counts(
     negated_probabilities, depths, indices = zip(*candidates[:MAX_STEP_DRAFTS], strict=True)
     if free:
         depths = tuple([0 if index in free else depth for depth, index in zip(depths, indices, strict=True)])
+    modelled_depths = np.array((0, *depths))
 
     # Entry k of these arrays describes the step with the k likeliest drafts. A row that is no draft yields one token.
     expected_tokens = rows - np.cumsum((0, *negated_probabilities))
     verify_seconds = costs.seconds(rows + np.arange(len(expected_tokens)))
-    draft_seconds = costs.draft_seconds * np.maximum.accumulate((0, *depths))
+    draft_seconds = costs.draft_seconds(np.maximum.accumulate(modelled_depths), np.cumsum(modelled_depths > 0))
     seconds = verify_seconds + draft_seconds
     seconds[1:] += stall
     throughput = expected_tokens / seconds
@@ -107,12 +108,13 @@ class Drafter:
 
         proposals = []
         if modelled:
+            backlog = sum([self.speculator.backlog(chunks[index].sequence) for index in modelled])
             started = time.perf_counter()
             proposals = _draft(self.speculator, chunks, counts, modelled)
             self._drafting_seconds = time.perf_counter() - started
-            depth = max([len(drafts) for _, drafts in proposals])
-            if depth:
-                self._costs.record_drafting(depth, self._drafting_seconds)
+            depths = [len(drafts) for _, drafts in proposals]
+            if any(depths):
+                self._costs.record_drafting(max(depths), backlog + sum(depths), self._drafting_seconds)
         for lookup, indices in indices_of.items():
             proposals += _draft(lookup, chunks, counts, indices)
         return proposals
@@ -134,7 +136,7 @@ class Drafter:
         """Pick each chunk's speculator, and return its number of drafts by its index."""
         rows = sum([len(chunk.token_ids) for chunk in chunks])
         backlog_per_token = MAX_BACKLOG_SHARE * self._costs.free_rows / max(len(chunks), 1)
-        draft_cost = self._draft_cost(rows)
+        draft_cost = self._draft_cost(rows, len(chunks))
 
         offers: list[list[float]] = []  # each chunk's acceptance probabilities
         lookup_indices = set()
@@ -175,12 +177,11 @@ class Drafter:
             lookups.append((self._predicted_output, self._capacity.predicted_drafts))
         return lookups
 
-    def _draft_cost(self, rows: int) -> float:
-        """Return the speculator's time for one draft, as a fraction of a step of `rows` rows."""
-        if not self._costs.draft_seconds:
-            return 0.0
+    def _draft_cost(self, rows: int, sequences: int) -> float:
+        """Return the speculator's time for one draft of each sequence, as a fraction of a step of `rows` rows."""
+        (draft_seconds,) = self._costs.draft_seconds(np.array([1]), np.array([sequences]))
         (step_seconds,) = self._costs.seconds(np.array([max(rows, 1)]))
-        return float(self._costs.draft_seconds / step_seconds)
+        return float(draft_seconds / step_seconds)
 
     def record_preparation(self, seconds: float) -> None:
         """Update `stall` from the host's time between a step's arrival and its forward pass."""

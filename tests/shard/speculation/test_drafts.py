@@ -68,11 +68,37 @@ def test_drafts_are_long_when_rows_are_cheap_and_absent_when_they_are_not():
 
 def test_a_slow_speculator_is_dropped_and_later_tried_again():
     costs, probabilities = measured(lambda rows: 0.02), [[0.6, 0.36]]
-    costs.record_drafting(2, seconds=0.04)
+    costs.record_drafting(2, 2, seconds=0.04)
     assert not choose_counts(probabilities, 1, costs)
     for _ in range(LIFETIME):
         costs.record_step(1, 0.02)
     assert choose_counts(probabilities, 1, costs)
+
+
+def decode(costs, users, steps):
+    """Return the speedup over plain decoding, on a model of a CPU whose speculator is cheap only for few users."""
+    tokens = seconds = 0
+    offers = [[0.8**depth for depth in range(1, 14)]] * users
+    for _ in range(steps):
+        counts = list(choose_counts(offers, users, costs).values())
+        if counts:
+            drafting = sum(max(0.45, sum(count > level for count in counts) / 8) for level in range(max(counts)))
+            costs.record_drafting(max(counts), sum(counts), drafting)
+            seconds += drafting
+        rows = users + sum(counts)
+        costs.record_step(rows, 1 + rows / 12)
+        seconds += 1 + rows / 12
+        tokens += users + sum(sum(offers[0][:count]) for count in counts)
+    return tokens / seconds / (users / (1 + users / 12))
+
+
+@pytest.mark.parametrize("idle_steps", [0, 5000])
+def test_a_speculator_gains_for_one_user_and_costs_a_crowd_next_to_nothing(idle_steps):
+    costs = Costs(free_rows=24)
+    for users, least_speedup in [(1, 1.1), (16, 0.97), (2, 1.1), (8, 0.97)]:
+        for _ in range(idle_steps):  # as while prompt lookup drafts
+            costs.record_step(8, 1 + 8 / 12)
+        assert decode(costs, users, steps=128) > least_speedup
 
 
 def test_free_drafts_beat_likelier_ones_that_take_time():
