@@ -10,10 +10,23 @@ from torch import Tensor
 
 from benchmarks.limits import fastest, measure_limits
 from shardline_shard.ops.cpu import CpuOps
-from shardline_shard.ops.interface import FILTERS, Activation, Heads, Layout, LoraBank, SamplingRows, Scores, Weight
+from shardline_shard.ops.interface import (
+    FILTERS,
+    Activation,
+    Heads,
+    Layout,
+    LoraBank,
+    Rotation,
+    SamplingRows,
+    Scores,
+    Weight,
+)
 
 LAYERS, WIDTH, INNER, VOCABULARY, HEADS = 32, 960, 2560, 49152, Heads(15, 5, 64)
 MATRICES = [(1600, WIDTH), (WIDTH, WIDTH), (2 * INNER, WIDTH), (WIDTH, INNER)]
+BLOCKS = 384
+ATTENTION_STEPS = [(1, 1, 6144, 0), (1, 4, 6144, 0), (16, 1, 160, 0), (8, 1, 1056, 1), (1, 256, 2048, 0)]
+"""Sequences, the rows and the keys of each, and whether they share those keys."""
 
 
 @dataclass(frozen=True)
@@ -48,28 +61,31 @@ def linears(ops: CpuOps, quantized: bool) -> Iterator[Case]:
         yield Case(f"linear, {kind}, {rows} rows", replay, sum(matrix.nbytes for matrix in packed), products, kind)
 
 
-def attention(ops: CpuOps) -> Iterator[Case]:
-    caches = [ops.allocate_cache(256, HEADS, ops.dtype) for _ in range(LAYERS)]
-    noise = torch.randn(caches[0].memory.nbytes // 2).bfloat16().view(torch.uint8)
+def attention(ops: CpuOps, dtype: torch.dtype) -> Iterator[Case]:
+    caches = [ops.allocate_cache(BLOCKS, HEADS, dtype) for _ in range(LAYERS)]
+    slots, stored = torch.arange(BLOCKS * ops.block_size, dtype=torch.int32), Heads(0, HEADS.kv, HEADS.width)
+    noise = torch.randn(len(slots), 2 * HEADS.kv * HEADS.width)
     for cache in caches:
-        cache.memory.view(-1).copy_(noise)
+        ops.rotate_and_store(noise, slots, slots, stored, Rotation(), cache)
+
+    kind = str(dtype).removeprefix("torch.")
 
     def run(queries: Tensor, layout: Layout) -> Tensor:
         for cache in caches:
             out = ops.attend(queries, HEADS, Scores(0.125), layout, cache)
         return out
 
-    for sequences, rows, length, shared in [(1, 1, 2048, 0), (16, 1, 160, 0), (8, 1, 1056, 1), (1, 256, 1152, 0)]:
-        numbers, blocks = torch.arange(sequences + 1, dtype=torch.int32), torch.randperm(256).int()
+    for sequences, rows, length, shared in ATTENTION_STEPS:
+        numbers, blocks = torch.arange(sequences + 1, dtype=torch.int32), torch.randperm(BLOCKS).int()
         starts = numbers[:-1] * (0 if shared else length // 16)
         layout = Layout(numbers * rows, torch.full((sequences,), length, dtype=torch.int32), starts, blocks, rows)
+        block_bytes = LAYERS * caches[0].memory[0].nbytes
         per_key = LAYERS * 2 * HEADS.width
         yield Case(
-            f"attend, {sequences} x {rows} rows, {length}{' shared' * shared} keys",
+            f"attend, {kind}, {sequences} x {rows} rows, {length}{' shared' * shared} keys",
             ops.capture(partial(run, torch.randn(sequences * rows, WIDTH), layout)),
-            (1 if shared else sequences) * length * per_key * HEADS.kv * 2,
+            (1 if shared else sequences) * length // ops.block_size * block_bytes,
             sequences * rows * (length - rows // 2) * per_key * HEADS.query,
-            "attention",
         )
 
 
@@ -108,7 +124,8 @@ def sampling(ops: CpuOps) -> Iterator[Case]:
 GROUPS: dict[str, Callable[[CpuOps], Iterator[Case]]] = {
     "bfloat16": partial(linears, quantized=False),
     "int8": partial(linears, quantized=True),
-    "attention": attention,
+    "attention": partial(attention, dtype=torch.bfloat16),
+    "int8-cache": partial(attention, dtype=torch.int8),
     "adapters": adapters,
     "sampling": sampling,
 }

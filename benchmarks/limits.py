@@ -19,7 +19,7 @@ class Limits:
     bandwidth: float
     """Bytes read from memory in a second."""
     multiply_adds: dict[str, float]
-    """In a second, for each type of weight, and in `attention`."""
+    """In a second, for each type of weight. Attention has the rate of bfloat16."""
 
 
 def fastest(run: Callable[[], object], repeats: int = 5) -> float:
@@ -40,7 +40,6 @@ def measure_limits(ops: CpuOps) -> Limits:
     count = ops.threads * (3 << 30)
     types = {"float32": Type.F32, "bfloat16": Type.BF16, "int8": Type.INT8}
     rates = {name: count / seconds("MultiplyAdd", type=kind, count=count) for name, kind in types.items()}
-    rates["attention"] = rates["bfloat16"]
     if ops.instruction_set in BF16_AS_INTEGERS:
         rates["bfloat16"] = rates["int8"] * BF16_AS_INTEGERS[ops.instruction_set]
     return Limits(len(memory) / seconds("ReadMemory", data=memory, bytes=len(memory)), rates)

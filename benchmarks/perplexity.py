@@ -57,6 +57,7 @@ def main() -> None:
     runs = {
         "float32": logprobs(options.model, texts, "--dtype", "float32"),
         "as stored": logprobs(options.model, texts),
+        "int8 KV cache": logprobs(options.model, texts, "--kv-cache-dtype", "int8"),
     }
     runs |= {kind: logprobs(options.model, texts, "--quantize", kind) for kind in options.quantize}
     runs |= {kind: logprobs(llama_cpp.quantized(options.model, kind), texts) for kind in options.gguf}

@@ -121,6 +121,7 @@ CASES = {
     "medusa in float16": {"speculator": "medusa", "dtype": torch.float16},
     "adapters": {"adapters": 2, "dtype": torch.bfloat16},
     "int8": {"quantize": "int8", "dtype": torch.bfloat16},
+    "int8 cache and sliding window": {"kv_cache_dtype": "int8", "family": "gemma2", "dtype": torch.bfloat16},
     "experts": {"family": "qwen3_moe", "dtype": torch.bfloat16},
     "delta net": {"family": "qwen3_5_text", "dtype": torch.bfloat16, "adapters": 1},
     "mamba on two ranks, running ahead": {"family": "nemotron_h", "ranks": 2, "ahead": True},

@@ -14,7 +14,7 @@ def bounds(size: Size, limits: Limits, precision: str) -> dict[str, float]:
 
     def step(rows: int, sampled: int, keys_per_row: float, keys_read: float) -> float:
         linear = (rows * size.layer_weights + sampled * size.head_weights) / limits.multiply_adds[kind]
-        attention = rows * keys_per_row * size.products_per_key / limits.multiply_adds["attention"]
+        attention = rows * keys_per_row * size.products_per_key / limits.multiply_adds["bfloat16"]
         return max(linear + attention, (size.weights * weight_bytes + keys_read * size.cache_bytes) / limits.bandwidth)
 
     crowd_prefill = step(sum(CROWD), 16, sum(n * n / 2 for n in CROWD) / sum(CROWD), 0)

@@ -134,7 +134,10 @@ class HardwareFlags:
         "Run a model without native code in the stock lane, on transformers' own attention."
     )
     kv_cache_dtype: str = flag(
-        "auto", OneOf(("auto", "fp8_e4m3fn", "fp8_e5m2")), "The type of the KV cache on a GPU.", agreed=True
+        "auto",
+        OneOf(("auto", "int8", "fp8_e4m3fn", "fp8_e5m2")),
+        "The type of the KV cache: int8 on a CPU, or fp8 on a GPU.",
+        agreed=True,
     )
     cuda_graphs: list[int] = flag(
         [1, 2, 4, 8, 16, 32, 64, 128], graph_sizes, "Row counts to capture; 0 captures none.", agreed=True

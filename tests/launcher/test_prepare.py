@@ -56,6 +56,7 @@ def without(name):
         (model_files(), {"num_shard": 10}, "4 attention heads"),
         (model_files(), {"quantize": "awq"}, "already quantized"),
         (model_files(), {"kv_cache_dtype": "fp8_e5m2"}, "needs a GPU"),
+        (model_files(), {"kv_cache_dtype": "int8", "disable_custom_kernels": True}, "needs the CPU kernels"),
         (with_config(max_position_embeddings=64), {"max_input_tokens": 64}, "less than the 64 positions"),
         (with_config(n_positions=64), {"max_total_tokens": 129, "rope_factor": 2}, "only 128 positions"),
         (model_files(), {"lora_adapter_dir": "/no/such/place"}, "--lora-adapter-dir"),

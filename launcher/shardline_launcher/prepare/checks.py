@@ -96,8 +96,11 @@ def _fetch(resolved: Resolved, options: Options, on_cpu: bool, thorough: bool) -
 def resolve(options: Options, directory: Path, on_cpu: bool, online: bool = True) -> Resolved:
     """Find each repository and fetch its small files, but no weights. Raise LaunchError for what those rule out."""
     _check_local_paths(options)
-    if on_cpu and options.kv_cache_dtype != "auto" and not options.disable_custom_kernels:
-        raise LaunchError("--kv-cache-dtype needs a GPU; the CPU kernels keep the cache in the model's own type.")
+    on_cpu_kernels = on_cpu and not options.disable_custom_kernels
+    if on_cpu_kernels and options.kv_cache_dtype.startswith("fp8"):
+        raise LaunchError(f"--kv-cache-dtype {options.kv_cache_dtype} needs a GPU. On a CPU, use int8.")
+    if not on_cpu_kernels and options.kv_cache_dtype == "int8":
+        raise LaunchError("--kv-cache-dtype int8 needs the CPU kernels. On a GPU, use fp8_e4m3fn or fp8_e5m2.")
     open_ = partial(Repository.open, code=options.trust_remote_code, online=online)
     open_named = partial(open_model, code=options.trust_remote_code, online=online)
     named = open_named(options.model_id, options.revision, directory / "from-gguf")

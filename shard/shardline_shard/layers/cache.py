@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 import torch
 
-from shardline_shard.ops.interface import Cache, Heads, Ops
+from shardline_shard.ops.interface import Cache, Heads, Ops, cached_bytes
 
 
 class CacheKind(Enum):
@@ -33,6 +33,8 @@ class CacheSpec(ABC):
     """The most rejected drafts that it can roll back, if there is a limit."""
     private = False
     """The blocks hold nothing, and only count memory that is allocated elsewhere. This rules out prefix caching."""
+    allows_int8 = True
+    """Whether a model with this cache can run under `--kv-cache-dtype int8`."""
     companions: Sequence["CacheSpec"] = ()
     """The same layer's other caches, which may be of other kinds."""
 
@@ -53,6 +55,7 @@ class KeysAndValues(CacheSpec):
     def __init__(self, heads: Heads, window: int | None = None, *, of_source: bool = False) -> None:
         self.heads = heads
         self.window = window or 0
+        self.allows_int8 = not heads.latent
         if of_source:
             self.kind = CacheKind.SOURCE
         elif window:
@@ -64,7 +67,7 @@ class KeysAndValues(CacheSpec):
 
     def block_bytes(self, ops: Ops, dtype: torch.dtype) -> int:
         vectors = 1 if self.heads.latent else 2  # Latent attention reads keys and values from one vector.
-        return vectors * self.heads.kv * self.heads.width * ops.block_size * dtype.itemsize
+        return vectors * self.heads.kv * ops.block_size * cached_bytes(self.heads.width, dtype)
 
     def allocate(self, ops: Ops, blocks: int, dtype: torch.dtype) -> Cache:
         return ops.allocate_cache(blocks, self.heads, dtype)

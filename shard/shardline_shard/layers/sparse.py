@@ -32,6 +32,8 @@ class EntryCache(CacheSpec):
     With a stride longer than a block, every block has room for an entry, and only some use it.
     """
 
+    allows_int8 = False
+
     def __init__(self, *parts: EntryShape, window: int = 0, exact: bool = False) -> None:
         self.parts, self.window = parts, window
         self.exact = exact

@@ -137,6 +137,12 @@ class Heads:
         return self.latent or self.width
 
 
+def cached_bytes(width: int, dtype: torch.dtype) -> int:
+    """What one head of a key or of a value takes in a cache. In int8, it has a 16-bit scale."""
+    scale_bytes = 2 if dtype == torch.int8 else 0
+    return width * dtype.itemsize + scale_bytes
+
+
 @dataclass(frozen=True, slots=True)
 class Rotation:
     """What is applied to each query and key head before attention: QK-norm, then RoPE."""

@@ -19,7 +19,8 @@ class Traits:
     """Whether `Ops.capture` can capture a native model's collectives too."""
     unpadded_graph_rows: int = 0
     """Each row count up to this has a graph of its own, where capturing is cheap and a padding row is not."""
-    has_fp8_cache: bool = True
+    kv_cache_dtypes: tuple[str, ...] = ("fp8_e4m3fn", "fp8_e5m2")
+    """The values of --kv-cache-dtype that it takes, besides auto."""
     gives_back_memory: bool = False
     """Whether `Ops.discard` has any effect."""
     repacks_weights: bool = False
@@ -38,7 +39,7 @@ CPU_KERNELS = replace(
     HOST,
     records_collectives=True,
     unpadded_graph_rows=64,
-    has_fp8_cache=False,
+    kv_cache_dtypes=("int8",),
     gives_back_memory=True,
     repacks_weights=True,
     supports_self_draft=True,

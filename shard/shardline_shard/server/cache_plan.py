@@ -18,7 +18,7 @@ from shardline_shard.speculation.drafter import MAX_STEP_DRAFTS
 
 logger = logging.getLogger(__name__)
 
-FP8_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+CACHE_DTYPES = {"int8": torch.int8, "fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 DEFAULT_DRAFTS = 15
 DEFAULT_LENGTH = 8192
 """The longest sequence of a model that has no limit of its own."""
@@ -78,12 +78,16 @@ def _graph_sizes(settings: ShardSettings, traits: Traits, drafts: int) -> tuple[
     return tuple(sorted(sizes))
 
 
-def _cache_dtype(settings: ShardSettings, ops: Ops, traits: Traits) -> torch.dtype:
-    if settings.kv_cache_dtype == "auto":
+def _cache_dtype(settings: ShardSettings, caches: Sequence[CacheSpec], ops: Ops, traits: Traits) -> torch.dtype:
+    name = settings.kv_cache_dtype
+    if name == "auto":
         return ops.dtype
-    if not traits.has_fp8_cache:
-        raise LaunchError("--kv-cache-dtype needs a GPU; the CPU kernels keep the cache in the model's own type")
-    return FP8_DTYPES[settings.kv_cache_dtype]
+    if name not in traits.kv_cache_dtypes:
+        choices = ", ".join(("auto", *traits.kv_cache_dtypes))
+        raise LaunchError(f"--kv-cache-dtype {name} is not available on this back end; choose one of {choices}")
+    if name == "int8" and not all(cache.allows_int8 for cache in caches):
+        raise LaunchError("--kv-cache-dtype int8 is not available for latent or sparse attention, or in the stock lane")
+    return CACHE_DTYPES[name]
 
 
 class CachePlan:
@@ -100,7 +104,7 @@ class CachePlan:
         self.capacity = step_capacity(settings, spec, traits)
         self.pools = arrange(spec.caches, draft_caches)
         leave_out(self.pools, spec.absent_caches)
-        self.dtype = _cache_dtype(settings, ops, traits)
+        self.dtype = _cache_dtype(settings, [*spec.caches, *draft_caches], ops, traits)
         self.block_size = ops.block_size
         self._source_length = spec.source_length
         self.block_bytes = [pool.block_bytes(ops, self.dtype) for pool in self.pools]

@@ -135,6 +135,7 @@ class Attention:
         ops.rotate_and_store(nans, everywhere, everywhere, heads, Rotation(), cache)
 
 
+BF16_AS_INTEGERS = ("avx2", "avx512_vnni")
 ATTENTION = ["llama", "many-queries", "window", "sinks", "all-normed", "capped-normed", "alibi", "distance", "encoder"]
 
 

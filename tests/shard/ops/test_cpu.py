@@ -11,13 +11,12 @@ from shardline_shard.ops.cpu.native import Type
 from shardline_shard.ops.interface import Activation, Heads, Layout, Rotation, Scores, Weight
 from shardline_shard.ops.reference import FUNCTIONS, ReferenceOps, dequantize
 from tests.shard.ops import cases
-from tests.shard.ops.cases import ints
+from tests.shard.ops.cases import BF16_AS_INTEGERS, ints
 from tests.shard.ops.checks import Inputs, check_adjusting
 from tests.shard.ops.sweeps import sweep_instruction_sets
 
 reference = ReferenceOps(torch.device("cpu"), torch.float32)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-BF16_AS_INTEGERS = ("avx2", "avx512_vnni")
 
 
 @pytest.fixture(params=instruction_sets())
@@ -167,8 +166,10 @@ def test_attention(instruction_set, kind, dtype, tolerance):
     close(case.run(CpuOps(dtype, 2, instruction_set), dtype, steps), case.run(reference, dtype, steps), tolerance)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_cache_rounds_as_torch_does(instruction_set, dtype):
+    if dtype == torch.bfloat16 and instruction_set in BF16_AS_INTEGERS:
+        pytest.skip("it holds int16 levels")
     ops, heads, zero = CpuOps(torch.float32, 1, instruction_set), Heads(1, 1, 2048), ints([0])
     values = torch.randn(1, 2048) * 2.0 ** torch.randint(-28, 20, (1, 2048))
     cache = ops.allocate_cache(1, heads, dtype)

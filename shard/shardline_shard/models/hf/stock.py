@@ -44,6 +44,7 @@ class CountingCache(CacheSpec):
     """A cache that only counts: its blocks hold nothing, and let the scheduler budget transformers' own cache."""
 
     private = True
+    allows_int8 = False
 
     def __init__(self, kind: CacheKind, entry_bytes: int) -> None:
         """An entry is a sequence for `CacheKind.STATE`, and otherwise a token."""

@@ -35,12 +35,14 @@ from shardline_shard.ops.interface import (
     SamplingRows,
     Scores,
     Weight,
+    cached_bytes,
 )
 from shardline_shard.ops.recurrence import Convolution, Recurrence, StateLayout
 from shardline_shard.parallel import Group
 
 LARGEST_REUSED = 4 << 20
 """In elements. Larger results are rare, so their memory is freed and not pooled."""
+CACHE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 
 
 @dataclass(frozen=True, slots=True)
@@ -341,9 +343,11 @@ class CpuOps(CpuSparse, CpuStreams):
         return out
 
     def allocate_cache(self, blocks: int, heads: Heads, dtype: torch.dtype) -> Pages:
+        if dtype not in CACHE_DTYPES or (dtype == torch.int8 and heads.latent):
+            raise ValueError(f"the CPU kernels have no cache of {dtype} for {heads}")
         padded_width = heads.width + -heads.width % 16
         pages = blocks * heads.kv * (1 if heads.latent else 2)
-        memory = torch.from_numpy(reserve(pages * self.block_size * padded_width * dtype.itemsize))
+        memory = torch.from_numpy(reserve(pages * self.block_size * cached_bytes(padded_width, dtype)))
         record = self.kernels.record(
             "Cache", type=TYPES[dtype], data=memory, kv_heads=heads.kv, width=heads.width, latent=heads.latent
         )

@@ -3,67 +3,234 @@
 // Keys are cut into spans at fixed positions. A query gets a softmax over each span by itself, and the spans are merged
 // in order. Keys that it may not see have a weight of exactly 0. So its bits depend neither on the queries that share
 // its tile nor on which threads took the spans.
-#include "cache.h"
+#include "attention_tiles.h"
 #include "pointwise.h"
 
+namespace attention {
 namespace {
 
-constexpr int SPAN = 512;                         // keys
-constexpr int TILE = 6;                           // queries
-constexpr int BREADTH = REGISTERS == 32 ? 4 : 2;  // vectors in a tile
-constexpr int STRIDE = BREADTH * LANES;           // keys in a tile
-constexpr int BUNDLE = 8 * TILE;                  // queries that take turns on a span while it is in the cache
+constexpr int BUNDLE = 16 * TILE;  // queries that take turns on a span while it is in the processor's cache
+constexpr float LOG2_E = 1.44269504f;
 
 // Some rows of one sequence, with all the query heads that read one key-value head. Query `q` is row `q / group`.
 struct Bundle {
-    Index head, sequence, first_row, first_position, queries;
+    Index head, sequence, first_row, first_position, rows;
+    Index first_visit, end_visit;
+};
+
+// A bundle's turn on one span. It reads the keys from `from`, which starts a block, up to `to`.
+struct Visit {
+    Index bundle, from, to;
 };
 
 Index value_width(const Cache& cache) { return cache.latent ? cache.latent : cache.width; }
 
-// A softmax-weighted sum in the making is `value_width` floats of sums, then these.
-struct Softmax {
-    float peak, total;
+Index first_key(const Attend& call, Index position) {
+    return call.window ? std::max<Index>(0, position + 1 - call.window) : 0;
+}
+
+Index end_key(const Attend& call, Index sequence, Index position) {
+    const Index length = call.lengths[sequence];
+    return call.causal ? std::min(length, position + 1) : length;
+}
+
+// All the work of a call. It goes head by head, so that sequences with a common prefix find its keys still in the
+// processor's cache.
+struct Plan {
+    std::vector<Bundle> bundles;
+    std::vector<Visit> visits;
+    Index group, most_queries = 0;
+
+    explicit Plan(const Attend& call) : group(call.query_heads / call.cache.kv_heads) {
+        const Index most_rows = std::max<Index>(1, (call.cache.latent ? 2 * BUNDLE : BUNDLE) / group);
+        for (Index head = 0; head < call.cache.kv_heads; head++) {
+            for (Index s = 0; s < call.sequences; s++) {
+                const Index end = call.row_starts[s + 1];
+                for (Index row = call.row_starts[s]; row < end; row += most_rows)
+                    add(call, {head, s, row, call.lengths[s] - (end - row), std::min(most_rows, end - row), 0, 0});
+            }
+        }
+    }
+
+    void add(const Attend& call, Bundle bundle) {
+        const Index end = end_key(call, bundle.sequence, bundle.first_position + bundle.rows - 1);
+        bundle.first_visit = visits.size();
+        for (Index from = first_key(call, bundle.first_position) / BLOCK * BLOCK; from < end; from = visits.back().to)
+            visits.push_back({Index(bundles.size()), from, std::min(end, (from / SPAN + 1) * SPAN)});
+        bundle.end_visit = visits.size();
+        bundles.push_back(bundle);
+        most_queries = std::max(most_queries, bundle.rows * group);
+    }
 };
 
+// One bundle's attention. A query's state is `value_width` floats of weighted sums, and then a Softmax.
 template <class T>
 class Attention {
-    using Math = Product<T>;
+    using Math = CacheProduct<T>;
     using Factor = typename Math::Factor;
-    static constexpr int DEPTH = Math::DEPTH;
 
 public:
-    Attention(const Attend& call, const Bundle& bundle)
-        : call(call),
-          bundle(bundle),
-          pages(call.cache),
-          group(call.query_heads / call.cache.kv_heads),
-          length(call.lengths[bundle.sequence]),
-          blocks(call.blocks + call.block_starts[bundle.sequence]) {}
+    Attention(const Attend& call, const Plan& plan, const Bundle& bundle)
+        : call(call), plan(plan), bundle(bundle), pages(call.cache), count(bundle.rows * plan.group) {}
 
     static Index state_size(const Attend& call) { return Pages<T>(call.cache).value_width + 16; }
 
-    // Attend to spans from `first` up to `end`, and leave a state for each query.
-    void attend(Index first, Index end, Rows<float> states) {
-        static thread_local Scratch query_memory, part_memory;
-        const Rows<Factor> queries{query_memory.take<Factor>(bundle.queries * pages.width), pages.width};
-        const Rows<float> parts{part_memory.take<float>(TILE * states.stride), states.stride};
-        for (Index q = 0; q < bundle.queries; q++) {
-            const float* query = call.queries[row_of(q)] + head_of(q) * call.cache.width;
-            for (Index i = 0; i < pages.width; i += LANES) store(queries[q] + i, load(query + i, call.cache.width - i));
-            softmax_of(states[q]) = {-INFINITY, 0};
-        }
-        for (Index span = first; span < end; span++) {
-            if (call.cache.latent) lay_out_latents(span);
-            for (Index q = 0; q < bundle.queries; q += TILE) {
-                const Index count = std::min<Index>(TILE, bundle.queries - q);
-                const Index from = std::max(span * SPAN, first_key(q) / BLOCK * BLOCK);
-                const Index to = std::min((span + 1) * SPAN, end_key(q + count - 1));
+    // Make the visits from `first` up to `end`, and leave a state for each query.
+    void attend(Index first, Index end, Rows<float> states) const {
+        static thread_local Scratch memory;
+        const Rows<float> parts{memory.take<float>(TILE * states.stride), states.stride};
+        const Queries<T> queries = prepare_queries();
+        for (Index q = 0; q < count; q++) softmax_of(states[q]) = {-INFINITY, 0};
+        for (Index index = first; index < end; index++) {
+            const Visit& visit = plan.visits[index];
+            Span<T> span;
+            open(span, index);
+            for (Index q = 0; q < count; q += TILE) {
+                const Index rows = std::min<Index>(TILE, count - q);
+                const Index from = std::max(visit.from, first_key(call, position_of(q)) / BLOCK * BLOCK);
+                const Index to = std::min(visit.to, end_key(call, bundle.sequence, position_of(q + rows - 1)));
                 if (from >= to) continue;
-                with_constant<TILE>(count,
-                                    [&](auto r) { attend_tile<r>(q, {queries[q], queries.stride}, from, to, parts); });
-                for (Index r = 0; r < count; r++) merge(states[q + r], parts[r]);
+                with_constant<TILE>(rows, [&](auto r) { attend_tile<r>(span, q, queries.from(q), from, to, parts); });
+                for (Index r = 0; r < rows; r++) merge(states[q + r], parts[r]);
             }
+            span.prefetcher.finish();
+        }
+    }
+
+    void merge_all(Rows<float> states, Rows<float> later) const {
+        for (Index q = 0; q < count; q++) merge(states[q], later[q]);
+    }
+
+    void write_out(Rows<float> states) const {
+        const Index width = value_width(call.cache);
+        for (Index q = 0; q < count; q++) {
+            float* out = call.out[row_of(q)] + head_of(q) * width;
+            const Softmax softmax = softmax_of(states[q]);
+            if (softmax.total == 0) {
+                std::fill_n(out, width, 0.0f);
+                continue;
+            }
+            if constexpr (std::is_same_v<T, int8_t>) hadamard(states[q], pages.value_width);
+            float total = softmax.total;
+            // A sink enters once, now that all spans are merged.
+            if (call.sinks) total += exp2(splat(std::min(call.sinks[head_of(q)] * LOG2_E - softmax.peak, 120.0f)))[0];
+            const float factor = 1 / total;
+            for_vectors(width,
+                        [&](Index i, int lanes) INLINED { store(out + i, load(states[q] + i) * factor, lanes); });
+        }
+    }
+
+private:
+    // A division of 32 bits is several times faster on some processors.
+    Index row_in_bundle(Index q) const { return uint32_t(q) / uint32_t(plan.group); }
+    Index row_of(Index q) const { return bundle.first_row + row_in_bundle(q); }
+    Index position_of(Index q) const { return bundle.first_position + row_in_bundle(q); }
+    Index head_of(Index q) const { return (bundle.head - row_in_bundle(q)) * plan.group + q; }
+    Softmax& softmax_of(float* state) const { return *reinterpret_cast<Softmax*>(state + pages.value_width); }
+
+    Queries<T> prepare_queries() const {
+        static thread_local Scratch factor_memory, scale_memory, head_memory;
+        const Queries<T> queries{{factor_memory.take<Factor>(count * pages.width), pages.width},
+                                 scale_memory.take<float>(count)};
+        float* head = head_memory.take<float>(pages.width);
+        for (Index q = 0; q < count; q++) {
+            Factor* factors = queries.factors[q];
+            copy_head<T>(head, call.queries[row_of(q)] + head_of(q) * call.cache.width, call.cache.width);
+            queries.scales[q] = call.scale * LOG2_E;
+            if constexpr (HAS_LEVELS<T>) {
+                const float scale = std::max(scale_by_length(head, pages.width), 0x1p-100f);  // This keeps a NaN.
+                for (Index i = 0; i < pages.width; i += LANES) store_levels(factors + i, load(head + i), 1 / scale);
+                queries.scales[q] *= scale;
+            } else {
+                for (Index i = 0; i < pages.width; i += LANES) store(factors + i, load(head + i));
+            }
+        }
+        return queries;
+    }
+
+    const int32_t* blocks_of(const Visit& visit) const {
+        return call.blocks + call.block_starts[plan.bundles[visit.bundle].sequence] + visit.from / BLOCK;
+    }
+
+    PagePrefetcher pages_of(const Visit& visit) const {
+        return {pages, plan.bundles[visit.bundle].head, blocks_of(visit), ceil_div(visit.to - visit.from, BLOCK)};
+    }
+
+    // Find a visit's pages. A thread's tasks are mostly consecutive, so each visit prefetches for the next.
+    void open(Span<T>& span, Index index) const {
+        static thread_local Index prefetched = -1;
+        const Visit& visit = plan.visits[index];
+        if (std::exchange(prefetched, index + 1) != index) pages_of(visit).finish();
+        span.width = pages.width;
+        span.value_width = pages.value_width;
+        if (index + 1 < Index(plan.visits.size())) {
+            span.prefetcher = pages_of(plan.visits[index + 1]);
+            span.prefetcher.spread_over(advances(span, count, visit.to - visit.from));
+        }
+
+        const Index from = visit.from % SPAN, to = from + visit.to - visit.from, end_block = ceil_div(to, BLOCK);
+        const int32_t* block = blocks_of(visit);
+        for (Index b = from / BLOCK; b < end_block; b++, block++) {
+            span.keys[b] = pages.keys(*block, bundle.head);
+            span.values[b] = pages.values(*block, bundle.head);
+            if constexpr (HAS_LEVELS<T>)
+                pages.load_scales(span.keys[b], span.key_scales + b * BLOCK, span.value_scales + b * BLOCK);
+        }
+        if constexpr (HAS_LEVELS<T>) {
+            std::fill(span.key_scales + to, span.key_scales + end_block * BLOCK + STRIDE, 0.0f);
+            std::fill(span.value_scales + to, span.value_scales + end_block * BLOCK, 0.0f);
+        } else if (call.cache.latent) {
+            lay_out_latents(span, from / BLOCK, end_block);
+        }
+        std::fill(span.keys + end_block, std::end(span.keys), span.keys[end_block - 1]);
+        span.values[end_block] = span.values[end_block - 1];
+    }
+
+    // Copy a span's latents from the layout of keys to that of values. All the bundle's queries share the cost.
+    void lay_out_latents(Span<T>& span, Index first_block, Index end_block) const {
+        constexpr int DEPTH = Math::DEPTH;
+        static thread_local Scratch memory;
+        T* latents = memory.take<T>(SPAN * pages.value_width);
+        const Index latent = call.cache.latent, first = call.cache.width - latent, stride = pages.value_width;
+        for (Index b = first_block; b < end_block; b++) {
+            T* values = latents + b * BLOCK * stride;
+            span.values[b] = values;
+            for (Index i = 0; i < latent; i++) {
+                const T* column = span.keys[b] + (first + i) / DEPTH * DEPTH * BLOCK + (first + i) % DEPTH;
+                UNROLLED for (int p = 0; p < BLOCK; p++)
+                    values[(p / DEPTH * stride + i) * DEPTH + p % DEPTH] = column[p * DEPTH];
+            }
+        }
+    }
+
+    template <int R>
+    void attend_tile(Span<T>& span, Index q, const Queries<T>& queries, Index from, Index to, Rows<float> parts) const {
+        const Index start = from / SPAN * SPAN;
+        QueryTile<T, R> tile(span, from - start, to - start);
+        tile.multiply_keys(queries);
+        ROLLED for (int r = 0; r < R; r++) {
+            if (call.soft_cap || call.alibi || call.distance_bias.data)
+                add_cap_and_biases(q + r, from, round_up(to - from, LANES), tile.scores[r] + (from - start));
+            const Index position = position_of(q + r);
+            tile.hide(r, first_key(call, position) - start, end_key(call, bundle.sequence, position) - start);
+        }
+        Softmax softmaxes[R];
+        tile.weigh(softmaxes);
+        tile.multiply_values(parts);
+        for (int r = 0; r < R; r++) softmax_of(parts[r]) = softmaxes[r];
+    }
+
+    __attribute__((noinline)) void add_cap_and_biases(Index q, Index from, Index keys, float* scores) const {
+        const Index head = head_of(q), distance = from - position_of(q);
+        const float cap = call.soft_cap * LOG2_E;
+        for (Index i = 0; cap && i < keys; i += LANES) store(scores + i, tanh(load(scores + i) / cap) * cap);
+        for (Index i = 0; call.alibi && i < keys; i += LANES) {
+            const Floats distances = to_floats(lane_numbers() + int32_t(distance + i));
+            store(scores + i, load(scores + i) + call.alibi[head] * LOG2_E * distances);
+        }
+        for (Index i = 0; call.distance_bias.data && i < keys; i++) {
+            const Index place = call.reach + std::clamp(distance + i, -call.reach, call.reach);
+            scores[i] += call.distance_bias[head][place] * LOG2_E;
         }
     }
 
@@ -76,227 +243,57 @@ public:
             return;
         }
         const float peak = std::max(old.peak, added.peak);
-        const Floats a = exp(splat(old.peak - peak)), b = exp(splat(added.peak - peak));
+        const Floats a = exp2(splat(old.peak - peak)), b = exp2(splat(added.peak - peak));
         for (Index i = 0; i < pages.value_width; i += LANES)
             store(state + i, multiply_add(load(state + i), a, load(part + i) * b));
         old = {peak, old.total * a[0] + added.total * b[0]};
     }
 
-    void write_out(Rows<float> states) const {
-        const Index width = value_width(call.cache);
-        for (Index q = 0; q < bundle.queries; q++) {
-            float* out = call.out[row_of(q)] + head_of(q) * width;
-            const Softmax softmax = softmax_of(states[q]);
-            // A sink enters once, now that all spans are merged.
-            const float sink = call.sinks ? exp(splat(std::min(call.sinks[head_of(q)] - softmax.peak, 80.0f)))[0] : 0;
-            const float factor = 1 / (softmax.total + sink);
-            for_vectors(width, [&](Index i, int count) INLINED {
-                store(out + i, softmax.total == 0 ? Floats{} : load(states[q] + i) * factor, count);
-            });
-        }
-    }
-
-private:
-    Index row_of(Index q) const { return bundle.first_row + q / group; }
-    Index head_of(Index q) const { return bundle.head * group + q % group; }
-    Index position_of(Index q) const { return bundle.first_position + q / group; }
-    Index first_key(Index q) const { return call.window ? std::max<Index>(0, position_of(q) + 1 - call.window) : 0; }
-    Index end_key(Index q) const { return call.causal ? std::min(length, position_of(q) + 1) : length; }
-    Softmax& softmax_of(float* state) const { return *reinterpret_cast<Softmax*>(state + pages.value_width); }
-
-    // Copy a span's latents from the layout of keys to that of values. All the bundle's queries share the cost.
-    void lay_out_latents(Index span) {
-        static thread_local Scratch memory;
-        latents = memory.take<T>(SPAN * pages.value_width);
-        const Index latent = call.cache.latent, first = call.cache.width - latent, stride = pages.value_width;
-        const Index end = std::min((span + 1) * SPAN, end_key(bundle.queries - 1));
-        for (Index key = span * SPAN; key < end; key += BLOCK) {
-            const T* page = pages.keys(blocks[key / BLOCK], bundle.head);
-            T* values = latents + key % SPAN * stride;
-            for (Index i = 0; i < latent; i++) {
-                const T* column = page + (first + i) / DEPTH * DEPTH * BLOCK + (first + i) % DEPTH;
-                UNROLLED for (int p = 0; p < BLOCK; p++)
-                    values[(p / DEPTH * stride + i) * DEPTH + p % DEPTH] = column[p * DEPTH];
-            }
-        }
-    }
-
-    template <int R>
-    void attend_tile(Index q, Rows<Factor> queries, Index from, Index to, Rows<float> parts) const {
-        alignas(64) float scores[R][SPAN];
-        alignas(64) Factor weights[R][SPAN];
-        for (Index key = from; key < to; key += STRIDE) {
-            if (q == 0) multiply_keys<R, true>(queries, key, to, scores[0] + key - from);
-            else multiply_keys<R, false>(queries, key, to, scores[0] + key - from);
-        }
-        for (int r = 0; r < R; r++) softmax_of(parts[r]) = weigh(q + r, from, to, scores[r], weights[r]);
-        Index column = 0;
-        for (; column + STRIDE <= pages.value_width; column += STRIDE)
-            multiply_values<R, BREADTH>(weights[0], from, to, column, parts);
-        for (; column < pages.value_width; column += LANES) multiply_values<R, 1>(weights[0], from, to, column, parts);
-    }
-
-    // The FIRST tile to read a span fetches the values and the next keys from memory as it goes.
-    template <int R, bool FIRST>
-    __attribute__((noinline)) void multiply_keys(Rows<Factor> queries, Index first, Index end, float* scores) const {
-        const auto keys_at = [&](Index key, Index limit) {
-            return pages.keys(blocks[std::min(key, limit - 1) / BLOCK], bundle.head) + key % BLOCK * DEPTH;
-        };
-        const T *keys[BREADTH], *later[BREADTH];
-        UNROLLED for (int v = 0; v < BREADTH; v++) {
-            keys[v] = keys_at(first + v * LANES, end);
-            later[v] = keys_at(first + v * LANES + std::max(STRIDE, 2 * BLOCK), length);
-        }
-        const Index to_values = pages.size - BLOCK * pages.width;
-        Floats sums[R][BREADTH] = {};
-        for (Index i = 0; i < pages.width; i += DEPTH) {
-            typename Math::Operand operands[BREADTH];
-            UNROLLED for (int v = 0; v < BREADTH; v++) {
-                operands[v] = Math::operand(keys[v] + i * BLOCK);
-                if (FIRST && v * LANES % BLOCK == 0) {
-                    prefetch(keys[v] + to_values + i * BLOCK);
-                    prefetch(later[v] + i * BLOCK);
-                }
-            }
-            UNROLLED for (int r = 0; r < R; r++) {
-                const auto query = Math::broadcast(queries[r] + i);
-                UNROLLED for (int v = 0; v < BREADTH; v++) sums[r][v] = multiply_add(operands[v], query, sums[r][v]);
-            }
-        }
-        const float scale = call.scale;
-        UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int v = 0; v < BREADTH; v++)
-            store(scores + r * SPAN + v * LANES, sums[r][v] * scale);
-    }
-
-    void add_cap_and_biases(Index q, Index from, Index count, float* scores) const {
-        const Index head = head_of(q), distance = from - position_of(q);
-        const float cap = call.soft_cap;
-        for (Index i = 0; cap && i < count; i += LANES) store(scores + i, tanh(load(scores + i) / cap) * cap);
-        for (Index i = 0; call.alibi && i < count; i += LANES)
-            store(scores + i, load(scores + i) + call.alibi[head] * to_floats(lane_numbers() + int32_t(distance + i)));
-        for (Index i = 0; call.distance_bias.data && i < count; i++)
-            scores[i] += call.distance_bias[head][call.reach + std::clamp(distance + i, -call.reach, call.reach)];
-    }
-
-    // Turn one query's scores into weights, relative to the highest.
-    Softmax weigh(Index q, Index from, Index to, float* scores, Factor* weights) const {
-        const Index count = round_up(to - from, LANES);
-        if (call.soft_cap || call.alibi || call.distance_bias.data) add_cap_and_biases(q, from, count, scores);
-        const int32_t first = std::clamp<Index>(first_key(q) - from, 0, count);
-        const int32_t end = std::clamp<Index>(end_key(q) - from, 0, to - from);
-        const Floats hidden = splat(-INFINITY);
-        for (int32_t i = 0; i < first; i += LANES)
-            store(scores + i, lane_numbers() + i < first ? hidden : load(scores + i));
-        for (int32_t i = end / LANES * LANES; i < count; i += LANES)
-            store(scores + i, lane_numbers() + i < end ? load(scores + i) : hidden);
-
-        Floats peaks = splat(-0x1p127f), totals = {};
-        for (Index i = 0; i < count; i += LANES) peaks = max(load(scores + i), peaks);
-        const float peak = max_of(peaks);
-        for (Index i = 0; i < count; i += LANES) {
-            const Floats weight = exp(load(scores + i) - peak);
-            totals += weight;
-            store(weights + i, weight);
-        }
-        return {peak, sum_of(totals)};
-    }
-
-    template <int R, int V>
-    __attribute__((noinline)) void multiply_values(const Factor* weights, Index from, Index to, Index column,
-                                                   Rows<float> parts) const {
-        Floats sums[R][V] = {};
-        const auto add = [&](const T* values, const Factor* weight, auto keep) INLINED {
-            typename Math::Operand operands[V];
-            UNROLLED for (int v = 0; v < V; v++) operands[v] = keep(Math::operand(values + v * LANES * DEPTH));
-            UNROLLED for (int r = 0; r < R; r++) {
-                const auto factor = Math::broadcast(weight + r * SPAN);
-                UNROLLED for (int v = 0; v < V; v++) sums[r][v] = multiply_add(operands[v], factor, sums[r][v]);
-            }
-        };
-        const auto values_at = [&](size_t key) -> const T* {
-            if (latents) return latents + key % SPAN * pages.value_width + column * DEPTH;
-            return pages.values(blocks[key / BLOCK], bundle.head) + key % BLOCK * pages.width + column * DEPTH;
-        };
-        const Index whole = to / DEPTH * DEPTH;
-        for (Index key = from; key < whole; key += BLOCK) {
-            const T* values = values_at(key);
-            const Factor *weight = weights + key - from, *end = weight + std::min<Index>(BLOCK, whole - key);
-            do {
-                add(values, weight, [](auto operand) { return operand; });
-                values += DEPTH * pages.value_width;
-            } while ((weight += DEPTH) < end);
-        }
-        // The other half of a last pair may hold NaN, which a weight of 0 would not cancel.
-        if constexpr (DEPTH == 2)
-            if (whole < to) add(values_at(whole), weights + whole - from, [](Words pair) { return pair & 0xFFFF; });
-        UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int v = 0; v < V; v++)
-            store(parts[r] + column + v * LANES, sums[r][v]);
-    }
-
     const Attend& call;
-    const Bundle bundle;
+    const Plan& plan;
+    const Bundle& bundle;
     const Pages<T> pages;
-    const Index group, length;
-    const int32_t* const blocks;
-    T* latents = nullptr;  // the values of the current span, if the cache has none
+    const Index count;  // of queries
 };
-
-// Head by head, so that sequences with a common prefix find its keys still in the processor's cache.
-std::vector<Bundle> bundles_of(const Attend& call) {
-    const Index group = call.query_heads / call.cache.kv_heads;
-    const Index most_rows = std::max<Index>(1, (call.cache.latent ? 3 * BUNDLE : BUNDLE) / group);
-    std::vector<Bundle> bundles;
-    for (Index head = 0; head < call.cache.kv_heads; head++) {
-        for (Index s = 0; s < call.sequences; s++) {
-            const Index end = call.row_starts[s + 1];
-            for (Index row = call.row_starts[s]; row < end; row += most_rows)
-                bundles.push_back(
-                    {head, s, row, call.lengths[s] - (end - row), std::min(most_rows, end - row) * group});
-        }
-    }
-    return bundles;
-}
 
 template <class T>
 void attend_all(Pool& pool, const Attend& call) {
     static thread_local Scratch scratch;
-    const std::vector<Bundle> bundles = bundles_of(call);
-    const Index count = bundles.size(), size = Attention<T>::state_size(call);
-    Index spans = 0, queries = 0;
-    for (const Bundle& bundle : bundles) {
-        spans = std::max(spans, ceil_div(call.lengths[bundle.sequence], SPAN));
-        queries = std::max(queries, bundle.queries);
-    }
-    if (spans <= 1 || count >= 4 * pool.threads()) {
-        return pool.run(count, [&](Index b) {
-            Attention<T> attention(call, bundles[b]);
-            const Rows<float> states{scratch.take<float>(queries * size), size};
-            attention.attend(0, ceil_div(call.lengths[bundles[b].sequence], SPAN), states);
+    const Plan plan(call);
+    const Index bundles = plan.bundles.size(), visits = plan.visits.size(), size = Attention<T>::state_size(call);
+    const bool all_have_keys = std::all_of(plan.bundles.begin(), plan.bundles.end(),
+                                           [](const Bundle& bundle) { return bundle.first_visit < bundle.end_visit; });
+    if (visits == bundles || bundles >= 16 * pool.threads() || !all_have_keys) {
+        return pool.run(bundles, [&](Index b) {
+            const Bundle& bundle = plan.bundles[b];
+            const Attention<T> attention(call, plan, bundle);
+            const Rows<float> states{scratch.take<float>(plan.most_queries * size), size};
+            attention.attend(bundle.first_visit, bundle.end_visit, states);
             attention.write_out(states);
         });
     }
-    // Too few bundles to keep the threads busy: make each span a task.
-    float* memory = scratch.take<float>(count * spans * queries * size);
-    const auto states = [&](Index b, Index span) {
-        return Rows<float>{memory + (b * spans + span) * queries * size, size};
-    };
-    pool.run(count * spans, [&](Index task) {
-        const Index b = task / spans, span = task % spans;
-        Attention<T>(call, bundles[b]).attend(span, span + 1, states(b, span));
-    });
-    pool.for_rows(count, spans * queries * size, [&](Index b) {
-        const Attention<T> attention(call, bundles[b]);
-        for (Index span = 1; span < spans; span++)
-            for (Index q = 0; q < bundles[b].queries; q++) attention.merge(states(b, 0)[q], states(b, span)[q]);
-        attention.write_out(states(b, 0));
+    // Too few bundles to share out evenly: make each visit a task. The last of a bundle's to finish merges them all.
+    float* memory = scratch.take<float>(visits * plan.most_queries * size);
+    const auto states = [&](Index visit) { return Rows<float>{memory + visit * plan.most_queries * size, size}; };
+    std::vector<std::atomic<Index>> finished(bundles);
+    pool.run(visits, [&](Index visit) {
+        const Index b = plan.visits[visit].bundle;
+        const Bundle& bundle = plan.bundles[b];
+        const Attention<T> attention(call, plan, bundle);
+        attention.attend(visit, visit + 1, states(visit));
+        if (++finished[b] < bundle.end_visit - bundle.first_visit) return;
+        for (Index later = bundle.first_visit + 1; later < bundle.end_visit; later++)
+            attention.merge_all(states(bundle.first_visit), states(later));
+        attention.write_out(states(bundle.first_visit));
     });
 }
 
 }  // namespace
+}  // namespace attention
 
 template <>
 void execute(Pool& pool, const Attend& call) {
     for (Index row = call.row_starts[call.sequences]; row < call.rows; row++)
-        std::fill_n(call.out[row], call.query_heads * value_width(call.cache), 0.0f);
-    with_type(call.cache.type, [&](auto type) { attend_all<decltype(type)>(pool, call); });
+        std::fill_n(call.out[row], call.query_heads * attention::value_width(call.cache), 0.0f);
+    with_elements(call.cache, [&](auto element) { attention::attend_all<decltype(element)>(pool, call); });
 }

@@ -44,24 +44,97 @@ void rotate(const RotateAndStore& call, Index row, float* head, const Norm& norm
     if (call.table.data) turn(head, call.table[call.positions[row]], call.turning);
 }
 
-template <class T>
-void store_head(const Cache& cache, Index slot, Index head, const float* key, const float* value) {
+// `round(i, narrow)` converts the vector that starts at column `i`.
+template <class T, class Round>
+INLINE void store_key(const Pages<T>& pages, Index slot, Index head, Round round) {
     constexpr int DEPTH = Pages<T>::DEPTH;
-    const Pages<T> pages(cache);
+    T* keys = pages.keys(slot / BLOCK, head) + slot % BLOCK * DEPTH;
+    for (Index i = 0; i < pages.width; i += LANES) {
+        T narrow[LANES];
+        round(i, narrow);
+        for (int j = 0; j < LANES; j += DEPTH) std::memcpy(keys + (i + j) * BLOCK, narrow + j, DEPTH * sizeof(T));
+    }
+}
+
+template <class T, class Round>
+INLINE void store_value(const Pages<T>& pages, Index slot, Index head, Round round) {
+    constexpr int DEPTH = Pages<T>::DEPTH;
     const Index place = slot % BLOCK;
-    T* keys = pages.keys(slot / BLOCK, head) + place * DEPTH;
     T* values = pages.values(slot / BLOCK, head) + place / DEPTH * DEPTH * pages.width + place % DEPTH;
     for (Index i = 0; i < pages.width; i += LANES) {
         T narrow[LANES];
-        store(narrow, load(key + i, cache.width - i));
-        for (int j = 0; j < LANES; j += DEPTH) std::memcpy(keys + (i + j) * BLOCK, narrow + j, DEPTH * sizeof(T));
-        if (cache.latent) continue;
-        store(narrow, load(value + i, cache.width - i));
+        round(i, narrow);
         for (int j = 0; j < LANES; j++) values[(i + j) * DEPTH] = narrow[j];
     }
 }
 
+template <class T>
+void store_floats(const Cache& cache, Index slot, Index head, const float* key, const float* value) {
+    const Pages<T> pages(cache);
+    store_key(pages, slot, head, [&](Index i, T* narrow) { store(narrow, load(key + i, cache.width - i)); });
+    if (cache.latent) return;
+    store_value(pages, slot, head, [&](Index i, T* narrow) { store(narrow, load(value + i, cache.width - i)); });
+}
+
+float largest_of(const float* head, Index width) {
+    Floats largest = {};
+    for (Index i = 0; i < width; i += LANES) largest = max(abs(load(head + i)), largest);
+    return max_of(largest);
+}
+
+template <class T>
+void store_as_levels(const Cache& cache, Index slot, Index head, const float* key, const float* value) {
+    static thread_local Scratch memory;
+    const Pages<T> pages(cache);
+    const Index width = pages.width;
+    float* copy = memory.take<float>(width);
+
+    copy_head<T>(copy, key, cache.width);
+    const float least_scale = sizeof(T) == 1 ? largest_of(copy, width) / 127 : scale_by_length(copy, width);
+    const float key_scale = pages.storable(least_scale);
+    store_key(pages, slot, head, [=](Index i, T* narrow) { store_levels(narrow, load(copy + i), 1 / key_scale); });
+
+    copy_head<T>(copy, value, cache.width);
+    const float value_scale = pages.storable(largest_of(copy, width) / CacheProduct<T>::VALUE_TOP);
+    store_value(pages, slot, head, [=](Index i, T* narrow) { store_levels(narrow, load(copy + i), 1 / value_scale); });
+
+    pages.store_scales(slot, head, key_scale, value_scale);
+}
+
+void store_head(const Cache& cache, Index slot, Index head, const float* key, const float* value) {
+    with_elements(cache, [&](auto element) {
+        using T = decltype(element);
+        if constexpr (HAS_LEVELS<T>) store_as_levels<T>(cache, slot, head, key, value);
+        else store_floats<T>(cache, slot, head, key, value);
+    });
+}
+
+// The Hadamard transform of one vector, not normalized.
+template <int DISTANCE = LANES / 2>
+INLINE Floats butterflies(Floats x) {
+    if constexpr (DISTANCE == 0) return x;
+    else {
+        const Floats signs = (lane_numbers() & DISTANCE) == 0 ? splat(1.0f) : splat(-1.0f);
+        const Floats partners = swap_lanes<DISTANCE>(x, std::make_integer_sequence<int, LANES>{});
+        return butterflies<DISTANCE / 2>(multiply_add(x, signs, partners));
+    }
+}
+
 }  // namespace
+
+void hadamard(float* head, Index width) {
+    const Index size = width & -width;  // of each transform: the largest power of two that divides the width
+    const float factor = 1 / std::sqrt(float(size));
+    for (Index i = 0; i < width; i += LANES) store(head + i, butterflies(load(head + i) * factor));
+    for (Index distance = LANES; distance < size; distance *= 2) {
+        for (Index i = 0; i < width; i += LANES) {
+            if (i & distance) continue;
+            const Floats first = load(head + i), second = load(head + i + distance);
+            store(head + i, first + second);
+            store(head + i + distance, first - second);
+        }
+    }
+}
 
 template <>
 void execute(Pool& pool, const RotateAndStore& call) {
@@ -78,8 +151,7 @@ void execute(Pool& pool, const RotateAndStore& call) {
             float *key = queries + (call.query_heads + head) * width, *value = key + kv_heads * width;
             rotate(call, row, key, call.key_norm);
             if (call.value_norm.weight) normalize(value, value, width, call.value_norm);
-            with_type(call.cache.type,
-                      [&](auto type) { store_head<decltype(type)>(call.cache, call.slots[row], head, key, value); });
+            store_head(call.cache, call.slots[row], head, key, value);
         }
     });
 }
@@ -91,7 +163,6 @@ void execute(Pool& pool, const StoreLatents& call) {
         float* key = call.keys[row];
         turn(key, call.table[call.positions[row]], turning / 2);
         normalize(key + turning, key + turning, call.cache.latent, call.norm);
-        with_type(call.cache.type,
-                  [&](auto type) { store_head<decltype(type)>(call.cache, call.slots[row], 0, key, nullptr); });
+        store_head(call.cache, call.slots[row], 0, key, nullptr);
     });
 }

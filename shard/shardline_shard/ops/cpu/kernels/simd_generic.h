@@ -11,6 +11,12 @@ INLINE Words gather_words(const uint32_t* table, Words indices) {
 // For values that fit.
 INLINE Vector<int8_t> narrow_to_bytes(Ints x) { return __builtin_convertvector(x, Vector<int8_t>); }
 
+// Two signed bytes for each lane, as 16-bit integers.
+INLINE Words widen_to_pairs(const int8_t* from) {
+    using Bytes = int8_t __attribute__((vector_size(2 * LANES)));
+    return Words(__builtin_convertvector(read<Bytes>(from), Pairs));
+}
+
 template <int BITS>
 INLINE Words rotate_left(Words x) {
     return x << BITS | x >> (32 - BITS);

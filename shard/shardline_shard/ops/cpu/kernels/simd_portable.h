@@ -12,7 +12,7 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum;
 // Add to each lane the products of its DEPTH fields: two signed ones, or four of which `weights` has unsigned bytes.
 template <int DEPTH = INTEGER_DEPTH>
 INLINE Ints multiply_add(Words weights, Words x, Ints sum) {
-    return sum + Ints(weights & 0xFFFF) * (Ints(x << 16) >> 16) + Ints(weights >> 16) * (Ints(x) >> 16);
+    return sum + (Ints(weights << 16) >> 16) * (Ints(x << 16) >> 16) + (Ints(weights) >> 16) * (Ints(x) >> 16);
 }
 
 // Dot products of four bytes in each lane: unsigned `weights` below 128, and signed `x`. Without an instruction for

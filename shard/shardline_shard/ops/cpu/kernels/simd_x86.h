@@ -78,6 +78,11 @@ INLINE void store(Bf16* to, Floats x) { write(to, _mm512_cvtneps_pbh(x)); }
 
 // Shuffles and conversions
 
+INLINE Words widen_to_pairs(const int8_t* from) {
+    using Bytes = long long __attribute__((vector_size(2 * LANES)));
+    return Words(X86(cvtepi8_epi16)(read<Bytes>(from)));
+}
+
 #if defined(USE_AVX512)
 
 INLINE Words look_up(const uint8_t (&table)[16], Words bytes) {
