@@ -235,7 +235,8 @@ def load_coded(matrix, rows, start, INPUTS: tl.constexpr):
 def load_scaled(matrix, rows, start, ONE_GROUP: tl.constexpr, INPUTS: tl.constexpr):
     weights, last = load_values(matrix, rows, start, INPUTS), count_inputs(matrix) - 1
     if matrix.BLOCK != 0:
-        firsts = tl.minimum(start + matrix.BLOCK * tl.arange(0, INPUTS // matrix.BLOCK)[None, :], last)
+        # The tensor comes first: in Triton 3.7's interpreter, a constexpr times a tensor is a constexpr.
+        firsts = tl.minimum(start + tl.arange(0, INPUTS // matrix.BLOCK)[None, :] * matrix.BLOCK, last)
         blocks = tl.reshape(weights, rows.shape[0], INPUTS // matrix.BLOCK, matrix.BLOCK)
         blocks *= load_table(matrix, matrix.scales, matrix.super_scales, rows, firsts)[:, :, None]
         if matrix.mins is not None:
