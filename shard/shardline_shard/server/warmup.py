@@ -97,6 +97,12 @@ def run_largest(engine: Engine, adapters: bool) -> None:
             run_step(engine, [dummy_admit(runner, index, length=1) for index in range(min(count, samples))])
         run_step(engine, [dummy_admit(runner, 0, min(count, capacity.length))])
 
+    # Most requests have no mask, and the sampler has another variant for that.
+    unmasked = dummy_admit(runner, 0, length=1)
+    if unmasked.HasField("limits"):
+        unmasked.limits.min_new_tokens = 0
+        run_step(engine, [unmasked])
+
     singles = samples - 1
     lengths, rows = [], capacity.rows - singles
     while rows:
