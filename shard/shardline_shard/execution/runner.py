@@ -1,5 +1,6 @@
 """The model runner: chunks in, hidden states out, by replaying a captured graph where one fits."""
 
+import math
 import time
 from bisect import bisect_left
 from collections.abc import Callable
@@ -56,6 +57,8 @@ class Runner:
         # The warm-up has more sequences than a real step, of one block each.
         table = (capacity.length + 2 * capacity.rows) // ops.block_size + 4
         blocks = len(cache.groups) * (capacity.sequences * table + 2 * capacity.rows)
+        # A source of fixed length, such as Whisper's, may be longer than any sequence.
+        blocks += capacity.rows * math.ceil(spec.source_length / ops.block_size)
         most_rows = max((capacity.rows, *capacity.buckets))
         self._staging = Staging(ops.device, most_rows, blocks, ops.block_size, cache)
         self._buckets = capacity.buckets if spec.capturable else ()
