@@ -88,7 +88,11 @@ class MtpSpeculator(Speculator):
         """
         shifted_chunks, inputs = [], []
         lengths = [len(chunk.token_ids) for chunk in chunks]
-        for chunk, own in zip(chunks, hidden.split(lengths), strict=True):
+        by_chunk = hidden.split(lengths)
+        # Any sampled row may turn out to be the last accepted one. One copy for all chunks is one launch on a GPU.
+        tails = [own[-max(chunk.samples, 1) :] for chunk, own in zip(chunks, by_chunk, strict=True)]
+        kept_by_chunk = torch.cat(tails).split([len(tail) for tail in tails])
+        for chunk, own, kept in zip(chunks, by_chunk, kept_by_chunk, strict=True):
             sequence = chunk.sequence
             recent = self._recent.get(sequence)
             if recent is not None:
@@ -100,8 +104,7 @@ class MtpSpeculator(Speculator):
                 if len(own) > 1:
                     shifted_chunks.append(Chunk(sequence, chunk.start, chunk.token_ids[1:]))
             inputs.append(own[:-1])
-            kept = max(chunk.samples, 1)  # Any sampled row may turn out to be the last accepted one.
-            self._recent[sequence] = RecentStates(chunk.stop - kept, own[-kept:].clone(), acceptance)
+            self._recent[sequence] = RecentStates(chunk.stop - len(kept), kept, acceptance)
         if shifted_chunks:
             self._head.set_states(torch.cat(inputs))
             self._storing_runner.forward(shifted_chunks, carried=carried)
