@@ -36,25 +36,32 @@ FLAGS = {
 }
 
 
+def load_on_cpu(flags, count, nodes):
+    store, per_node = distributed.HashStore(), count // nodes
+
+    def load(rank):
+        group = Group()
+        if count > 1:
+            group = join_threads(store, rank, count, stages=flags.get("pipeline_parallel_size", 1))
+        place = {"rank": rank, "world_size": count, "local_rank": rank % per_node, "local_world_size": per_node}
+        settings = ShardSettings(**flags, **place)
+        ops = cpu_ops(getattr(torch, settings.dtype))
+        resident = ResidentModel(settings, CheckpointIdentity(settings.model_path), ops, group)
+        resident.load_weights()
+        resident.start_engine()
+        return resident
+
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(load, range(count)))
+
+
 class Ranks:
     """The shards of one launch. `directories` has each node's own, and the ranks are split evenly among the nodes."""
 
-    def __init__(self, flags, count, directories):
-        store, per_node = distributed.HashStore(), count // len(directories)
-
-        def start(rank):
-            group = Group()
-            if count > 1:
-                group = join_threads(store, rank, count, stages=flags.get("pipeline_parallel_size", 1))
-            place = {"rank": rank, "world_size": count, "local_rank": rank % per_node, "local_world_size": per_node}
-            settings = ShardSettings(**flags, **place)
-            ops = cpu_ops(getattr(torch, settings.dtype))
-            resident = ResidentModel(settings, CheckpointIdentity(settings.model_path), ops, group)
-            resident.load_weights()
-            return resident, ControlledService(resident, directories[rank // per_node])
-
-        with ThreadPoolExecutor(count) as threads:
-            self.residents, self.services = zip(*threads.map(start, range(count)), strict=True)
+    def __init__(self, residents, directories):
+        per_node = len(residents) // len(directories)
+        self.residents = residents
+        self.services = [ControlledService(each, directories[rank // per_node]) for rank, each in enumerate(residents)]
         self.servers, ports = zip(*(make_server(service, "127.0.0.1:0") for service in self.services), strict=True)
         for service, server in zip(self.services, self.servers, strict=True):
             service.info.addresses.extend(f"127.0.0.1:{port}" for port in ports)
@@ -117,7 +124,7 @@ class Rig(Wire):
 
 
 @asynccontextmanager
-async def serve(path, scratch, ranks=1, nodes=1, **flags):
+async def serve(path, scratch, ranks=1, nodes=1, load=load_on_cpu, **flags):
     """Shards that are lost are launched again, on the first weights, as the launcher does it."""
     flags = FLAGS | {"model_path": str(path), "tokenizer_path": str(path / "tokenizer.json")} | flags
     settings = RouterSettings(model_id="tiny", hostname="127.0.0.1", port=0, **flags)
@@ -130,7 +137,7 @@ async def serve(path, scratch, ranks=1, nodes=1, **flags):
         async def launch():
             if launches:
                 launches[-1].kill()
-            launches.append(Ranks(flags, ranks, directories))
+            launches.append(Ranks(load(flags, ranks, nodes), directories))
             exits.callback(launches[-1].kill)
             shards = await GrpcShards.connect(launches[-1].services[0].info.addresses[0])
             exits.push_async_callback(shards.close)
