@@ -50,6 +50,24 @@ raise SystemExit(7 if logs.dropped_lines() else 0)
         assert process.wait(60) == 7
 
 
+def test_limits_that_the_system_refuses_are_lowered_or_left_alone():
+    """As on macOS, which has a ceiling of its own for descriptors, and may refuse any change to the stack."""
+    child = """
+import resource
+from shardline_common.process import inherited
+allowed = resource.setrlimit
+allowed(resource.RLIMIT_NOFILE, (64, 1024))
+def refusing(kind, limits):
+    if kind == resource.RLIMIT_STACK or limits[0] > 300:
+        raise ValueError("current limit exceeds maximum limit")
+    allowed(kind, limits)
+resource.setrlimit = refusing
+inherited.normalize()
+print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", child])) == 256
+
+
 def test_an_inherited_ignore_stays_and_the_rest_is_put_right():
     parent = """
 import os, resource, signal, sys

@@ -4,7 +4,6 @@ llguidance bounds the Earley items and the lexer's fuel for one mask. It bounds 
 nor the depth of its own recursion, it cannot be interrupted, and some of its calls hold the GIL.
 """
 
-import os
 import resource
 import signal
 import sys
@@ -13,26 +12,27 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 GRAMMAR_BYTES = 512 << 20
 GRAMMAR_STACK_BYTES = 8 << 20
 LIMIT_SIGNALS = (signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV)
 """What a process dies of when it passes its limit on CPU time (the first), memory or stack."""
 
 
-def data_bytes(pid: int | str = "self") -> int:
-    """The private memory that a process has mapped, or 0 if it is gone."""
-    with suppress(OSError):
-        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[5])
-        return pages * resource.getpagesize()
+def data_bytes(pid: int | None = None) -> int:
+    """The private memory that a process has mapped, or 0 if it is gone. macOS only tells how much is resident."""
+    with suppress(psutil.Error):
+        memory = psutil.Process(pid).memory_info()
+        return int(getattr(memory, "data", memory.rss))
     return 0
 
 
 def cpu_seconds(pid: int) -> float:
     """The CPU time that a process has used so far, or 0 if it is gone."""
-    with suppress(OSError):
-        _, _, after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")
-        user_ticks, system_ticks = after_name.split()[11:13]
-        return (int(user_ticks) + int(system_ticks)) / os.sysconf("SC_CLK_TCK")
+    with suppress(psutil.Error):
+        times = psutil.Process(pid).cpu_times()
+        return times.user + times.system
     return 0
 
 

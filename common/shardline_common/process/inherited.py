@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import threading
+from contextlib import suppress
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # Linux's default. Under `ulimit -s unlimited`, glibc gives new threads a quarter of it.
@@ -34,7 +35,14 @@ def _open_standard_streams() -> None:
 
 
 def _set_soft_limit(kind: int, wanted: int) -> None:
-    _, hard = resource.getrlimit(kind)
+    """macOS refuses some values that are within the hard limit, so lower ones are tried in turn."""
+    soft, hard = resource.getrlimit(kind)
     if hard != resource.RLIM_INFINITY:
         wanted = min(wanted, hard)
-    resource.setrlimit(kind, (wanted, hard))
+    while True:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(kind, (wanted, hard))
+            return
+        wanted //= 2
+        if soft == resource.RLIM_INFINITY or wanted <= soft:
+            return

@@ -24,7 +24,7 @@ RUNAWAY = f'start: /[xy]{{6}}/ e{{100000}}\ne: "{"z" * 2000}"'
 """After six letters it forces 200 MB of text."""
 AMBIGUOUS = 'start: s "!"\ns: s s | "a"'
 """The work for each further "a" grows without end."""
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="memory and time are read from /proc")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA")
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,6 @@ def test_a_grammar_past_a_limit_fails_alone(checkpoint, plain, grammar, limits):
     assert "too complex" in failed.error
 
 
-@linux_only
 def test_grammars_together_have_a_limit_and_slow_ones_give_way(checkpoint, monkeypatch):
     monkeypatch.setattr(grammar_module, "TOTAL_BYTES", 32 << 20)
     monkeypatch.setattr(grammar_module, "GRACE_SECONDS", -1)

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 import weakref
 from collections import defaultdict
 from contextlib import suppress
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 HUGE_PAGE = 2 << 20
+# macOS takes MADV_DONTNEED for a hint, and keeps what the pages hold.
+DISCARD = mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED
 Bytes = NDArray[np.uint8]
 
 
@@ -28,11 +31,14 @@ def reserve(size: int) -> Bytes:
 
 
 def give_back(address: int, size: int) -> None:
-    """Return the whole pages within part of a `reserve` to the system. They are zeros if they are used again."""
+    """Return the whole pages within part of a `reserve` to the system.
+
+    If they are used again they are zeros, though on macOS they may still hold what they did.
+    """
     start = address + -address % mmap.PAGESIZE
     stop = (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
     if start < stop:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), DISCARD)
 
 
 class Arena:
