@@ -19,7 +19,13 @@ _CONDA_PACKAGES = {
     "kube-apiserver": "kubernetes-server",
     "kube-controller-manager": "kubernetes-server",
 }
-_DEBIAN_PACKAGES = {"prometheus": "prometheus", "promtool": "prometheus", "chromium": "chromium"}
+_DEBIAN_PACKAGES = {
+    "prometheus": "prometheus",
+    "promtool": "prometheus",
+    "chromium": "chromium",
+    "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu",
+    "qemu-aarch64": "qemu-user",
+}
 
 
 def find(name: str) -> Path:
@@ -31,7 +37,8 @@ def find(name: str) -> Path:
     if path is None:
         raise RuntimeError(
             f"The tests need {name}. Put it on PATH, or let them fetch it: most with "
-            "micromamba, mamba or conda, Prometheus and promtool with apt-get, and Chromium with apt-get as root."
+            "micromamba, mamba or conda, Prometheus and promtool with apt-get, and Chromium, QEMU and the Arm "
+            "compiler with apt-get as root."
         )
     return path
 

@@ -53,7 +53,7 @@ def test_bfloat16_products_err_less_than_rounding_the_activations_would(instruct
     error = (ops.linear(x, ops.pack(Weight(values))) - exact).norm()
 
     rounding = (x.bfloat16().double() @ values.double().T - exact).norm()
-    assert error < rounding * (1.01 if instruction_set == "avx512_bf16" else 0.2)
+    assert error < rounding * (1.01 if instruction_set.endswith("_bf16") else 0.2)
 
 
 @pytest.mark.parametrize("kind", ["plain", "int8"])

@@ -35,11 +35,18 @@ def test_without_a_compiler_the_build_complains_and_the_kernels_are_missing(monk
         CpuOps(torch.float32)
 
 
+def test_cxxflags_reach_the_compiler_and_fast_math_is_refused(monkeypatch, tmp_path, capfd):
+    monkeypatch.setenv("SHARDLINE_CXXFLAGS", "-ffast-math")
+    assert "CPU kernels was not built" in build.build(["best"], tmp_path)[0]
+    assert "Take -ffast-math and -Ofast out of SHARDLINE_CXXFLAGS" in capfd.readouterr().err
+
+
 def test_a_checkout_builds_for_this_processor_alone_and_again_only_after_a_change(monkeypatch, tmp_path):
     """With the kernels' sources replaced by an empty one."""
     (tmp_path / "kernels").mkdir()
     shutil.copy(build.HERE / "kernels/processor.cpp", tmp_path / "kernels")
     (tmp_path / "kernels/empty.cpp").touch()
+    (tmp_path / "kernels" / build.COMMON_HEADER).touch()
     monkeypatch.setattr(build, "HERE", tmp_path)
 
     def libraries(*wanted):

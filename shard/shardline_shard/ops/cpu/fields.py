@@ -106,8 +106,13 @@ def _fields(text: str) -> Iterator[tuple[str, str]]:
             yield kind, name.strip()
 
 
+def address_of(tensor: Tensor) -> int:
+    """Every pointer that a kernel gets comes from here."""
+    return tensor.data_ptr()
+
+
 def _address(tensor: Tensor | None) -> bytes:
-    return POINTER.pack(0 if tensor is None else tensor.data_ptr())
+    return POINTER.pack(0 if tensor is None else address_of(tensor))
 
 
 def _dense(dtypes: tuple[torch.dtype, ...] | None, tensor: Tensor | None) -> bytes:
@@ -117,7 +122,7 @@ def _dense(dtypes: tuple[torch.dtype, ...] | None, tensor: Tensor | None) -> byt
         raise TypeError(f"expected {dtypes[0]}, got {tensor.dtype}")
     if not tensor.is_contiguous():
         raise TypeError(f"expected a dense tensor, got strides {tensor.stride()}")
-    return POINTER.pack(tensor.data_ptr())
+    return POINTER.pack(address_of(tensor))
 
 
 def _rows(dtypes: tuple[torch.dtype, ...] | None, tensor: Tensor | None) -> bytes:
@@ -130,7 +135,7 @@ def _rows(dtypes: tuple[torch.dtype, ...] | None, tensor: Tensor | None) -> byte
         raise TypeError(f"expected dense rows, got strides {tensor.stride()}")
     if dtypes is None:
         stride *= tensor.itemsize
-    return ROWS.pack(tensor.data_ptr(), stride)
+    return ROWS.pack(address_of(tensor), stride)
 
 
 def _member(members: Mapping[str, bytes], name: str) -> bytes:

@@ -165,6 +165,6 @@ INLINE void relax() {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    asm volatile("yield");
+    asm volatile("isb");  // `yield` does nothing on a core with one thread
 #endif
 }
