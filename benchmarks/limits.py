@@ -10,8 +10,8 @@ from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.cpu.memory import reserve
 from shardline_shard.ops.cpu.native import Type
 
-BF16_AS_INTEGERS = {"avx2": 1, "avx512_vnni": 0.5}
-"""Where bfloat16 weights are multiplied as 16-bit integers: that rate, as a share of the rate for int8 weights."""
+BF16_AS_INTEGERS = ("avx2", "avx512_vnni")
+"""Where bfloat16 weights are multiplied as 16-bit integers."""
 
 
 @dataclass(frozen=True)
@@ -41,5 +41,5 @@ def measure_limits(ops: CpuOps) -> Limits:
     types = {"float32": Type.F32, "bfloat16": Type.BF16, "int8": Type.INT8}
     rates = {name: count / seconds("MultiplyAdd", type=kind, count=count) for name, kind in types.items()}
     if ops.instruction_set in BF16_AS_INTEGERS:
-        rates["bfloat16"] = rates["int8"] * BF16_AS_INTEGERS[ops.instruction_set]
+        rates["bfloat16"] = count / seconds("MultiplyAdd", type=Type.BF12, count=count)
     return Limits(len(memory) / seconds("ReadMemory", data=memory, bytes=len(memory)), rates)

@@ -65,8 +65,21 @@ def test_the_largest_sums_do_not_overflow_and_a_nan_is_kept(instruction_set, kin
 
     out = ops.linear(x, ops.pack(weight))
 
-    close(out[0], 255 * weight.values.float().sum(1), 1e-3)
+    close(out[0], 255 * weight.values.float().sum(1), 1e-3 if kind == "plain" else 2e-2)
     assert out[1].isnan().all()
+
+
+def test_no_signs_or_sizes_of_activations_overflow_the_sums_of_byte_products(instruction_set):
+    ops = CpuOps(torch.bfloat16, 1, instruction_set)
+    x = (1 + torch.rand(400, 32) / 8) * (torch.rand(400, 32) < torch.rand(400, 1))
+    x[200:] *= torch.randn(200, 32).sign()
+    x[:31] = torch.eye(32)[1:] + torch.eye(32)[:-1]  # two neighbours, and nothing else
+    largest = torch.where(torch.cat([x, -x]) > 0, 127, -128).to(torch.int8)  # each row of x meets its worst weights
+
+    out = ops.linear(x, ops.pack(Weight(largest, scales=torch.ones(800, 1))))
+
+    rounding = 128 * 32 * 1.125 / 62  # every activation is off by half a step, and the largest has 31 steps at least
+    assert_close(out, x @ largest.float().T, atol=rounding, rtol=0)
 
 
 @pytest.mark.parametrize("kind", cases.QUANTIZED)

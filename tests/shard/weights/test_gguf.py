@@ -52,11 +52,13 @@ def test_a_type_stands_for_what_the_gguf_package_says_and_takes_the_memory_that_
 
     for rows, columns in [(slice(None), slice(None)), (slice(3, 40), slice(128, 384)), (slice(9), slice(7, 50))]:
         torch.testing.assert_close(dequantize(reader.read(checkpoint, DOWN, rows, columns)), expected[rows, columns])
-    x = torch.randn(5, 2 * WIDTH, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(13, 2 * WIDTH, generator=torch.Generator().manual_seed(0))
     for dtype, error in [(torch.float32, 1e-5), (torch.bfloat16, 0.02)]:
         ops = cpu_ops(dtype)
         packed = ops.pack(reader.read(checkpoint, DOWN))
         assert (ops.linear(x, packed) - x @ expected.T).norm() < error * (x @ expected.T).norm()
+    for rows in (1, 4):  # A row alone, a tile, and several tiles each decode in their own way.
+        assert torch.equal(ops.linear(x[:rows], packed), ops.linear(x, packed)[:rows])
 
     if kind in KEPT_TYPES:
         assert packed.nbytes <= 1.13 * stored.nbytes

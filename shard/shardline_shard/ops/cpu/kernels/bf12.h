@@ -96,7 +96,7 @@ struct Bf12 {
 
 // The same weights as 16-bit integers, which is exact but for those under 2^-7 of their scale.
 struct Bf12Levels {
-    static constexpr int INPUTS = Bf12::INPUTS, BYTES = Bf12::BYTES, OFFSET = 0, LARGEST = 1 << 15, DEPTH = 2;
+    static constexpr int INPUTS = Bf12::INPUTS, BYTES = Bf12::BYTES, LARGEST = 1 << 15;
     static constexpr float STEP = 0x1p-14f;
 
     template <class Use>

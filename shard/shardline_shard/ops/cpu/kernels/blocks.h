@@ -5,9 +5,7 @@
 // output's lane, ready for an integer dot product. A super-block's scales and mins lie outside the panel.
 #pragma once
 
-#include "products.h"
-
-constexpr int BLOCK = 32, BLOCK_STEPS = BLOCK / 4;
+#include "block_tiles.h"
 
 // A power of two. The smallest is taken for 0, and the largest, which means NaN, for infinity.
 struct E8m0 {
@@ -27,19 +25,19 @@ struct Signed8 {
 
 enum class Values { SIGNED, WITH_MINS, E2M1 };
 
-// The bytes that `levels` gives are the values, in units of STEP, plus OFFSET. SPAN inputs share a scale.
+// The bytes that `levels` gives are the values, in units of 1 / DIVISOR, plus OFFSET. SPAN inputs share a scale.
 template <int BITS, Values VALUES, class Scale, int SPAN_INPUTS, class SuperScale>
 struct BlockFormat {
     using Super = SuperScale;
     static constexpr bool MINS = VALUES == Values::WITH_MINS, FLOATS = VALUES == Values::E2M1;
     static constexpr int SPAN = SPAN_INPUTS, SPANS = BLOCK / SPAN, OFFSET = FLOATS ? 12 : 1 << (BITS - 1);
-    static constexpr float STEP = FLOATS ? 0.5f : 1.0f;
+    static constexpr int DIVISOR = FLOATS ? 2 : 1;
+    using Shape = BlockShape<SPAN, MINS, OFFSET>;
 
     static constexpr int HIGH_BITS = BITS - 4, TABLE_BYTES = SPANS * PANEL * sizeof(Scale);
     static constexpr int LOW_AT = TABLE_BYTES * (MINS ? 2 : 1), HIGH_AT = LOW_AT + BLOCK_STEPS * VECTOR;
     static constexpr int BYTES = HIGH_AT + HIGH_BITS * 2 * VECTOR;
     static constexpr uint32_t NIBBLES = 0x0F0F0F0F, HIGH_FIELDS = ((1 << HIGH_BITS) - 1) * 0x10101010;
-    static_assert(OFFSET * 127 * SPAN / 2 < 1 << 15, "half a span's products must fit 16 bits; see add_byte_products");
 
     static constexpr int low_at(int step, int half) { return LOW_AT + (step / 2 * 2 + half) * VECTOR; }
     static constexpr int high_at(int step, int half) { return HIGH_AT + (step * HIGH_BITS / 8 * 2 + half) * VECTOR; }
@@ -79,6 +77,28 @@ struct BlockFormat {
                 write(to + (span * PANEL + output) * sizeof(Scale),
                       read<Scale>(table[output] + (block * SPANS + span) * sizeof(Scale)));
     }
+
+    struct Block {
+        const char* bytes;
+        const Supers& supers;
+
+        INLINE Words levels(int step, int half) const { return BlockFormat::levels(bytes, step, half); }
+        INLINE Floats scale(int span, int half) const { return scales(bytes, span, half) * supers.scales[half]; }
+        INLINE Floats least(int span, int half) const { return mins(bytes, span, half) * supers.mins[half]; }
+        INLINE Floats middle(int span, int half) const {
+            return multiply_add(scale(span, half), splat(float(OFFSET)), -least(span, half));
+        }
+    };
+
+    template <class Visit>
+    static INLINE void for_blocks(const Matrix& matrix, Index panel, Visit visit) {
+        const char* bytes = panel_at(matrix, panel);
+        const void *scales = matrix.super_scales, *mins = matrix.super_mins;
+        for_block_supers<Super, MINS>(matrix, panel, scales, mins, [&](const Supers& supers) INLINED {
+            visit(Block{bytes, supers});
+            bytes += BYTES;
+        });
+    }
 };
 
 // Call `visit` with a value of the format that `type` names.
@@ -92,30 +112,6 @@ INLINE auto with_block_format(Type type, Visit visit) {
         case Type::Q6_K: return visit(BlockFormat<6, Values::SIGNED, Signed8, 16, Half>{});
         case Type::MXFP4: return visit(BlockFormat<4, Values::E2M1, E8m0, 32, float>{});
         default: return visit(BlockFormat<4, Values::E2M1, E4m3, 16, float>{});
-    }
-}
-
-// One super-block's scales and mins, for each half of a panel.
-struct Supers {
-    Floats scales[2], mins[2];
-};
-
-// Call `visit(block, supers)` for each block of a panel that holds inputs.
-template <class Format, class Visit>
-INLINE void for_blocks(const Matrix& matrix, Index panel, Visit visit) {
-    using Super = typename Format::Super;
-    const Index each = ceil_div(matrix.inputs / matrix.groups, BLOCK);
-    const char* block = panel_at(matrix, panel);
-    for (Index at = panel * matrix.groups * PANEL; at < (panel + 1) * matrix.groups * PANEL; at += PANEL) {
-        Supers supers = {};
-        UNROLLED for (int half = 0; half < 2; half++) {
-            supers.scales[half] = load(static_cast<const Super*>(matrix.super_scales) + at + half * LANES);
-            if (Format::MINS)
-                supers.mins[half] = load(static_cast<const Super*>(matrix.super_mins) + at + half * LANES);
-        }
-        prefetch(static_cast<const Super*>(matrix.super_scales) + at + 8 * PANEL);
-        if (Format::MINS) prefetch(static_cast<const Super*>(matrix.super_mins) + at + 8 * PANEL);
-        ROLLED for (Index i = 0; i < each; i++, block += Format::BYTES) visit(block, supers);
     }
 }
 

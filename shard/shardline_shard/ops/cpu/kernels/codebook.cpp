@@ -1,216 +1,208 @@
-// Reading and multiplying the matrices of codebook.h. The codebook is data, so one kernel serves every type.
+// Decoding the matrices of codebook.h for the loops of block_tiles.h.
 //
-// Activations are rounded to integers, with a scale for every block. A span's products are added up exactly, and the
-// spans in order, so an output's bits do not depend on the batch.
+// The codebook is data, so one decoder serves every type. It is compiled again for the layouts of the commonest types,
+// with the widths of their fields as constants.
 #include "codebook.h"
+
+#include "block_tiles.h"
 
 namespace {
 
-constexpr int BLOCK = 32, SPAN = 16, SPANS = BLOCK / SPAN, OCTETS = BLOCK / 8, STEPS = BLOCK / 4;
-constexpr int ROWS = REGISTERS == 32 ? 6 : 5;
-constexpr int OFFSET = 128;  // which `Codebook::levels` have added, to make them unsigned
+constexpr int OCTETS = BLOCK / 8;
+constexpr int MOST_WORDS = 16;     // in a block: eight for the indices, four planes, and four for scales and mins
+constexpr int LEVEL_OFFSET = 128;  // which `Codebook::levels` have added, to make them unsigned
 
-// One block of half a panel. A step is four inputs, which are the bytes of each output's lane.
-struct Block {
-    Words levels[STEPS];
-    Floats scales[SPANS], mins[SPANS];
+// The fields of a `Codebook`, as constants. Its levels are from -OFFSET to OFFSET - 1, and need no table if they COUNT
+// up from there.
+template <int INDICES, int INDEX_BITS, int PLANES, int SPANS, int SCALE_BITS, int MIN_BITS, int OFFSET, bool COUNT>
+struct FixedLayout {
+    using Shape = BlockShape<BLOCK / SPANS, (MIN_BITS > 0), OFFSET>;
+    static constexpr int shared_bits = 0, indices = INDICES, index_bits = INDEX_BITS, planes = PLANES, spans = SPANS;
+    static constexpr int scale_bits = SCALE_BITS, min_bits = MIN_BITS;
+    static constexpr int block_bits = INDICES * INDEX_BITS + 32 * PLANES + SPANS * (SCALE_BITS + MIN_BITS);
+    static constexpr int block_bytes = ceil_div(block_bits, 8), BYTES = block_bytes * PANEL, DIRECT_ROWS = 1;
+    static constexpr bool COUNTS = COUNT;
+
+    explicit FixedLayout(const Codebook&) {}
+
+    static bool describes(const Matrix& matrix) {
+        const Codebook& book = *matrix.codebook;
+        for (int code = 0; code < (INDICES ? 16 : 1 << PLANES); code++) {
+            const int level = book.levels[code] - LEVEL_OFFSET;
+            if (COUNT ? level != code - OFFSET : level < -OFFSET || level >= OFFSET) return false;
+        }
+        return book.shared_bits == 0 && book.indices == INDICES && book.index_bits == INDEX_BITS &&
+               book.planes == PLANES && book.spans == SPANS && book.scale_bits == SCALE_BITS &&
+               book.min_bits == MIN_BITS && Shape::MINS == (matrix.super_mins != nullptr);
+    }
 };
 
-// Reads the bit fields of half a panel in order.
+using Q2K = FixedLayout<0, 0, 2, 2, 4, 4, 0, true>;
+using Q3K = FixedLayout<0, 0, 3, 2, 6, 0, 4, true>;
+using Iq3Xxs = FixedLayout<8, 8, 1, 1, 4, 0, 128, false>;
+using Iq3S = FixedLayout<8, 9, 1, 1, 4, 0, 16, false>;
+using Iq4Nl = FixedLayout<0, 0, 4, 1, 0, 0, 128, false>;
+using Iq4Xs = FixedLayout<0, 0, 4, 1, 6, 0, 128, false>;
+
+template <bool MINS>
+struct AnyLayout : Codebook {
+    using Shape = BlockShape<BLOCK / 2, MINS, LEVEL_OFFSET>;
+    static constexpr int BYTES = 0, DIRECT_ROWS = 0;
+    static constexpr bool COUNTS = false;
+
+    explicit AnyLayout(const Codebook& book) : Codebook(book) {}
+};
+
+// Reads the bit fields of one block, for half a panel, in order.
 class Fields {
 public:
-    INLINE Fields(const char* words, Index bit) : words_(words), bit_(bit) {}
+    // The block is `bytes` long, and starts at byte `start` of each output.
+    INLINE Fields(const char* half, uint64_t start, int bytes) {
+        const uint32_t shift = start % 4 * 8;
+        const char* first = half + start / 4 * 2 * VECTOR;
+        UNROLLED for (int i = 0; i < MOST_WORDS; i++) {
+            if (4 * i >= bytes) break;
+            const char* word = first + i * 2 * VECTOR;
+            words_[i] = read<Words>(word);
+            if (shift == 0) continue;
+            words_[i] >>= splat(shift);
+            if (shift + 8 * (bytes - 4 * i) > 32) words_[i] |= read<Words>(word + 2 * VECTOR) << splat(32 - shift);
+        }
+    }
 
     // The next `width` bits are the lowest of the result. The others mean nothing.
     INLINE Words unmasked(int width) {
-        const char* word = words_ + bit_ / 32 * 2 * VECTOR;
-        const int shift = bit_ % 32;
+        const int word = bit_ / 32, shift = bit_ % 32;
         bit_ += width;
-        const Words low = read<Words>(word) >> shift;
-        if (shift + width <= 32) return low;
-        return low | read<Words>(word + 2 * VECTOR) << (32 - shift);
+        if (shift + width <= 32) return words_[word] >> shift;
+        return words_[word] >> shift | words_[word + 1] << (32 - shift);
     }
 
     INLINE Words next(int width) { return width ? unmasked(width) & ((1u << width) - 1) : Words{}; }
 
 private:
-    const char* words_;
-    uint64_t bit_;
+    Words words_[MOST_WORDS];
+    unsigned bit_ = 0;
 };
 
-// Leave the codes of each eight inputs in the nibbles of a word.
-INLINE void read_codes(const Codebook& book, Fields& fields, Words (&octets)[OCTETS]) {
-    const int index_bits = book.index_bits;
-    const Words shared = fields.next(book.shared_bits) << index_bits;
-    UNROLLED for (Words& octet : octets) {
-        octet = Words{};
-        if (book.indices > 0) octet = gather_words(book.grid, shared | fields.next(index_bits));
-        if (book.indices > OCTETS) octet |= gather_words(book.grid, shared | fields.next(index_bits)) << 4;
-    }
-    ROLLED for (Index plane = 0; plane < book.planes; plane++) {
-        const Words bits = fields.unmasked(32);
-        UNROLLED for (int i = 0; i < OCTETS; i++) octets[i] = octets[i] << 1 | (bits >> i & 0x11111111);
-    }
+// Exchange the bits of `b` that the mask selects with the bits of `a` that are DISTANCE higher.
+template <int DISTANCE>
+INLINE void exchange_bits(Words& a, Words& b, uint32_t mask) {
+    const Words difference = (a >> DISTANCE ^ b) & mask;
+    a ^= difference << DISTANCE;
+    b ^= difference;
 }
 
-// Goes through half a panel, block by block.
-class Decoder {
-public:
-    INLINE Decoder(const Matrix& matrix, Index panel, int half)
-        : book_(*matrix.codebook),
-          words_(panel_at(matrix, panel) + half * VECTOR),
-          scales_(static_cast<const Half*>(matrix.super_scales)),
-          mins_(static_cast<const Half*>(matrix.super_mins)),
-          group_(panel * matrix.groups * PANEL + half * LANES),
-          group_blocks_(matrix.inputs / matrix.groups / BLOCK) {
-        std::memcpy(levels_, book_.levels, sizeof levels_);
+// Read codes that consist of planes only, by transposing the 4 x 4 bits that four planes have in each nibble. A
+// nibble's bits above the code mean nothing.
+INLINE void read_planes(int planes, Fields& fields, Words (&octets)[OCTETS]) {
+    UNROLLED for (int place = 3; place >= 0; place--) octets[place] = place < planes ? fields.unmasked(32) : Words{};
+    exchange_bits<1>(octets[0], octets[1], 0x55555555);
+    if (planes <= 2) {
+        octets[2] = octets[0] >> 2;
+        octets[3] = octets[1] >> 2;
+        return;
+    }
+    if (planes == 3) octets[3] = octets[2] >> 1;
+    else exchange_bits<1>(octets[2], octets[3], 0x55555555);
+    exchange_bits<2>(octets[0], octets[2], 0x33333333);
+    exchange_bits<2>(octets[1], octets[3], 0x33333333);
+}
+
+template <class Layout>
+struct CodedFormat {
+    using Shape = typename Layout::Shape;
+    static constexpr int BYTES = Layout::BYTES;
+
+    struct Block {
+        const uint8_t (&table)[16];
+        uint32_t code_mask;
+        Words octets[2][OCTETS];  // the codes of eight inputs, in the nibbles of a word
+        Floats scales[2][Shape::SPANS], negated_mins[2][Shape::SPANS];
+
+        INLINE Words levels(int step, int half) const {
+            const Words codes = octets[half][step / 2] >> step % 2 * 4 & code_mask;
+            return Layout::COUNTS ? codes : look_up(table, codes);
+        }
+        INLINE Floats scale(int span, int half) const { return scales[half][span]; }
+        INLINE Floats middle(int span, int half) const { return negated_mins[half][span]; }
+    };
+
+    static INLINE void read_codes(const Layout& layout, const uint32_t* grid, Fields& fields, Words (&octets)[OCTETS]) {
+        const int index_bits = layout.index_bits;
+        const Words shared = fields.next(layout.shared_bits) << index_bits;
+        if (layout.indices == 0) return read_planes(layout.planes, fields, octets);
+        UNROLLED for (Words& octet : octets) {
+            octet = gather_words(grid, shared | fields.next(index_bits));
+            if (layout.indices > OCTETS) octet |= gather_words(grid, shared | fields.next(index_bits)) << 4;
+        }
+        for (Index plane = 0; plane < layout.planes; plane++) {
+            const Words bits = fields.unmasked(32);
+            UNROLLED for (int i = 0; i < OCTETS; i++) octets[i] = octets[i] << 1 | (bits >> i & 0x11111111);
+        }
     }
 
-    template <bool MINS>
-    INLINE void next(Block& block) {
-        Fields fields(words_, bit_);
-        Words octets[OCTETS];
-        read_codes(book_, fields, octets);
-        UNROLLED for (int step = 0; step < STEPS; step++) block.levels[step] =
-            look_up(levels_, octets[step / 2] >> step % 2 * 4 & 0x0F0F0F0F);
+    template <class Visit>
+    static INLINE void for_blocks(const Matrix& matrix, Index panel, Visit visit) {
+        const Codebook& book = *matrix.codebook;
+        const Layout layout(book);
+        const uint32_t* grid = book.grid;
+        const Floats step = splat(float(book.scale_step)), base = splat(float(book.scale_base));
+        const uint32_t code_mask = (layout.indices ? 15 : (1 << layout.planes) - 1) * 0x01010101u;
+        uint8_t table[16];
+        for (int code = 0; code < 16; code++) table[code] = book.levels[code] - LEVEL_OFFSET + Shape::OFFSET;
 
-        Floats scale = {}, least = {};
-        UNROLLED for (int span = 0; span < SPANS; span++) {
-            if (span < book_.spans) {
-                const Floats code = to_floats(Ints(fields.next(book_.scale_bits)));
-                scale = (code * float(book_.scale_step) + float(book_.scale_base)) * load(scales_ + group_);
-                if constexpr (MINS) least = to_floats(Ints(fields.next(book_.min_bits))) * load(mins_ + group_);
+        const char* words = panel_at(matrix, panel);
+        Index start = 0;
+        const void *scales = matrix.super_scales, *mins = matrix.super_mins;
+        for_block_supers<Half, Shape::MINS>(matrix, panel, scales, mins, [&](const Supers& supers) INLINED {
+            Block block{table, code_mask};
+            UNROLLED for (int half = 0; half < 2; half++) {
+                Fields fields(words + half * VECTOR, start, layout.block_bytes);
+                read_codes(layout, grid, fields, block.octets[half]);
+                Floats scale = {}, negated_min = {};
+                UNROLLED for (int span = 0; span < Shape::SPANS; span++) {
+                    if (span < layout.spans) {
+                        const Floats code = to_floats(Ints(fields.next(layout.scale_bits)));
+                        scale = multiply_add(code, step, base) * supers.scales[half];
+                        negated_min = to_floats(Ints(fields.next(layout.min_bits))) * -supers.mins[half];
+                    }
+                    block.scales[half][span] = scale;
+                    block.negated_mins[half][span] = negated_min;
+                }
             }
-            block.scales[span] = scale;
-            if constexpr (MINS) block.mins[span] = least;
-        }
-
-        bit_ += 8 * book_.block_bytes;
-        if (++done_ == group_blocks_) {
-            done_ = 0;
-            group_ += PANEL;
-        }
+            start += layout.block_bytes;
+            visit(block);
+        });
     }
-
-private:
-    Codebook book_;
-    const char* words_;
-    const Half *scales_, *mins_;
-    Index group_, group_blocks_, done_ = 0, bit_ = 0;
-    uint8_t levels_[16];
 };
 
 template <bool MINS>
 void unpack_as(const Matrix& matrix, Index panel, int half, float* out, Index stride) {
-    Decoder decoder(matrix, panel, half);
-    Block block = {};
-    for (Index first = 0; first < matrix.inputs; first += BLOCK) {
-        decoder.next<MINS>(block);
-        for (int i = 0; i < BLOCK; i++) {
-            const Ints level = Ints(block.levels[i / 4] >> i % 4 * 8 & 0xFF) - OFFSET;
-            store(out + (first + i) * stride, to_floats(level) * block.scales[i / SPAN] - block.mins[i / SPAN]);
-        }
-    }
-    for (Index input = matrix.inputs; input < padded_inputs(matrix); input++) store(out + input * stride, Floats{});
-}
-
-// One row's activations for one block. A tile's are [blocks, rows] of these.
-struct Activations {
-    using Level = std::conditional_t<INTEGER_DEPTH == 4, int8_t, int16_t>;
-    static constexpr float TOP = INTEGER_DEPTH == 4 ? 127 : 32767;
-
-    Level levels[BLOCK];
-    int32_t starts[SPANS];  // what each span's dot product starts from, which cancels OFFSET
-    float negated_sums[SPANS], scale;
-};
-
-Index row_bytes(Index inputs) { return inputs / BLOCK * sizeof(Activations); }
-
-void prepare(char* tile, Index rows, Index row, const float* x, Index inputs) {
-    Activations* to = reinterpret_cast<Activations*>(tile) + row;
-    for (const float* end = x + inputs; x < end; x += BLOCK, to += rows) {
-        Floats largest = {}, sizes = {};
-        UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
-            largest = max(largest, abs(load(x + i)));
-            sizes += abs(load(x + i));
-        }
-        // The sum never wins but for a NaN, which it keeps.
-        to->scale = std::max({sum_of(sizes) * 0, max_of(largest) * (1 / Activations::TOP), 1e-30f});
-        const float inverse = 1 / to->scale;
-        UNROLLED for (int span = 0; span < SPANS; span++) {
-            Floats total = {};
-            UNROLLED for (int i = span * SPAN; i < (span + 1) * SPAN; i += LANES) {
-                const Ints levels = nearest_ints(load(x + i) * inverse);
-                write(to->levels + i, __builtin_convertvector(levels, Vector<Activations::Level>));
-                total += to_floats(levels);
-            }
-            const float sum = sum_of(total);
-            to->starts[span] = -OFFSET * int32_t(sum);
-            to->negated_sums[span] = -sum * to->scale;
-        }
-        // A 16-bit multiply-add takes the even bytes of a step, and then the odd ones.
-        for (int i = 0; INTEGER_DEPTH == 2 && i < BLOCK; i += 4) std::swap(to->levels[i + 1], to->levels[i + 2]);
-    }
-}
-
-template <int R, bool MINS>
-INLINE void add_block(Floats (&sums)[R][2], const Block* halves, const Activations* x) {
-    UNROLLED for (int span = 0; span < SPANS; span++) {
-        Ints dots[R][2];
-        UNROLLED for (int r = 0; r < R; r++) dots[r][0] = dots[r][1] = splat(x[r].starts[span]);
-        UNROLLED for (int i = span * SPAN; i < (span + 1) * SPAN; i += INTEGER_DEPTH) {
-            constexpr uint32_t FIELDS = Integers<8>::FIELDS;
-            const int shift = i % 4 * 4;
-            const Words left = halves[0].levels[i / 4] >> shift & FIELDS;
-            const Words right = halves[1].levels[i / 4] >> shift & FIELDS;
-            UNROLLED for (int r = 0; r < R; r++) {
-                const Words levels = splat(read<uint32_t>(x[r].levels + i));
-                dots[r][0] = multiply_add(left, levels, dots[r][0]);
-                dots[r][1] = multiply_add(right, levels, dots[r][1]);
+    using Format = CodedFormat<AnyLayout<MINS>>;
+    Index input = 0;
+    Format::for_blocks(matrix, panel, [&](const typename Format::Block& block) INLINED {
+        ROLLED for (int step = 0; step < BLOCK_STEPS; step++) {
+            const int span = step * 4 / Format::Shape::SPAN;
+            const Words levels = block.levels(step, half);
+            UNROLLED for (int byte = 0; byte < 4; byte++) {
+                const Floats level = to_floats(Ints(levels >> 8 * byte & 0xFF) - LEVEL_OFFSET);
+                store(out + input++ * stride, level * block.scale(span, half) + block.middle(span, half));
             }
         }
-        UNROLLED for (int half = 0; half < 2; half++) UNROLLED for (int r = 0; r < R; r++) {
-            Floats& sum = sums[r][half];
-            sum = multiply_add(to_floats(dots[r][half]) * x[r].scale, halves[half].scales[span], sum);
-            if constexpr (MINS) sum = multiply_add(halves[half].mins[span], splat(x[r].negated_sums[span]), sum);
-        }
-    }
+    });
+    for (; input < padded_inputs(matrix); input++) store(out + input * stride, Floats{});
 }
 
-template <bool MINS>
-__attribute__((noinline)) void decode(Decoder (&decoders)[2], Block* out, Index blocks) {
-    for (int half = 0; half < 2; half++) {
-        Decoder decoder = decoders[half];
-        for (Index i = 0; i < blocks; i++) decoder.next<MINS>(out[2 * i + half]);
-        decoders[half] = decoder;
-    }
-}
+template <class Layout>
+constexpr Multiplier USING = BlockKernel<CodedFormat<Layout>, Layout::DIRECT_ROWS>::multiplier();
 
-// A panel is decoded a few blocks at a time, which stay in the level 1 cache. The first of several tiles keeps them.
-template <int R, bool MINS>
-__attribute__((noinline)) void multiply(const Tile& tile, Role role) {
-    constexpr Index AT_ONCE = 4;
-    const Matrix& matrix = tile.matrix;
-    const Index blocks = matrix.inputs / BLOCK;
-    Decoder decoders[2] = {{matrix, tile.panel, 0}, {matrix, tile.panel, 1}};
-    Lookahead lookahead{tile.lookahead.next, ceil_div(tile.lookahead.pace * block_bytes(matrix), BLOCK / 2)};
-    const Activations* x = reinterpret_cast<const Activations*>(tile.x);
-    Floats sums[R][2] = {};
-    for (Index first = 0; first < blocks; first += AT_ONCE) {
-        const Index count = std::min(AT_ONCE, blocks - first);
-        Block* decoded = reinterpret_cast<Block*>(tile.decoded) + (role == Role::ALONE ? 0 : 2 * first);
-        if (role != Role::LATER) decode<MINS>(decoders, decoded, count);
-        ROLLED for (Index i = 0; i < count; i++, x += R) {
-            lookahead.advance<STEPS * VECTOR, 1>();  // the bytes of four bits; the pace allows for the real ones
-            add_block<R, MINS>(sums, decoded + 2 * i, x);
-        }
-    }
-    UNROLLED for (int i = 0; i < 2 * R; i++) store(tile.sums + i * LANES, sums[i / 2][i % 2]);
-}
-
-template <bool MINS>
-void run(const Tile& tile, Index rows, Role role) {
-    with_constant<ROWS>(rows, [&](auto r) { multiply<r, MINS>(tile, role); });
+// The multiplier of the first of these layouts that the matrix has.
+template <class Layout, class... Others>
+Multiplier first_of(const Matrix& matrix) {
+    if (Layout::describes(matrix)) return USING<Layout>;
+    if constexpr (sizeof...(Others) > 0) return first_of<Others...>(matrix);
+    else return matrix.super_mins ? USING<AnyLayout<true>> : USING<AnyLayout<false>>;
 }
 
 }  // namespace
@@ -220,6 +212,4 @@ void unpack_coded(const Matrix& matrix, Index panel, int half, float* out, Index
     else unpack_as<false>(matrix, panel, half, out, stride);
 }
 
-Multiplier coded_multiplier(const Matrix& matrix) {
-    return {ROWS, row_bytes, prepare, matrix.super_mins ? run<true> : run<false>};
-}
+Multiplier coded_multiplier(const Matrix& matrix) { return first_of<Q2K, Q3K, Iq3Xxs, Iq3S, Iq4Nl, Iq4Xs>(matrix); }

@@ -18,16 +18,17 @@ namespace {
 
 volatile float sink;  // keeps the loops from being optimised away
 
-template <class Operand, class Sum>
-void multiply_add_for(Pool& pool, Index count, int depth) {
+// `step(factor, sum)` adds `depth` products to each lane.
+template <class Operand, class Sum, class Step>
+void multiply_add_for(Pool& pool, Index count, int depth, Step step) {
     constexpr int CHAINS = 12, ROUNDS = 1 << 16;
-    pool.run(count / (Index(CHAINS) * ROUNDS * LANES * depth), [](Index) {
+    pool.run(count / (Index(CHAINS) * ROUNDS * LANES * depth), [step](Index) {
         const float seed = sink;
         Operand factor = Operand(splat(seed));
         Sum sums[CHAINS];
         UNROLLED for (int c = 0; c < CHAINS; c++) sums[c] = Sum(splat(seed + c));
         for (int round = 0; round < ROUNDS; round++) {
-            UNROLLED for (int c = 0; c < CHAINS; c++) sums[c] = multiply_add(factor, factor, sums[c]);
+            UNROLLED for (int c = 0; c < CHAINS; c++) sums[c] = step(factor, sums[c]);
         }
         UNROLLED for (int c = 1; c < CHAINS; c++) sums[0] += sums[c];
         if (sums[0][0] == 1) sink = 0;
@@ -53,7 +54,13 @@ void execute(Pool& pool, const ReadMemory& call) {
 
 template <>
 void execute(Pool& pool, const MultiplyAdd& call) {
-    if (call.type == Type::INT8) multiply_add_for<Words, Ints>(pool, call.count, INTEGER_DEPTH);
-    else if (call.type == Type::BF16) multiply_add_for<Product<Bf16>::Operand, Floats>(pool, call.count, BF16_DEPTH);
-    else multiply_add_for<Floats, Floats>(pool, call.count, 1);
+    const auto bytes = [](Words factor, Words sum) INLINED { return add_byte_products(factor, factor, sum); };
+    const auto pairs = [](Words factor, Ints sum) INLINED { return multiply_add<2>(factor, factor, sum); };
+    const auto floats = [](auto factor, Floats sum) INLINED { return multiply_add(factor, factor, sum); };
+    switch (call.type) {
+        case Type::INT8: return multiply_add_for<Words, Words>(pool, call.count, 4, bytes);
+        case Type::BF12: return multiply_add_for<Words, Ints>(pool, call.count, 2, pairs);
+        case Type::BF16: return multiply_add_for<Product<Bf16>::Operand, Floats>(pool, call.count, BF16_DEPTH, floats);
+        default: return multiply_add_for<Floats, Floats>(pool, call.count, 1, floats);
+    }
 }

@@ -1,6 +1,7 @@
 // Matrix products.
 #include "blocks.h"
 #include "codebook.h"
+#include "integers.h"
 #include "pointwise.h"
 #include "tiles.h"
 
@@ -40,7 +41,7 @@ Multiplier multiplier_for(const Matrix& matrix) {
         case Type::F16: return USING<FloatKernel<Plain<Half>>>;
         case Type::BF16: return USING<FloatKernel<Bf16Pairs>>;
 #if defined(BF16_AS_INTEGERS)
-        case Type::BF12: return USING<IntegerKernel<Bf12Levels, false>>;
+        case Type::BF12: return USING<Int16Kernel>;
 #else
         case Type::BF12: return USING<FloatKernel<Bf12>>;
 #endif
@@ -50,9 +51,7 @@ Multiplier multiplier_for(const Matrix& matrix) {
     if (matrix.type == Type::CODED) return coded_multiplier(matrix);
     if (is_in_blocks(matrix.type)) return block_multiplier(matrix.type);
     if (matrix.groups > 1 && matrix.inputs / matrix.groups % 32) return DEQUANTIZING;
-    if (matrix.type == Type::INT4) return USING<IntegerKernel<Integers<4>, true>>;
-    if (matrix.groups > 1 || matrix.zeros) return USING<IntegerKernel<Integers<8>, true>>;
-    return USING<IntegerKernel<Integers<8>, false>>;
+    return integer_multiplier(matrix);
 }
 
 }  // namespace

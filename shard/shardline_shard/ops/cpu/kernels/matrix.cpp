@@ -2,6 +2,7 @@
 #include "bf12.h"
 #include "blocks.h"
 #include "codebook.h"
+#include "integers.h"
 
 namespace {
 
@@ -98,9 +99,8 @@ INLINE void for_floats(const Matrix& matrix, Index panel, int half, Use use) {
                 use(input + 2 * step, Floats(operand << 16));
                 use(input + 2 * step + 1, Floats(operand & 0xFFFF0000));
             } else {
-                UNROLLED for (int j = 0; j < INTEGER_DEPTH; j++) {
-                    const Ints field = Ints(operand >> j * (32 / INTEGER_DEPTH) & Format::FIELD);
-                    use(input + step * INTEGER_DEPTH + j, to_floats(field - Format::OFFSET));
+                UNROLLED for (int j = 0; j < 4; j++) {
+                    use(input + 4 * step + j, to_floats(Ints(operand >> 8 * j & 0xFF) - Format::OFFSET));
                 }
             }
         });

@@ -61,27 +61,6 @@ struct Bf16Pairs {
     }
 };
 
-// [inputs / INPUTS, PANEL] of words, which hold unsigned integers: the values plus OFFSET. A shift and a mask leave
-// INTEGER_DEPTH consecutive inputs in the fields that an integer multiply-add reads.
-template <int BITS>
-struct Integers {
-    static constexpr int INPUTS = 32 / BITS, BYTES = 2 * VECTOR, OFFSET = 1 << (BITS - 1), LARGEST = OFFSET;
-    static constexpr int DEPTH = INTEGER_DEPTH;
-    static constexpr float STEP = 1;
-    static constexpr uint32_t FIELD = (1 << BITS) - 1, FIELDS = FIELD * (INTEGER_DEPTH == 4 ? 0x01010101 : 0x00010001);
-
-    static constexpr int shift_of(int input) {
-        return input % INTEGER_DEPTH * (32 / INTEGER_DEPTH) + input / INTEGER_DEPTH * BITS;
-    }
-
-    template <class Use>
-    static INLINE void decode(const char* unit, Use use) {
-        const Words left = read<Words>(unit), right = read<Words>(unit + VECTOR);
-        UNROLLED for (int step = 0; step < INPUTS / INTEGER_DEPTH; step++)
-            use(step, left >> step * BITS & FIELDS, right >> step * BITS & FIELDS);
-    }
-};
-
 // The operands that another format's `decode` gave, end to end. A step covers DEPTH inputs.
 template <class Operand, int DEPTH>
 struct Decoded {

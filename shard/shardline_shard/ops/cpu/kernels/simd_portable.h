@@ -15,8 +15,9 @@ INLINE Ints multiply_add(Words weights, Words x, Ints sum) {
     return sum + (Ints(weights << 16) >> 16) * (Ints(x << 16) >> 16) + (Ints(weights) >> 16) * (Ints(x) >> 16);
 }
 
-// Dot products of four bytes in each lane: unsigned `weights` below 128, and signed `x`. Without an instruction for
-// that, a dot is two sums of 16 bits that wrap around, so each must be in range when `dot_total` adds them.
+// Dot products of four bytes in each lane: unsigned `weights` and signed `x`. If INTEGER_DEPTH is 4, the weights
+// must be below 128. Otherwise a dot is two sums of 16 bits, which each take a pair of products. A pair must be in
+// range. The sums wrap around, so they need to be in range only when `dot_total` adds them.
 INLINE Words add_byte_products(Words weights, Words x, Words dot) {
     using Signed = int16_t __attribute__((vector_size(sizeof(Words))));
     const Pairs even = Pairs(Signed(Pairs(x) << 8) >> 8), odd = Pairs(Signed(x) >> 8);

@@ -1,4 +1,4 @@
-// The innermost loops of a matrix product: a few rows times one panel, with the sums in registers.
+// The innermost loops for floating-point weights: a few rows times one panel, with the sums in registers.
 //
 // However many rows there are, an output is the same chain of multiply-adds over the inputs in order, on activations
 // that were rounded with no regard to other rows. So its bits do not depend on the batch.
@@ -107,30 +107,28 @@ struct FloatKernel {
     }
 };
 
-// Integer products. Activations get a scale for every GROUP inputs, so that an outlier coarsens only its neighbours.
-// GROUPED weights have their own scales and zeros along the inputs; the others have one scale per output.
-template <class Format, bool GROUPED>
-struct IntegerKernel {
-    static constexpr int DEPTH = Format::DEPTH;
-    using Level = std::conditional_t<DEPTH == 4, int8_t, int16_t>;
-    static constexpr int ROWS = REGISTERS < 32 ? 5 : DEPTH < INTEGER_DEPTH ? 8 : 6;
-    static constexpr int GROUP = GROUPED || DEPTH == 4 ? 32 : 64;
-    static constexpr float TOP = DEPTH == 4 ? 127 : 32767;
+#if defined(BF16_AS_INTEGERS)
+
+// BF12 weights as 16-bit integers. Activations get a scale for every GROUP inputs, so that an outlier coarsens only its
+// neighbours.
+struct Int16Kernel {
+    using Format = Bf12Levels;
+    static constexpr int ROWS = REGISTERS < 32 ? 5 : 8, GROUP = 64;
+    static constexpr float TOP = 32767;
     static constexpr float TOP_SUM = 0x1p31f / Format::LARGEST - GROUP;  // of a group's sizes, so that no dot overflows
-    static constexpr bool WIDENS = DEPTH == 2;
+    static constexpr bool WIDENS = true;
 
     struct Group {  // a tile's activations are [groups, rows] of these
-        Level levels[GROUP];
-        int32_t start;  // cancels the weights' OFFSET
-        float scale, sum;
+        int16_t levels[GROUP];
+        float scale;
     };
 
     static Index row_bytes(Index inputs) { return inputs / GROUP * sizeof(Group); }
 
     static void prepare(char* tile, Index rows, Index row, const float* x, Index inputs) {
         Group* group = reinterpret_cast<Group*>(tile) + row;
-        for (Index first = 0; first < round_up(inputs, PADDING); first += GROUP, group += rows) {
-            Floats values[GROUP / LANES], largest = {}, sizes = {}, total = {};
+        for (Index first = 0; first < inputs; first += GROUP, group += rows) {
+            Floats values[GROUP / LANES], largest = {}, sizes = {};
             UNROLLED for (int v = 0; v < GROUP / LANES; v++) {
                 values[v] = load(x + first + v * LANES, inputs - first - v * LANES);
                 largest = max(largest, abs(values[v]));
@@ -141,57 +139,41 @@ struct IntegerKernel {
             const float inverse = 1 / step;
             UNROLLED for (int v = 0; v < GROUP / LANES; v++) {
                 const Ints levels = nearest_ints(values[v] * inverse);
-                write(group->levels + v * LANES, __builtin_convertvector(levels, Vector<Level>));
-                total += to_floats(levels);
+                write(group->levels + v * LANES, __builtin_convertvector(levels, Vector<int16_t>));
             }
-            const float sum = sum_of(total);
-            group->start = -Format::OFFSET * int32_t(sum);
             group->scale = step * Format::STEP;
-            group->sum = sum * group->scale;
         }
     }
 
     template <int R, Role ROLE>
     static __attribute__((noinline)) void multiply(const Tile& tile) {
-        const Matrix& matrix = tile.matrix;
-        Reader<Format, Decoded<Words, DEPTH>, ROLE> reader(tile);
+        Reader<Format, Decoded<Words, 2>, ROLE> reader(tile);
         const Group* x = reinterpret_cast<const Group*>(tile.x);
         Floats sums[R][2] = {};
-        const Index spans = ceil_div(matrix.inputs / matrix.groups, GROUP);
-        for (Index at = tile.panel * matrix.groups; at < (tile.panel + 1) * matrix.groups; at++) {
-            const float* scales = matrix.scales + at * PANEL;
-            const float* zeros = matrix.zeros ? matrix.zeros + at * PANEL : nullptr;
-            for (Index span = 0; span < spans; span++, x += R) {
-                Ints dots[R][2];
-                UNROLLED for (int r = 0; r < R; r++) dots[r][0] = dots[r][1] = splat(Format::OFFSET ? x[r].start : 0);
-                UNROLLED_IF_VNNI for (int i = 0; i < GROUP; i += reader.INPUTS) {
-                    reader.next([&](int step, Words left, Words right) INLINED {
-                        UNROLLED for (int r = 0; r < R; r++) {
-                            const Words levels = splat(read<uint32_t>(x[r].levels + i + step * DEPTH));
-                            dots[r][0] = multiply_add<DEPTH>(left, levels, dots[r][0]);
-                            dots[r][1] = multiply_add<DEPTH>(right, levels, dots[r][1]);
-                        }
-                    });
-                }
-                UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int v = 0; v < 2; v++) {
-                    if constexpr (GROUPED) {
-                        Floats part = to_floats(dots[r][v]) * x[r].scale;
-                        if (zeros) part = multiply_add(load(zeros + v * LANES), splat(-x[r].sum), part);
-                        sums[r][v] = multiply_add(part, load(scales + v * LANES), sums[r][v]);
-                    } else {
-                        sums[r][v] = multiply_add(to_floats(dots[r][v]), splat(x[r].scale), sums[r][v]);
+        for (Index groups = ceil_div(tile.matrix.inputs, GROUP); groups--; x += R) {
+            Ints dots[R][2] = {};
+            UNROLLED_IF_VNNI for (int i = 0; i < GROUP; i += reader.INPUTS) {
+                reader.next([&](int step, Words left, Words right) INLINED {
+                    UNROLLED for (int r = 0; r < R; r++) {
+                        const Words levels = splat(read<uint32_t>(x[r].levels + i + 2 * step));
+                        dots[r][0] = multiply_add<2>(left, levels, dots[r][0]);
+                        dots[r][1] = multiply_add<2>(right, levels, dots[r][1]);
                     }
-                }
+                });
             }
+            UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int v = 0; v < 2; v++) sums[r][v] =
+                multiply_add(to_floats(dots[r][v]), splat(x[r].scale), sums[r][v]);
         }
-        const float* scales = matrix.scales + tile.panel * PANEL;
-        UNROLLED for (int i = 0; i < 2 * R; i++) store(
-            tile.sums + i * LANES, GROUPED ? sums[i / 2][i % 2] : sums[i / 2][i % 2] * load(scales + i % 2 * LANES));
+        const float* scales = tile.matrix.scales + tile.panel * PANEL;
+        UNROLLED for (int i = 0; i < 2 * R; i++)
+            store(tile.sums + i * LANES, sums[i / 2][i % 2] * load(scales + i % 2 * LANES));
     }
 
     template <Role ROLE>
     static void run(const Tile& tile, Index rows) {
-        for (int half : {0, LANES}) prefetch(tile.matrix.scales + tile.panel * tile.matrix.groups * PANEL + half);
+        for (int half : {0, LANES}) prefetch(tile.matrix.scales + tile.panel * PANEL + half);
         with_constant<ROWS>(rows, [&](auto r) { multiply<r, ROLE>(tile); });
     }
 };
+
+#endif
