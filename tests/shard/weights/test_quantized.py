@@ -103,7 +103,23 @@ def test_rounding_on_load_has_its_size_and_error_and_is_the_same_for_any_slice(k
 
     assert ((whole - matrix).norm(dim=1) <= error * matrix.norm(dim=1)).all()
     assert 8 * cpu_ops().pack(rounding.convert(matrix)).nbytes <= bits * matrix.numel()
-    assert torch.equal(dequantize(rounding.convert(matrix[8:], slice(96, 512))), whole[8:, 96:512])
+    assert torch.equal(dequantize(rounding.convert(matrix, slice(7, 60), slice(96, 512))), whole[7:60, 96:512])
+
+
+def test_int4_is_most_exact_on_small_columns_since_their_inputs_are_large():
+    generator, sizes = torch.Generator().manual_seed(0), torch.ones(512)
+    sizes[::16] = 0.1
+    matrix = torch.randn(256, 512, generator=generator) * sizes
+
+    errors = dequantize(weight_format({}, "int4").convert(matrix)) - matrix
+
+    assert errors[:, sizes < 1].std() < 0.6 * errors[:, sizes == 1].std()
+
+
+def test_int4_fits_blocks_that_lie_far_from_zero():
+    matrix = torch.tensor([[1.0], [-1.0]]) + 0.02 * torch.randn(2, 256, generator=torch.Generator().manual_seed(0))
+
+    assert (dequantize(weight_format({}, "int4").convert(matrix)) - matrix).abs().max() < 0.06
 
 
 @pytest.mark.parametrize(
@@ -121,7 +137,9 @@ def test_a_model_rounded_on_load_answers_as_transformers_does_with_the_rounded_w
         if matrices.ndim > 1 and not name.endswith((".gate.weight", "wpe.weight")):
             own = rounding if "layers." in name or ".h." in name else rounding.for_vocabulary()
             rows = matrices.T if ".c_" in name else matrices.flatten(0, -2)
-            rows.copy_(dequantize(own.convert(rows)))
+            experts = len(matrices) if matrices.ndim == 3 else 1
+            for matrix in rows.chunk(2 * experts if "gate_up" in name else experts):  # as the checkpoint has them
+                matrix.copy_(dequantize(own.convert(matrix)))
 
     with Shards(tmp_path, 2, quantize=kind) as shards:
         assert shards.info.quantization == kind

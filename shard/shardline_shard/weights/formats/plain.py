@@ -57,7 +57,7 @@ class WeightFormat:
         matrix = tensors.view(f"{module}.weight")
         if transposed:
             matrix = matrix.T
-        return self.convert(matrix[rows], columns)
+        return self.convert(matrix, rows, columns)
 
     def floats(self, tensors: Stacks, module: str, transposed: bool = False) -> Tensor:
         """Return the float32 `[outputs, inputs]` that a module stands for, or all that a stack of experts holds.
@@ -76,9 +76,9 @@ class WeightFormat:
             return dequantize(weight)
         return torch.zeros(self.shape(tensors, module)).index_add_(1, weight.order, dequantize(weight))
 
-    def convert(self, matrix: Tensor, columns: slice = ALL) -> Weight:
-        """Return some inputs of an unquantized matrix."""
-        return Weight(matrix[:, columns])
+    def convert(self, matrix: Tensor, rows: Rows = ALL, columns: slice = ALL) -> Weight:
+        """Return some outputs and inputs of an unquantized matrix."""
+        return Weight(matrix[rows][:, columns])
 
     def for_routers(self) -> "WeightFormat":
         """The format of small and sensitive matrices."""
