@@ -28,7 +28,7 @@ def load_ranks(node, flags, ranks=None):
     def load(rank):
         place = {"rank": rank, "world_size": ranks or len(node.cards)}
         place |= {"local_rank": rank, "local_world_size": len(node.cards)}
-        settings = ShardSettings(**flags, **place, device="cuda", threads=1)
+        settings = ShardSettings(**{"threads": 1} | flags, **place, device="cuda")
         return rank_life.load(settings, CheckpointIdentity(settings.model_path))
 
     return node.on_every_card(load)
