@@ -23,6 +23,7 @@ PROCESSORS = {"neon": "cortex-a72", "neon_dot": "neoverse-n1", "neon_bf16": "max
 
 KERNEL_TESTS = [
     "tests/shard/ops/test_cpu.py",
+    "tests/shard/ops/test_cpu_cache.py",
     "tests/shard/ops/test_cpu_invariance.py",
     "tests/shard/ops/test_cpu_experts.py",
     "tests/shard/ops/test_cpu_sparse.py",
