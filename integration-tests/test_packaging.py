@@ -25,7 +25,9 @@ def run(*command, cwd):
     return result.stdout
 
 
-def test_a_wheel_built_from_the_sdist_serves_on_the_tuned_kernels(tmp_path):
+def test_a_wheel_built_from_the_sdist_serves_on_the_tuned_kernels(tmp_path, monkeypatch):
+    # Every instruction set is still compiled, in far less time. Other tests run the optimized builds.
+    monkeypatch.setenv("SHARDLINE_CXXFLAGS", "-Og")
     # Installing an sdist is building this wheel, so one build covers both.
     leftovers = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=leftovers)
