@@ -2,7 +2,7 @@
 
 import ctypes
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -65,6 +65,11 @@ class Stream:
         self._node.card().synchronize("a stream")
 
 
+def class_on(node, base):
+    """A class and not a function, since libraries annotate with `torch.cuda.Stream | None`."""
+    return type(base.__name__, (base,), {"__init__": partialmethod(base.__init__, node)})
+
+
 @contextmanager
 def capture(node, graph, pool=None, **_):
     card = node.card()
@@ -117,8 +122,8 @@ def patch_cuda(node, patch):
         "memory_allocated": lambda device=None: node.card(device).live_bytes,
         "empty_cache": lambda: node.card().empty_cache(),
         "synchronize": lambda device=None: node.card(device).synchronize("the device"),
-        "Event": partial(Event, node),
-        "Stream": partial(Stream, node),
+        "Event": class_on(node, Event),
+        "Stream": class_on(node, Stream),
         "current_stream": partial(Stream, node),
         "stream": lambda stream: nullcontext(),
         "CUDAGraph": Graph,

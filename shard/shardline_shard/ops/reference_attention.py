@@ -63,7 +63,7 @@ def _attend_slice(
         peak = higher
         mass = mass * decay + weights.sum(dim=2, keepdim=True)
         mixed = mixed * decay + update
-    return mixed.div(mass).transpose(0, 1).flatten(1)
+    return torch.div(mixed, mass).transpose(0, 1).flatten(1)
 
 
 def _adjust(products: Tensor, distance: Tensor, scores: Scores) -> Tensor:
