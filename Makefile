@@ -63,11 +63,12 @@ long-unit: install
 	$(BIN)/pytest tests --numprocesses 2 --dist worksteal -m long $(ARGS)
 
 # A file's tests share their servers. Two workers share the cores, so torch's idle threads must not spin.
-# Building the wheel takes both cores, so it runs alone.
+# Building the wheel takes both cores, and Ray gives up if its start is slow, so those two run alone.
+ALONE := integration-tests/test_packaging.py integration-tests/test_ray.py
 long-integration: install
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest integration-tests --numprocesses 2 --dist loadfile -m long \
-		--ignore integration-tests/test_packaging.py $(ARGS)
-	$(BIN)/pytest integration-tests/test_packaging.py
+		$(addprefix --ignore ,$(ALONE)) $(ARGS)
+	$(BIN)/pytest $(ALONE)
 
 bench: install
 	$(BIN)/python -m benchmarks.race $(ARGS)

@@ -89,7 +89,9 @@ def test_pydantic_ai(smollm, api):
             return tools if context.deps else []
 
         async def outcome(stream):
+            settings = {"temperature": 0, "max_tokens": 60, "parallel_tool_calls": False}
             if api == "messages":
+                settings["extra_headers"] = {"anthropic-version": "2023-06-01"}  # or the client drops `temperature`
                 model = AnthropicModel("tgi", provider=AnthropicProvider(base_url=url, api_key="-"))
             else:
                 kind = OpenAIResponsesModel if api == "responses" else OpenAIChatModel
@@ -99,7 +101,7 @@ def test_pydantic_ai(smollm, api):
                 output_type=Report,
                 tools=[Tool(weather, prepare=until_asked)],
                 capabilities=[PrepareOutputTools(once_asked)],
-                model_settings={"temperature": 0, "max_tokens": 60, "parallel_tool_calls": False},
+                model_settings=settings,
             )
             asked = []
             if not stream:
