@@ -139,13 +139,13 @@ class HardwareFlags:
         "The type of the KV cache: int8 on a CPU, or fp8 on a GPU.",
         agreed=True,
     )
-    cuda_graphs: list[int] = flag(
-        [1, 2, 4, 8, 16, 32, 64, 128], graph_sizes, "Row counts to capture; 0 captures none.", agreed=True
+    cuda_graphs: list[int] | None = flag(
+        None, graph_sizes, "Row counts to capture; 0 captures none. By default, 24 sizes up to 2,048.", agreed=True
     )
     cuda_kernels: list[str] = flag(
         [],
-        SomeOf(("torch-int4", "torch-fp8", "split-prefill")),
-        "Further GPU kernels to use, which have not been timed: any of torch-int4, torch-fp8 and split-prefill.",
+        SomeOf(("torch-int4", "torch-fp8", "split-prefill", "w8a16")),
+        "Other GPU kernels to use, which have not been timed: any of torch-int4, torch-fp8, split-prefill and w8a16.",
         agreed=True,
     )
     reproducible: bool = switch(

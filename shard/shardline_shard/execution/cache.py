@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.execution.pools import Pool
@@ -93,10 +94,14 @@ class Cache:
                 self._ops.discard(column, range(ids[0], ids[-1] + 1))
 
     def _copy_block(self, group: int, source: int, target: int) -> None:
-        for column in self._columns[self.groups[group].pool]:
-            for blocks in self._ops.block_views(column):
-                blocks[target] = blocks[source]
+        columns = self._columns[self.groups[group].pool]
+        _copy_rows([blocks for column in columns for blocks in self._ops.block_views(column)], source, target)
 
     def _copy_state(self, source: int, target: int) -> None:
-        for layer in self._states:
-            layer.memory[target] = layer.memory[source]
+        _copy_rows([layer.memory for layer in self._states], source, target)
+
+
+def _copy_rows(tensors: list[Tensor], source: int, target: int) -> None:
+    """Copy one row to another in each tensor. On a GPU, that is one launch for all layers if they have one dtype."""
+    if tensors:
+        torch._foreach_copy_([tensor[target] for tensor in tensors], [tensor[source] for tensor in tensors])

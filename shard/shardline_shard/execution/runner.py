@@ -37,10 +37,16 @@ class Capacity:
     drafts: int
     predicted_drafts: int = 0
     """In place of `drafts`, for a sequence whose drafts come from its predicted output."""
+    step_drafts: int = 0
+    """The drafts of all its sequences together."""
     length: int
     """Tokens in one sequence."""
     buckets: tuple[int, ...] = ()
     """The ascending row counts that graphs are captured for. A step is padded to the next one."""
+
+    @property
+    def samples(self) -> int:
+        return self.sequences + self.step_drafts
 
 
 class Graph(NamedTuple):
@@ -184,9 +190,14 @@ class Runner:
     def _lengths(self, rows: int) -> set[int]:
         """The longest chunk in each of a bucket's graphs: for decodes, for drafts, and for steps with prompts."""
         smaller = max((bucket for bucket in self._buckets if bucket < rows), default=0)
-        lengths = {1, min(rows, 1 + self.capacity.drafts), rows}
+        capacity = self.capacity
+        lengths = {rows}
         # A length is of no use if even a full batch of it fits the next smaller bucket.
-        return {length for length in lengths if length * self.capacity.sequences > smaller}
+        if capacity.sequences > smaller:
+            lengths.add(1)
+        if capacity.sequences + min(capacity.sequences * capacity.drafts, capacity.step_drafts) > smaller:
+            lengths.add(min(rows, 1 + capacity.drafts))
+        return lengths
 
     def _graph(self, shape: BatchShape) -> Graph:
         if shape not in self._graphs:

@@ -48,13 +48,16 @@ def step_capacity(settings: ShardSettings, spec: ModelSpec, traits: Traits) -> C
     if spec.max_positions:  # The router refuses a larger --max-total-tokens, but only after the warm-up.
         length = min(length, spec.max_positions)
     drafts = _max_drafts(spec, DEFAULT_DRAFTS if settings.speculate is None else settings.speculate)
+    predicted_drafts = _max_drafts(spec, MAX_STEP_DRAFTS)
+    sequences = min(settings.max_batch_size, rows)
     return Capacity(
         rows=rows,
-        sequences=min(settings.max_batch_size, rows),
+        sequences=sequences,
         drafts=drafts,
-        predicted_drafts=_max_drafts(spec, MAX_STEP_DRAFTS),
+        predicted_drafts=predicted_drafts,
+        step_drafts=min(sequences * max(drafts, predicted_drafts), MAX_STEP_DRAFTS),
         length=length,
-        buckets=_graph_sizes(settings, traits, drafts),
+        buckets=_graph_sizes(settings, traits, rows, drafts),
     )
 
 
@@ -67,10 +70,12 @@ def _max_drafts(spec: ModelSpec, drafts: int) -> int:
     return drafts
 
 
-def _graph_sizes(settings: ShardSettings, traits: Traits, drafts: int) -> tuple[int, ...]:
-    """Return the row counts for which a graph is captured."""
+def _graph_sizes(settings: ShardSettings, traits: Traits, rows: int, drafts: int) -> tuple[int, ...]:
+    """Return the row counts for which a graph is captured, where a step has at most `rows`."""
     if traits.unpadded_graph_rows:
         return tuple(range(1, traits.unpadded_graph_rows + 1))
+    if settings.cuda_graphs is None:
+        return traits.graph_sizes[: bisect_left(traits.graph_sizes, rows) + 1]
     sizes = {size for size in settings.cuda_graphs if size > 0}
     largest_decode = max(settings.max_batch_size, traits.free_rows)  # Larger sizes are meant for prefill.
     if sizes and drafts and max(sizes) <= largest_decode:

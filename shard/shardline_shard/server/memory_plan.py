@@ -23,7 +23,6 @@ from shardline_shard.execution.runner import Capacity
 from shardline_shard.layers.linear import Linear
 from shardline_shard.models.interface import ModelSpec
 from shardline_shard.sampling.logprobs import PROMPT_SLICE_ROWS
-from shardline_shard.server.warmup import most_samples
 from shardline_shard.weights.peft import count_saved_values
 
 # These leave memory for the router, the page cache and whatever else shares the machine or the card.
@@ -74,7 +73,7 @@ class MemoryPlan:
     def on_host(self, free: int) -> Room:
         """`free` is what the weights of all ranks leave, with empty adapter slots, which are not resident yet."""
         settings, capacity = self.settings, self.capacity
-        vectors = LOGIT_COPIES * max(most_samples(capacity), min(PROMPT_SLICE_ROWS, capacity.rows))
+        vectors = LOGIT_COPIES * max(capacity.samples, min(PROMPT_SLICE_ROWS, capacity.rows))
         vectors += (PENALTY_VECTORS + 1) * capacity.sequences
         reserved = HOST_RESERVE + self._logit_bytes(vectors) + (settings.max_host_cache_bytes or 0)
         share = (free - reserved) / settings.local_world_size
@@ -91,7 +90,7 @@ class MemoryPlan:
         encoders = 0
         if spec.modalities or spec.is_encoder_decoder:
             encoders = max(LEAST_ENCODER_RESERVE, int(ENCODER_SHARE * total))
-        held_logits = self._logit_bytes(capacity.sequences + most_samples(capacity))  # and a copy, to join them
+        held_logits = self._logit_bytes(capacity.sequences + capacity.samples)  # and a copy, to join them
         reserved = GPU_RESERVE + int((1 - settings.cuda_memory_fraction) * total)
         cache = free - reserved - encoders - held_logits - listed_modules - self._step_bytes()
         encoder_outputs = encoders

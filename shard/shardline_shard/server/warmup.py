@@ -6,9 +6,8 @@ from array import array
 from shardline_common.modalities import AUDIO
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.engine.engine import Engine
-from shardline_shard.execution.runner import Capacity, Runner
+from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import Chunk, Sequence
-from shardline_shard.speculation.drafter import MAX_STEP_DRAFTS
 
 ALL_ENCODER_ROWS = 2**32 - 1
 """A budget with which every encoder ends in one step."""
@@ -19,11 +18,6 @@ COSTLIEST_PENALTIES = pb.Sampling(
     counts_skip_prompt=True,
     logit_bias=pb.LogitBias(token_ids=[0], values=[1]),
 )
-
-
-def most_samples(capacity: Capacity) -> int:
-    drafts = max(capacity.drafts, capacity.predicted_drafts)
-    return capacity.sequences + min(capacity.sequences * drafts, MAX_STEP_DRAFTS)
 
 
 def dummy_admit(
@@ -90,7 +84,7 @@ def run_largest(engine: Engine, adapters: bool) -> None:
     if engine.drafter is not None:
         engine.drafter.speculator.warm_up(row, capacity.sequences)
     # One-row sequences stand in for decodes and their drafts alike.
-    samples = min(most_samples(capacity), capacity.rows)
+    samples = min(capacity.samples, capacity.rows)
     # Kernels are specialized by row count, so run each power of two, as decodes and as a prompt.
     for count in (1 << power for power in range(capacity.rows.bit_length())):
         if count < 2 * samples:
