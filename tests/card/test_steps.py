@@ -10,7 +10,7 @@ from tests.card.node import simulated_node
 from tests.card.shards import CardShards
 from tests.checkpoints import copied_checkpoint, shared_checkpoint
 from tests.harness import request
-from tests.speculators import add_prediction_head
+from tests.speculators import add_prediction_head, constant_medusa
 
 SAMPLING = [*["copy"] * 3, "sample_kernel", "score_kernel", *["copy"] * 4]
 """The rows' settings go up, and their tokens, logprobs and alternatives come down."""
@@ -89,6 +89,38 @@ def test_a_prediction_head_makes_no_more_launches_for_more_sequences(tmp_path):
     assert many.launches == few.launches
     assert many.launches.count("graph") == 2 and len(many.launches) <= 40
     assert many.syncs == [READING_TOKENS] * 2  # the drafts, and then the tokens
+
+
+def test_the_passes_of_a_draft_are_read_together(tmp_path):
+    path = add_prediction_head(copied_checkpoint("qwen3_5_text", tmp_path), like=1)
+    with simulated_node() as node:
+        shards = CardShards(node, path, speculate=3, max_batch_prefill_tokens=32, cuda_graphs=[8])
+        log = logs_of_steps(shards, [request([5, 9, 11], 20)])[1]
+
+    assert log.launches.count("graph") == 3 + 1
+    # A pass waits for the upload of the one before it, which is ahead of that one's work in the queue.
+    assert log.syncs == ["an event in Staging.write"] * 2 + [READING_TOKENS] * 2
+
+
+def test_medusa_makes_no_more_launches_for_more_sequences(tmp_path):
+    base = shared_checkpoint("llama")
+    heads = constant_medusa(base, tmp_path / "heads", token=0)
+    with simulated_node() as node:
+        flags = {"max_batch_size": 8, "max_batch_prefill_tokens": 32, "cuda_graphs": [16]}
+        shards = CardShards(node, base, medusa_path=str(heads), speculate=1, **flags)
+        few, many = (decode_step(shards, sequences) for sequences in (2, 8))
+
+    assert many.launches == few.launches
+
+
+def test_a_prompt_beside_decodes_is_one_graph_by_default():
+    with simulated_node() as node:
+        flags = {"max_batch_prefill_tokens": 300, "max_total_tokens": 512, "cuda_graphs": None}
+        shards = CardShards(node, shared_checkpoint("llama"), speculate=0, **flags)
+        first, *_ = logs_of_steps(shards, [request([5], 2), request([7] * 290, 2)])
+
+    assert first.launches.count("graph") == 1 and "attention_kernel" not in first.launches
+    assert first.captures == 0
 
 
 def test_a_prompt_waits_only_for_the_upload_of_its_previous_chunk():

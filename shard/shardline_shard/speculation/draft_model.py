@@ -77,7 +77,11 @@ class DraftModelSpeculator(Speculator):
     def draft(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
         chunks = self._catch_up(sequences)
         wanted = dict(zip(sequences, counts, strict=True))
-        drafts = decode_drafts(self.runner, self.runner.forward, chunks, wanted, self._vocab_size)
+
+        def forward(running: list[Chunk], carried: Tensor | None) -> Tensor:
+            return self.runner.forward(running, carried=carried)
+
+        drafts = decode_drafts(self.runner, forward, chunks, wanted, self._vocab_size)
         for sequence, own in zip(sequences, drafts, strict=True):
             self._states[sequence].drafts = own
         return drafts

@@ -15,6 +15,7 @@ from shardline_common.model_files import read_json
 from shardline_common.process.errors import LaunchError
 from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import Chunk, Sequence
+from shardline_shard.execution.transfer import Download
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import Activation, Ops, Weight
 from shardline_shard.parallel import Group
@@ -134,6 +135,8 @@ class MedusaSpeculator(Speculator):
         self._ops = target.ops
         self._model = target.model
         self._states: WeakKeyDictionary[Sequence, MedusaState] = WeakKeyDictionary()
+        self._observed = self._final_states = torch.empty(0)
+        """The hidden states of the last step that was observed, and the copy of them that `_states` has views of."""
 
     def acceptance_probabilities(self, sequence: Sequence, limit: int) -> list[float]:
         state = self._states.get(sequence)
@@ -146,14 +149,16 @@ class MedusaSpeculator(Speculator):
         heads = self._heads[: max(counts)]
         logits = torch.cat([head(hidden) for head in heads])  # [heads * sequences, vocabulary]
         depths = [row // len(sequences) for row in range(len(logits))]
-        tokens = sample_drafts(self._ops, logits, sequences * len(heads), depths)
+        (tokens,) = Download(sample_drafts(self._ops, logits, sequences * len(heads), depths)).result()
         return [tokens[index :: len(sequences)][:count] for index, count in enumerate(counts)]
 
     def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
         state = self._states.get(sequence)
         acceptance = AcceptanceRate((PRIOR,) * len(self._heads)) if state is None else state.acceptance
         acceptance.record(0, drafts, tokens)
-        self._states[sequence] = MedusaState(self._model.final_states(hidden[row : row + 1])[0].clone(), acceptance)
+        if hidden is not self._observed:  # once for all the sequences of a step
+            self._observed, self._final_states = hidden, self._model.final_states(hidden).clone()
+        self._states[sequence] = MedusaState(self._final_states[row], acceptance)
 
     def warm_up(self, dummy: Chunk, batch_size: int) -> None:
         if not self._heads:

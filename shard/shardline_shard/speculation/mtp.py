@@ -2,6 +2,7 @@
 
 import logging
 from array import array
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -74,7 +75,9 @@ class MtpSpeculator(Speculator):
         capacity, cache = target.capacity, target.cache
         head.reserve(max((capacity.rows, *capacity.buckets)))
         self._head = head
-        self._runner = Runner(head, head.ops, replace(capacity, drafts=0), cache)
+        # A pass that drafts has one row for each sequence.
+        buckets = capacity.buckets[: bisect_left(capacity.buckets, capacity.sequences) + 1]
+        self._runner = Runner(head, head.ops, replace(capacity, drafts=0, buckets=buckets), cache)
         # Storing keys and values needs only the QKV projection. A captured graph would run the whole layer.
         self._storing_runner = Runner(head, head.ops, replace(capacity, buckets=()), cache)
         self._recent: WeakKeyDictionary[Sequence, RecentStates] = WeakKeyDictionary()
@@ -125,10 +128,10 @@ class MtpSpeculator(Speculator):
             inputs.append(self._recent[sequence].at(position))
         hidden = torch.cat(inputs)
 
-        def forward(running: list[Chunk]) -> Tensor:
+        def forward(running: list[Chunk], carried: Tensor | None) -> Tensor:
             nonlocal hidden
             self._head.set_states(hidden[: len(running)])
-            hidden = self._runner.forward(running)
+            hidden = self._runner.forward(running, carried=carried)
             return hidden
 
         return decode_drafts(self._runner, forward, chunks, wanted, self._head.spec.vocab_size)
