@@ -29,7 +29,8 @@ RUN case "$DEVICE-$CUDA" in \
 RUN [ "$DEVICE" = cpu ] || python -c "import torch; assert torch.version.cuda.startswith('$CUDA.'), torch.__version__"
 COPY . .
 # Installing succeeds without the C++ kernels, and an image must not.
-RUN pip install --constraint constraints.txt . \
+RUN if [ "$DEVICE" = cuda ]; then package='.[cuda]'; else package=.; fi \
+    && pip install --constraint constraints.txt "$package" \
     && python -P -c "import torch; from shardline_shard.ops.cpu import CpuOps; CpuOps(torch.float32)"
 
 FROM base AS cpu

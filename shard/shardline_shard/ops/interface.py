@@ -156,6 +156,8 @@ class Rotation:
     """Values may be normed, but are never rotated."""
     query_scales: Tensor | None = None
     """float32 `[positions]`: multiplies the queries last."""
+    cache_scales: Tensor | None = None
+    """float32 `[2]`, only for an fp8 cache: it holds the keys divided by the first, and the values by the second."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +175,8 @@ class Scores:
     """float32 `[query heads, 2 * d + 1]`: adds entry `d + clamp(key position - query position, -d, d)`."""
     sinks: Tensor | None = None
     """float32 `[query heads]`: attention sinks. Each is one more logit in the softmax, with a value of 0."""
+    cache_scales: Tensor | None = None
+    """Those of the `Rotation` that stored the keys and values."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ NORM_EPSILON = 1e-6
 
 @dataclass(frozen=True, slots=True)
 class StateLayout:
-    """Which rows belong to which sequence, as in a `Layout`, and how far its state goes. All are int32."""
+    """Which rows belong to which sequence, as in a `Layout`, and how far its state goes. Tensors are int32."""
 
     row_starts: Tensor
     lengths: Tensor
@@ -28,6 +28,8 @@ class StateLayout:
     """`[sequences]`: how many tokens the state includes. With 0 its memory may hold anything."""
     certain: Tensor
     """`[sequences]`: how many it will include after this step. Later rows are drafts."""
+    max_rows: int | None = None
+    """An upper bound on the rows of one sequence, if one is known."""
 
 
 @dataclass(frozen=True, slots=True)

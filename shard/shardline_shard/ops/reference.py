@@ -241,9 +241,12 @@ class ReferenceOps(ReferenceSparse, ReferenceStreams):
         if heads.kv:
             if rotation.value_norm is not None:
                 values = self.norm(values, rotation.value_norm)
+            keys, values = rotate(keys, rotation.key_norm).float(), values.float()
+            if rotation.cache_scales is not None:
+                keys, values = keys / rotation.cache_scales[0], values / rotation.cache_scales[1]
             limit = torch.finfo(cache.keys.dtype).max  # fp8 has no infinity to overflow to
-            cache.keys[slots] = rotate(keys, rotation.key_norm).float().clamp(-limit, limit).to(cache.keys.dtype)
-            cache.values[slots] = values.float().clamp(-limit, limit).to(cache.values.dtype)
+            cache.keys[slots] = keys.clamp(-limit, limit).to(cache.keys.dtype)
+            cache.values[slots] = values.clamp(-limit, limit).to(cache.values.dtype)
         queries = rotate(queries, rotation.query_norm).flatten(1)
         if rotation.query_scales is not None:
             queries = (queries * rotation.query_scales[positions][:, None]).to(queries.dtype)

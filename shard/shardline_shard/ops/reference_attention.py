@@ -55,6 +55,8 @@ def _attend_slice(
     for start in range(0, len(slots), KEY_SLICE):
         part = slice(start, start + KEY_SLICE)
         keys, values = cache.keys[slots[part]].float(), cache.values[slots[part]].float()
+        if scores.cache_scales is not None:
+            keys, values = keys * scores.cache_scales[0], values * scores.cache_scales[1]
         products = torch.einsum("qhgw,khw->hgqk", grouped, keys).flatten(0, 1)
         adjusted = _adjust(products, positions[part] - own_positions[:, None], scores)
         higher = torch.maximum(peak, adjusted.amax(dim=2, keepdim=True))

@@ -17,7 +17,7 @@ HARMLESS = {
     "the causal mask is built into attention": r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$",
     "a trainer's bookkeeping": r"\.(version|_extra_state)$",
     "activations are not quantized": r"[._](input|output|activation)_(scale|scale_ub|global_scale|zero_point)$",
-    "the KV cache is not scaled": r"\.(q|k|v|kv|prob)_(scale|zero_point)$|\.[kv]_proj\.[kv]_bias$",
+    "only an fp8 KV cache is scaled": r"\.(q|k|v|kv|prob)_(scale|zero_point)$|\.[kv]_proj\.[kv]_bias$",
     "calibration statistics, which the stored scales already hold": r"_quantizer\._amax$",
     "the matrix itself shows its shape": r"\.weight_shape$",
     "a prediction head only drafts, and the model verifies each draft": r"(^|\.)mtp[._]",

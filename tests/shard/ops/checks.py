@@ -174,6 +174,7 @@ def check_attention(
     reach: int = 0,
     sinks: bool = False,
     extras: bool = False,
+    cache_scales: tuple[float, float] | None = None,
 ) -> list[Tensor]:
     """Store sequences of `(rows, length)` in a cache full of NaN, and attend to them, with two rows of padding.
 
@@ -193,7 +194,8 @@ def check_attention(
         key_norm = inputs.norm(heads.width, centered)
     if turning:
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
-    rotation = Rotation(table, query_norm, key_norm)
+    scales = None if cache_scales is None else torch.tensor(cache_scales, device=ops.device)
+    rotation = Rotation(table, query_norm, key_norm, cache_scales=scales)
     qkv = inputs.activations(len(slots), (heads.query + 2 * heads.kv) * heads.width)
     alone = []
     if extras:
@@ -202,7 +204,7 @@ def check_attention(
         alone.append(ops.rotate_and_store(queries, positions, slots, replace(heads, kv=0), rotation, cache))
     rotated = ops.rotate_and_store(qkv, positions, slots, heads, rotation, cache)
 
-    scores = Scores(heads.width**-0.5, causal, window, soft_cap)
+    scores = Scores(heads.width**-0.5, causal, window, soft_cap, cache_scales=scales)
     if alibi:
         scores = replace(scores, alibi=inputs.floats(heads.query, scale=0.1).abs())
     if reach:

@@ -12,6 +12,7 @@ from shardline_shard.ops.cuda import TritonOps
 from shardline_shard.ops.cuda.tiles import TORCH_PRODUCTS
 from shardline_shard.ops.interface import Activation, Heads, Routing
 from tests.shard.ops import checks, expert_checks, recurrent_checks, sparse_checks
+from tests.shard.ops.recurrent_checks import StepRows
 from tests.shard.ops.samples import CODEBOOKS
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -20,6 +21,12 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # (rows, length): a decode, a chunk of a prompt, a sequence without rows, and drafts.
 MIXED = [(1, 70), (19, 50), (0, 9), (3, 17)]
 SMALL = [(17, 35), (2, 5)]
+# Two prompts beside a decode, one with drafts. Then one goes on from its state, and then all decode.
+PROMPT_STEPS = (
+    (StepRows(70, 2, 1), StepRows(1, 0, 0), StepRows(64, 0, 0)),
+    (StepRows(1, 0, 0), StepRows(0, 0, 0), StepRows(66, 1, 0)),
+    (StepRows(1, 0, 0), StepRows(1, 0, 0), StepRows(1, 0, 0)),
+)
 
 
 def attention(heads, shapes=SMALL, **options):
@@ -56,6 +63,15 @@ def latent_attention(heads, **options):
     return partial(expert_checks.check_latent_attention, shapes=SMALL, heads=Heads(*heads), **options)
 
 
+def prompts(shape, **options):
+    return partial(recurrent_checks.check_recurrence, shape=shape, steps=PROMPT_STEPS, **options)
+
+
+def fp8_experts(inputs, rows):
+    """Rounding activations to fp8 moves a result by a few percent of its size, so they are compared at an eighth."""
+    return [out / 8 for out in experts(rows, (128, 128), Activation("silu", gated=True), kind=E4M3)(inputs)]
+
+
 CLAMPED = Activation("silu", gated=True, sharpness=1.702, limit=0.8)
 
 CASES = {
@@ -67,6 +83,10 @@ CASES = {
     "relu": (F32, activation("relu", gated=False)),
     "attention, groups of 7": (BF16, attention((14, 2, 128), MIXED, turning=128, centered=False)),
     "attention, e4m3 and ALiBi": (BF16, attention((3, 1, 64), MIXED, cache_dtype=E4M3, alibi=True, sinks=True)),
+    "attention, e4m3 with scales": (
+        F16,
+        attention((2, 1, 32), MIXED, cache_dtype=E4M3, cache_scales=(2**-6, 2**-4), soft_cap=3.0, sinks=True),
+    ),
     "attention, e5m2 and distance bias": (F16, attention((2, 2, 80), cache_dtype=E5M2, causal=False, reach=6)),
     "attention, window and soft cap": (F16, attention((2, 1, 256), [(20, 140), (1, 99)], window=30, soft_cap=2.0)),
     "attention, wide heads": (BF16, attention((1, 1, 512))),
@@ -120,6 +140,10 @@ CASES = {
         partial(recurrent_checks.check_recurrence, shape=(1, 2, 24, 8), delta=True, given_decays=24),
     ),
     "mamba": (F32, partial(recurrent_checks.check_recurrence, shape=(2, 2, 16, 8), delta=False)),
+    "chunked delta rule": (F16, prompts((1, 2, 80, 40), delta=True)),
+    "chunked mamba": (F16, prompts((1, 2, 16, 8), delta=False)),
+    "fp8 rows": (BF16, partial(checks.check_rounded_rows, rows=130, shape=(32, 128))),
+    "fp8 rows for experts": (BF16, partial(fp8_experts, rows=[50])),
     "rotation": (F16, partial(sparse_checks.check_rotation, heads=3, width=22, pairs=5)),
     "pooled keys, overlapping": (F32, pooled_keys(4, [(2, 4), (0, 9), (1, 20)], overlaps=True)),
     "pooled keys, long runs": (BF16, pooled_keys(128, [(2, 129)])),
@@ -154,6 +178,8 @@ def ops_for(name, device, hardware):
     use = next((use for start, use in USES.items() if name.startswith(start)), {})
     hardware, dtype = replace(hardware, **use), CASES[name][0]
     if any(hardware.capability < TORCH_PRODUCTS.get(kernel, 0) for kernel in hardware.kernels):
+        return None
+    if hardware.capability < 89 and name.startswith("fp8 rows"):
         return None
     if hardware.capability < 80 and name.endswith("latent attention"):
         return None

@@ -1,4 +1,4 @@
-"""Triton's interpreter, made stricter and quicker, and taught bfloat16 products."""
+"""Triton's interpreter, made stricter and quicker, and taught bfloat16 and fp8 products."""
 
 import dataclasses
 import os
@@ -35,11 +35,12 @@ def strict_interpreter():
     new_empty = torch.Tensor.new_empty
 
     def recorded_run(kernel, *arguments, grid, warmup, **options):
-        flat = flattened(arguments)
+        flat = flattened((*arguments, *options.values()))
         extents[:] = [extent(argument) for argument in flat if torch.is_tensor(argument) and argument.numel()]
         prepared.clear()
         described = [(a.shape, a.stride()) if torch.is_tensor(a) else a for a in flat]
-        launches.append((kernel.__name__, grid, described, options))
+        named = {name: value for name, value in options.items() if not torch.is_tensor(value)}
+        launches.append((kernel.__name__, grid(options) if callable(grid) else grid, described, named))
         with np.errstate(all="ignore"):  # as on a GPU
             return run(kernel, *arguments, grid=grid, warmup=warmup, **options)
 
@@ -51,6 +52,8 @@ def strict_interpreter():
         return pointers
 
     def widened(operand):
+        if operand.dtype == tl.float8e4nv:
+            return torch.from_numpy(operand.data.copy()).view(torch.float8_e4m3fn).double().numpy()
         data = (operand.data.astype(np.uint32) << 16).view(np.float32) if operand.dtype == tl.bfloat16 else operand.data
         return data.astype(np.float64)
 

@@ -1,5 +1,6 @@
 """Seeded problems for `Ops.convolve` and `Ops.scan`, which show their state only in the steps that follow."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,7 +31,11 @@ STEPS = (
 
 
 def check_recurrence(
-    inputs: "Inputs", shape: tuple[int, int, int, int], delta: bool, given_decays: int = 0
+    inputs: "Inputs",
+    shape: tuple[int, int, int, int],
+    delta: bool,
+    given_decays: int = 0,
+    steps: Sequence[Sequence[StepRows]] = STEPS,
 ) -> list[Tensor]:
     """`shape` is key heads, heads, key width and value width. The memory starts as NaN, and a padding row follows."""
     ops, heads = inputs.ops, shape[1]
@@ -45,14 +50,15 @@ def check_recurrence(
     )
     sizes = [rule.state_size, DRAFTS * (rule.inputs + rule.gates), (TAPS + DRAFTS) * rule.inputs]
     states, scan_rings, rings = ops.allocate_states(4, sum(sizes)).fill_(torch.nan).split(sizes, dim=1)
-    computed, settled, results = [0, 0, 0], [0, 0, 0], []
-    for step in STEPS:
+    sequences = len(steps[0])
+    computed, settled, results = [0] * sequences, [0] * sequences, []
+    for step in steps:
         counts = [each.certain + each.drafts for each in step]
         certain = [start + each.certain for start, each in zip(computed, step, strict=True)]
         layout = StateLayout(
             row_starts=inputs.indices(list(accumulate(counts, initial=0))),
             lengths=inputs.indices([start + count for start, count in zip(computed, counts, strict=True)]),
-            blocks=inputs.indices([3, 0, 2]),
+            blocks=inputs.indices([3, 0, 2][:sequences]),
             settled=inputs.indices(settled),
             certain=inputs.indices(certain),
         )

@@ -28,7 +28,7 @@ TENSOR_MEMORY_COLUMNS = 512
 SAMPLE = {
     75: ["attention, e4m3 and ALiBi", "fp8 weights", "penalties", "gates", "layer norm"],
     80: ["reproducible attention", "adapters", "delta rule", "softmax routing", "sampling under a mask"],
-    89: ["torch's fp8", "latent attention, e4m3"],
+    89: ["torch's fp8", "fp8 rows", "chunked mamba", "attention, e4m3 with scales", "latent attention, e4m3"],
     90: ["attention, groups of 7", "int4 in groups", "rotation", "pooled keys, overlapping"],
     100: ["reproducible matrix", "residual streams"],
     120: ["experts of two types", "sparse latents"],

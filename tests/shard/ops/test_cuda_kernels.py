@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
@@ -10,8 +11,12 @@ import torch
 from tests.shard.ops.cuda_interpreter import interpreted_ops, strict_interpreter
 
 # isort: split
+import triton
+import triton.language as tl
+
 from shardline_common.process.errors import LaunchError
 from shardline_shard.ops.cuda import Hardware
+from shardline_shard.ops.cuda.splits import find_split
 from shardline_shard.ops.interface import Heads, Layout, Norm, Rotation, Scores, Weight
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.ops.reference_sampling import gumbel
@@ -167,7 +172,38 @@ def test_decodes_beside_a_prefill_do_not_get_its_grid(launches):
 
     large, small = (grid for name, grid, *_ in launches if name == "attention_kernel")
     assert large[1] <= prompt * 4 // 128 + 1 + decodes
-    assert small[1] <= 4 * (1 + decodes)
+    assert small[1] <= 4 * (1 + decodes) + 4 * ops.hardware.processors
+
+
+@triton.jit
+def list_splits(found, row_starts, lengths, sequences, behind, spare):
+    index = tl.program_id(0)
+    sequence, _, splits, _ = find_split(index, row_starts, lengths, sequences, 16, behind, spare, 4, 16, 64, True)
+    tl.store(found + index, tl.where(splits > 0, sequence, -1))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "behind", "expected"),
+    [
+        ([300] * 16 + [100_000] + [300] * 16 + [0] * 31, 2**30, [1] * 16 + [61] + [1] * 16),
+        ([100_000, 128], 127, [2, 2]),
+        ([0] * 299 + [6400], 2**30, [0] * 299 + [66]),
+    ],
+    ids=["one long sequence among 33", "a window", "more sequences than one load"],
+)
+def test_programs_go_to_the_sequences_that_have_the_keys(lengths, behind, expected):
+    """An H100 has 66 spare programs for each of 8 KV heads."""
+    row_starts = ints(0, *accumulate(length > 0 for length in lengths))
+    found = torch.empty(int(row_starts[-1]) + 66, dtype=torch.int32)
+
+    list_splits[(len(found),)](found, row_starts, ints(*lengths), len(lengths), behind, 66)
+
+    assert found[found >= 0].bincount().tolist() == expected
+
+
+def test_a_long_sequence_among_short_ones_is_merged_from_many_splits():
+    check = attention((2, 1, 16), [(1, 20), (2, 1300), (0, 0), (1, 70)], sinks=True)
+    checks.compare(interpreted_ops(processors=8), check)
 
 
 def choice(rows, temperature=1.0, seed=0, **filters):

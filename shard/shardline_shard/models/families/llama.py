@@ -12,6 +12,7 @@ from shardline_shard.layers.mixer import Mixer
 from shardline_shard.layers.positions import context_length, rope_parameters, rotary_table
 from shardline_shard.layers.vocabulary import VocabParallelEmbedding
 from shardline_shard.models.bidirectional import without_causal_mask
+from shardline_shard.models.cache_scales import read_cache_scales
 from shardline_shard.models.decoder import Block, Decoder, DerivedModel, InputEmbedding
 from shardline_shard.models.interface import Model
 from shardline_shard.models.loader import Loader, activation
@@ -99,9 +100,10 @@ class Llama:
 
     def attention(self, module: str, index: int) -> Attention:
         out = self.heads.output(f"{module}.o_proj", self.width)
-        return self.loader.attention(
-            self.heads, self.qkv(module), out, self.scores(index), self.rotation(module, index)
-        )
+        scales = read_cache_scales(self.loader, module)
+        scores = replace(self.scores(index), cache_scales=scales)
+        rotation = replace(self.rotation(module, index), cache_scales=scales)
+        return self.loader.attention(self.heads, self.qkv(module), out, scores, rotation)
 
     def qkv(self, module: str) -> list[Part]:
         """The checkpoint's tensors that make up this rank's fused QKV projection."""

@@ -4,8 +4,8 @@
 A tile holds consecutive pairs of a row and a query head of one KV group, so the group reads its keys once, whatever
 its size. The kernel is launched with two shapes of tile, and each launch skips the other's sequences:
 
-- Sequences with few rows are bound by memory. They get small tiles, and their keys are split among several
-  programs, whose results a second kernel merges in a fixed order (split-KV, as in flash-decoding).
+- Sequences with few rows are bound by memory. They get small tiles, and their keys are split among programs
+  by their lengths (see `splits.py`). A second kernel merges the results in a fixed order, as in flash-decoding.
 - Sequences with many rows are bound by arithmetic, and get large tiles.
 
 So decodes beside a long prefill pay neither for its tile nor for its grid.
@@ -25,14 +25,15 @@ from shardline_shard.ops.cuda.fp8 import readable, widen
 from shardline_shard.ops.cuda.launch import early, take_turn
 from shardline_shard.ops.cuda.pointwise import tanh
 from shardline_shard.ops.cuda.recurrent import owner
+from shardline_shard.ops.cuda.splits import MOST_SPLITS, find_split
 from shardline_shard.ops.cuda.tiles import AttentionTile, Hardware, attention_tiles, ceil_div, padded, row_stride
 from shardline_shard.ops.interface import Heads, Layout, Scores
 
 FEW_ROWS = 16
-MOST_SPLITS = 64
-SPLITS_AT_ONCE = 8
+SPLITS_AT_ONCE = 16
 LANES, SPAN = tl.constexpr(16), tl.constexpr(256)
 UNLIMITED = 1 << 30
+LAYOUT = ["row_starts", "lengths", "block_starts", "blocks"]
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -50,12 +51,6 @@ def find_tile(row_starts, sequences, index, GROUP: tl.constexpr, PAIRS: tl.const
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)
     return low, index - (tl.load(row_starts + low) * GROUP // PAIRS + low)
-
-
-@triton.jit
-def first_part(sequence, first_row, few_rows):
-    """Where a sequence's rows start in the splits' results. Either bound keeps sequences apart; take the lower."""
-    return tl.minimum(first_row, sequence * few_rows)
 
 
 @triton.jit
@@ -113,20 +108,18 @@ def sink_mass(sinks, heads, best):
     return tl.exp2(tl.load(sinks + heads) * LOG2_E - best)
 
 
-@triton.jit(
-    do_not_specialize=["row_starts", "lengths", "block_starts", "blocks", "sequences", "few_rows", "behind", "ahead"]
-)
+@triton.jit(do_not_specialize=[*LAYOUT, "sequences", "few_rows", "behind", "ahead", "spare"])
 def attention_kernel(
-    out, log_masses, queries, keys, values, query_stride, row_starts, lengths, block_starts, blocks, sequences,
-    few_rows, behind, ahead, scale, soft_cap, alibi, distance_bias, reach, sinks,
+    out, log_masses, plans, queries, keys, values, query_stride, row_starts, lengths, block_starts, blocks, sequences,
+    few_rows, behind, ahead, spare, scale, soft_cap, alibi, distance_bias, reach, sinks, cache_scales,
     GROUP: tl.constexpr, WIDTH: tl.constexpr, EXTRA: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     PAIRS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, EXTRA_COLUMNS: tl.constexpr,
     FEW: tl.constexpr, IN_LANES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """The grid is KV heads by tiles by splits. A query sees `behind` keys before its own, and `ahead` after it.
+    """The grid is KV heads by programs by lanes. A query sees `behind` keys before its own, and `ahead` after it.
 
     `FEW` serves the sequences of at most `few_rows` rows, and otherwise the others are served. With `log_masses`, each
-    split's result is written for `merge_kernel`.
+    split's result is written for `merge_kernel`, and so are each sequence's first part and splits, to `plans`.
 
     In a latent cache, a key is `EXTRA` columns and then its value, which is `WIDTH` wide and is read once.
     """
@@ -134,9 +127,18 @@ def attention_kernel(
     SPLIT: tl.constexpr = log_masses is not None
     FOLDS: tl.constexpr = IN_LANES and not SPLIT
     kv_head, kv_heads = tl.program_id(0), tl.num_programs(0)
-    if FEW:
-        tiles = tl.num_programs(1) // sequences
-        sequence, tile = tl.program_id(1) // tiles, tl.program_id(1) % tiles
+    if SPLIT:
+        sequence, place, splits, first_part = find_split(
+            tl.program_id(1), row_starts, lengths, sequences, few_rows, behind, spare, GROUP, PAIRS, KEYS, FEW
+        )
+        if splits == 0:
+            return
+        tile, split = place // splits, place % splits
+        if IN_LANES:
+            split, splits, first_part = tl.program_id(2), tl.num_programs(2), first_part * LANES
+        if (kv_head == 0) & (tile == 0) & (split == 0):
+            tl.store(plans + 2 * sequence, first_part)
+            tl.store(plans + 2 * sequence + 1, splits)
     else:
         # Later rows see more keys, so they start first.
         sequence, tile = find_tile(row_starts, sequences, tl.num_programs(1) - 1 - tl.program_id(1), GROUP, PAIRS)
@@ -158,14 +160,16 @@ def attention_kernel(
     if EXTRA > 0:
         extras = tl.arange(0, EXTRA_COLUMNS)[None, :]
         extra_query = tl.load(query_starts + extras, (rows < count) & (extras < EXTRA), 0.0).to(query.dtype)
+    if cache_scales is not None:
+        scale *= tl.load(cache_scales)
 
     positions = length - count + rows
     oldest = tl.maximum(length - count + tile * PAIRS // GROUP - behind, 0)
     begin = oldest // KEYS * KEYS
     end = tl.minimum(length - count + (tile * PAIRS + PAIRS - 1) // GROUP + ahead + 1, length)
     if SPLIT and not IN_LANES:
-        share = ((end - begin - 1) // (tl.num_programs(2) * KEYS) + 1) * KEYS
-        begin += tl.program_id(2) * share
+        share = ((end - begin - 1) // (splits * KEYS) + 1) * KEYS
+        begin += split * share
         end = tl.minimum(end, begin + share)
 
     mixed, best, mass = no_keys(PAIRS, COLUMNS)
@@ -202,12 +206,12 @@ def attention_kernel(
             mixed, best, mass = no_keys(PAIRS, COLUMNS)
     if FOLDS:
         mixed, best, mass = folded, folded_best, folded_mass
+    if cache_scales is not None:
+        mixed *= tl.load(cache_scales + 1)
 
     mass = tl.where(mass == 0.0, 1.0, mass)
     if SPLIT:
-        first_target = first_part(sequence, first_row, few_rows) if FEW else first_row
-        targets = (first_target + rows) * (kv_heads * GROUP) + heads
-        targets = targets * tl.num_programs(2) + tl.program_id(2)
+        targets = first_part * (kv_heads * GROUP) + (rows * (kv_heads * GROUP) + heads) * splits + split
         tl.store(log_masses + targets, (best + tl.log2(mass))[:, None], rows < count)
         inside &= (best != float("-inf"))[:, None]
     else:
@@ -251,9 +255,9 @@ def fold_lanes(parts, log_masses, sinks, head, WIDTH: tl.constexpr, COLUMNS: tl.
     return tl.reshape(mixed * (1.0 / mass)[:, None], COLUMNS)
 
 
-@triton.jit(do_not_specialize=["row_starts", "sequences", "few_rows", "splits"])
+@triton.jit(do_not_specialize=["row_starts", "sequences", "few_rows"])
 def merge_kernel(
-    out, parts, log_masses, row_starts, sequences, few_rows, splits, sinks,
+    out, parts, log_masses, plans, row_starts, sequences, few_rows, sinks,
     WIDTH: tl.constexpr, SPLITS: tl.constexpr, AT_ONCE: tl.constexpr, COLUMNS: tl.constexpr,
     FEW: tl.constexpr, IN_LANES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -265,28 +269,18 @@ def merge_kernel(
     index, head, heads = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.num_programs(1)
     sequence = index if FEW else tl.minimum(owner(row_starts, sequences, index), sequences - 1)
     first_row, stop = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
-    if (stop - first_row <= few_rows) != FEW:
+    if (stop == first_row) | ((stop - first_row <= few_rows) != FEW):
         return
-    shift = first_part(sequence, first_row, few_rows) - first_row if FEW else 0
+    first_part, splits = tl.load(plans + 2 * sequence).to(tl.int64), tl.load(plans + 2 * sequence + 1)
     columns = tl.arange(0, COLUMNS)
     for row in range(first_row if FEW else index, stop if FEW else tl.minimum(index + 1, stop)):
-        source = ((row + shift) * heads + head) * splits
+        source = first_part * heads + ((row - first_row) * heads + head) * splits
         own, masses = parts + source * WIDTH, log_masses + source
         if IN_LANES:
             merged = fold_lanes(own, masses, sinks, head, WIDTH, COLUMNS)
         else:
             merged = average_splits(own, masses, splits, sinks, head, WIDTH, SPLITS, AT_ONCE, COLUMNS)
         tl.store(out + (row * heads + head) * WIDTH + columns, merged, columns < WIDTH)
-
-
-def count_splits(programs: int, few: bool, hardware: Hardware) -> int:
-    """Into how many parts to cut the keys of each of `programs`."""
-    if not few and (programs >= hardware.processors or "split-prefill" not in hardware.kernels):
-        return 1
-    if hardware.reproducible:
-        return int(LANES.value)
-    # Two at least: even in a full batch, one sequence may hold most of the keys.
-    return max(2, hardware.splits(programs, MOST_SPLITS))
 
 
 def attend(
@@ -311,36 +305,41 @@ def attend(
     if hardware.reproducible:  # The compiler would fuse other products with their sums in each variant.
         switches["enable_fp_fusion"] = False
 
-    def launch(few: bool, tile: AttentionTile, tiles: int, splits: int) -> None:
-        if few:
-            rows, merge_programs = min(len(queries), sequences * few_rows), sequences
-        else:
-            rows = merge_programs = len(queries)
-        parts, log_masses = out, None
-        if splits > 1:
-            log_masses = queries.new_empty(rows, heads.query, splits, dtype=torch.float32)
-            parts = log_masses.new_empty(*log_masses.shape, width)
-        attention_kernel[heads.kv, tiles, splits](
-            parts, log_masses, queries, keys, values, row_stride(queries),
+    def launch(few: bool, tile: AttentionTile, tiles: int, rows: int, split: bool) -> None:
+        """`tiles` and `rows` are upper bounds on those that this launch serves."""
+        parts, log_masses, plans, spare, lanes = out, None, None, None, 1
+        if split:
+            if hardware.reproducible:
+                lanes = int(LANES.value)
+                part_count = rows * lanes
+            else:
+                spare = hardware.splits(heads.kv, UNLIMITED)
+                tiles += spare
+                part_count = rows + spare * min(layout.max_rows, ceil_div(tile.pairs, group))
+            log_masses = queries.new_empty(part_count, heads.query, dtype=torch.float32)
+            parts = log_masses.new_empty(part_count, heads.query, width)
+            plans = layout.lengths.new_empty(sequences, 2)
+        attention_kernel[heads.kv, tiles, lanes](
+            parts, log_masses, plans, queries, keys, values, row_stride(queries),
             layout.row_starts, layout.lengths, layout.block_starts, layout.blocks, sequences, few_rows,
-            behind, ahead, float(scores.scale), soft_cap, alibi, bias, reach, scores.sinks,
+            behind, ahead, spare, float(scores.scale), soft_cap, alibi, bias, reach, scores.sinks, scores.cache_scales,
             GROUP=group, WIDTH=width, EXTRA=extra, BLOCK_SIZE=BLOCK_SIZE, PAIRS=tile.pairs, KEYS=tile.keys,
             COLUMNS=padded(width), EXTRA_COLUMNS=padded(extra), num_warps=tile.warps, num_stages=tile.stages,
             FEW=few, **switches,
         )  # fmt: skip
-        if splits > 1:
-            merge_kernel[merge_programs, heads.query](
-                out, parts, log_masses, layout.row_starts, sequences, few_rows, splits, scores.sinks,
-                WIDTH=width, SPLITS=MOST_SPLITS, AT_ONCE=SPLITS_AT_ONCE, COLUMNS=padded(width),
+        if split:
+            merge_kernel[sequences if few else rows, heads.query](
+                out, parts, log_masses, plans, layout.row_starts, sequences, few_rows, scores.sinks,
+                WIDTH=width, SPLITS=MOST_SPLITS.value, AT_ONCE=SPLITS_AT_ONCE, COLUMNS=padded(width),
                 num_warps=ceil_div(SPLITS_AT_ONCE * padded(width), 1024), FEW=few, **switches,
             )  # fmt: skip
 
     small, large = attention_tiles(heads, queries.dtype, bias is not None, hardware)
     if layout.max_rows > few_rows:
-        tiles = len(queries) * group // large.pairs
-        splits = count_splits((tiles + 1) * heads.kv, few=False, hardware=hardware)
-        launch(few=False, tile=large, tiles=tiles + sequences, splits=splits)
-    tiles = sequences * ceil_div(few_rows * group, small.pairs)
-    splits = count_splits(sequences * heads.kv, few=True, hardware=hardware)
-    launch(few=True, tile=small, tiles=tiles, splits=splits)
+        full_tiles = len(queries) * group // large.pairs
+        split = "split-prefill" in hardware.kernels and (full_tiles + 1) * heads.kv < hardware.processors
+        launch(few=False, tile=large, tiles=full_tiles + sequences, rows=len(queries), split=split)
+    rows = min(len(queries), sequences * few_rows)
+    tiles = min(sequences * ceil_div(few_rows * group, small.pairs), rows * group // small.pairs + sequences)
+    launch(few=True, tile=small, tiles=tiles, rows=rows, split=True)
     return out

@@ -9,6 +9,7 @@ from torch import Tensor
 from shardline_shard.ops.buffers import reuse_buffers
 from shardline_shard.ops.cuda import attention, lora, pointwise, recurrent, sampling
 from shardline_shard.ops.cuda.cache import BLOCK_SIZE, PagedCache, rotate_and_store, store_latents
+from shardline_shard.ops.cuda.chunked_scan import scan_prompts
 from shardline_shard.ops.cuda.experts import Matrices, linear_by_head, mix_experts
 from shardline_shard.ops.cuda.graphs import GraphRecorder
 from shardline_shard.ops.cuda.matrix import Matrix, embed
@@ -163,7 +164,10 @@ class TritonOps(TritonSparse, TritonStreams):
     def scan(
         self, x: Tensor, gates: Tensor, rule: Recurrence, layout: StateLayout, rings: Tensor, states: Tensor
     ) -> Tensor:
-        return recurrent.scan(x, gates, rule, layout, rings, states)
+        out = x.new_empty(len(x), rule.heads * rule.value_width)
+        rest = scan_prompts(out, x, gates, rule, layout, states, self.hardware)
+        recurrent.scan(out, x, gates, rule, rest, rings, states)
+        return out
 
     def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
         sampling.adjust(logits, adjustments)

@@ -62,7 +62,7 @@ def rotate_and_store_kernel(
     queries, keys, values, qkv, positions, slots, table, count, qkv_stride, table_stride,
     query_weight, query_bias, query_eps, QUERY_CENTERED: tl.constexpr,
     key_weight, key_bias, key_eps, KEY_CENTERED: tl.constexpr,
-    value_weight, value_bias, value_eps, VALUE_CENTERED: tl.constexpr, query_scales,
+    value_weight, value_bias, value_eps, VALUE_CENTERED: tl.constexpr, query_scales, cache_scales,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
     FP8_MANTISSA: tl.constexpr, BLOCK_SIZE: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -96,6 +96,9 @@ def rotate_and_store_kernel(
         value = load_rotated(
             starts, present, None, value_weight, value_bias, value_eps, VALUE_CENTERED, 0, WIDTH, COLUMNS
         )
+        if cache_scales is not None:
+            key = key.to(tl.float32) / tl.load(cache_scales)
+            value = value.to(tl.float32) / tl.load(cache_scales + 1)
         if FP8_MANTISSA is not None:
             key = narrow(key, FP8_MANTISSA)
             value = narrow(value, FP8_MANTISSA)
@@ -129,7 +132,7 @@ def rotate_and_store(
         queries, keys, values, qkv, positions.contiguous(), slots.contiguous(), table, rows,
         row_stride(qkv), table_stride,
         *norm_arguments(rotation.query_norm), *norm_arguments(rotation.key_norm),
-        *norm_arguments(rotation.value_norm), rotation.query_scales,
+        *norm_arguments(rotation.value_norm), rotation.query_scales, rotation.cache_scales,
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, WIDTH=heads.width, HALF=half,
         FP8_MANTISSA=mantissa, BLOCK_SIZE=BLOCK_SIZE, PAIRS=pairs, COLUMNS=padded(heads.width), **early(hardware),
     )  # fmt: skip

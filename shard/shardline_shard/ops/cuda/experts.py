@@ -15,10 +15,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline_shard.ops.cuda.fp8 import GROUP, round_groups
 from shardline_shard.ops.cuda.lora import add_lora
-from shardline_shard.ops.cuda.matrix import Matrix, count_inputs, load_weights
+from shardline_shard.ops.cuda.matrix import Matrix, add_product, count_inputs
 from shardline_shard.ops.cuda.pointwise import activate
-from shardline_shard.ops.cuda.tiles import Hardware, ProductTile, ceil_div, padded, row_stride, stack_tile
+from shardline_shard.ops.cuda.tiles import (
+    SMALL_STACK_TILE,
+    Hardware,
+    ProductTile,
+    ceil_div,
+    padded,
+    row_stride,
+    stack_tile,
+)
 from shardline_shard.ops.interface import Activation, ExpertLora, ExpertSplit, Gather, LoraBank, Weight
 from shardline_shard.ops.reference import dense
 
@@ -86,12 +95,12 @@ def deal_kernel(tiles, chosen, count, EXPERTS: tl.constexpr, ROWS: tl.constexpr,
 
 @triton.jit(do_not_specialize=["count"])
 def stack_kernel(
-    out, x, tiles, chosen, orders, matrix, bias, count, each, x_stride, x_step, out_step, outputs,
+    out, x, x_scales, tiles, chosen, orders, matrix, bias, count, each, x_stride, x_step, out_step, outputs,
     ONE_GROUP: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     """The grid is tiles of pairs by tiles of outputs. A row has `each` pairs, whose inputs are `x_step` apart.
 
-    Without `tiles`, pair `j` of every row goes through matrix `j`.
+    Without `tiles`, pair `j` of every row goes through matrix `j`. `x_scales` has a scale for each `INPUTS` of `x`.
     """
     if tiles is not None:
         first = tl.load(tiles + tl.program_id(0) * ROWS)
@@ -103,7 +112,7 @@ def stack_kernel(
         expert = tl.program_id(0) % each
         pairs = (tl.program_id(0) // each * ROWS + tl.arange(0, ROWS)[None, :]) * each + expert
     present = (pairs >= 0) & (pairs < count)
-    starts = x + (pairs // each).to(tl.int64) * x_stride + pairs % each * x_step
+    starts = (pairs // each).to(tl.int64) * x_stride + pairs % each * x_step
     inputs = count_inputs(matrix)
     columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     weight_rows = expert * outputs + tl.minimum(columns, outputs - 1)
@@ -113,9 +122,9 @@ def stack_kernel(
         inside = places < inputs
         if orders is not None:
             places = tl.load(orders + expert * inputs + places, inside, 0)
-        right = tl.load(starts + places, present & inside, 0.0)
-        left = load_weights(matrix, weight_rows, start, ONE_GROUP, INPUTS)
-        total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+        right = tl.load(x + starts + places, present & inside, 0.0)
+        scales = None if x_scales is None else tl.load(x_scales + (starts + start) // INPUTS, present, 0.0)
+        total = add_product(total, matrix, weight_rows, start, right, scales, ONE_GROUP)
     if bias is not None:
         total += tl.load(bias + weight_rows).to(tl.float32)
     tl.store(out + pairs.to(tl.int64) * out_step + columns, total, present & (columns < outputs))
@@ -140,16 +149,19 @@ class Pairs:
     """`[tiles, tile.rows]`: pairs, and -1 where there is none."""
     chosen: Tensor | None = None
 
-    def multiply(self, out: Tensor, x: Tensor, x_step: int, stack: Matrices) -> Tensor:
+    def multiply(self, out: Tensor, x: Tensor, x_step: int, stack: Matrices, *, in_fp8: bool = False) -> Tensor:
         """Fill `out`, which has a row for each pair."""
-        matrix, tile = stack.matrix, self.tile
+        matrix, tile, x_scales = stack.matrix, self.tile, None
+        if in_fp8:
+            tile = replace(tile, inputs=GROUP)
+            x, x_scales = round_groups(x)
         step, one_group = matrix.step(tile.inputs)
         if self.tiles is None:
             tiles = ceil_div(self.rows, tile.rows) * self.each
         else:
             tiles = len(self.tiles)
         stack_kernel[tiles, ceil_div(stack.outputs, tile.outputs)](
-            out, x, self.tiles, self.chosen, stack.orders, matrix.stored, matrix.bias,
+            out, x, x_scales, self.tiles, self.chosen, stack.orders, matrix.stored, matrix.bias,
             len(out), self.each, row_stride(x), x_step, row_stride(out), stack.outputs, ONE_GROUP=one_group,
             ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=step, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
@@ -180,9 +192,14 @@ def mix_experts(
         return out[:, own_columns]
     tile = stack_tile(count / all_experts, x.dtype, hardware)
     pairs = deal(chosen.contiguous(), down.count, tile, has_others=split is not None)
+
+    def in_fp8(stack: Matrices) -> bool:
+        has_many_rows = tile.rows > SMALL_STACK_TILE.rows
+        return has_many_rows and stack.orders is None and stack.matrix.takes_fp8_rows(x.dtype, hardware)
+
     wide = x.new_empty(count, sum(up.outputs for up in ups))
     for columns, up in zip(wide.chunk(len(ups), dim=1), ups, strict=True):
-        pairs.multiply(columns, x, 0, up)
+        pairs.multiply(columns, x, 0, up, in_fp8=in_fp8(up))
     if lora is not None:
         slots, repeated = bank_slots(lora.down, down, chosen, lora.slots), x[:, None].expand(-1, active, -1)
         if split is not None:
@@ -195,7 +212,7 @@ def mix_experts(
     updates = x.new_empty(count, down.outputs)
     if split is not None:
         updates.zero_()  # Nothing writes the pairs of other ranks' experts.
-    pairs.multiply(updates, inner.view(rows, -1), down.inputs, down)
+    pairs.multiply(updates, inner.view(rows, -1), down.inputs, down, in_fp8=in_fp8(down))
     if lora is not None:
         add_lora(updates, inner, lora.down, slots, hardware)
     if split is not None and hardware.reproducible:

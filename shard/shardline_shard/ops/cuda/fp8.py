@@ -6,9 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_shard.ops.cuda.tiles import Hardware
+from shardline_shard.ops.cuda.tiles import Hardware, ceil_div, row_stride
 
 MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
+LARGEST_E4M3 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
+GROUP = 128
+"""How many activations share a scale when they are rounded to e4m3, as in the training of block-scaled models."""
+GROUPS_AT_ONCE = 16
 
 
 def readable(tensor: Tensor, hardware: Hardware) -> Tensor:
@@ -45,3 +49,24 @@ def narrow(x, MANTISSA: tl.constexpr):
     subnormal = (size + (1 << DROPPED + 1 - BIAS)).to(tl.int32, bitcast=True) & 0xFF
     sign = x.to(tl.int32, bitcast=True) >> 24 & 0x80
     return (sign | tl.where(bits < (128 - BIAS << 23), subnormal, normal)).to(tl.uint8)
+
+
+@triton.jit
+def round_groups_kernel(out, scales, x, stride, groups, GROUP: tl.constexpr, GROUPS: tl.constexpr):
+    row, numbers = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    columns, present = numbers * GROUP + tl.arange(0, GROUP)[None, :], numbers < groups
+    given = tl.load(x + row * stride + columns, present, 0.0).to(tl.float32)
+    sizes = tl.where(given == given, tl.abs(given), float("inf"))  # a NaN must show
+    scale = tl.maximum(tl.max(sizes, 1), 1e-30)[:, None] / LARGEST_E4M3
+    tl.store(scales + row * groups + numbers, scale, present)
+    tl.store(out + row * groups * GROUP + columns, narrow(given / scale, 3), present)
+
+
+def round_groups(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `x` in e4m3, and for each `GROUP` of its elements the float32 scale at which the largest just fits."""
+    groups = x.shape[1] // GROUP
+    rounded, scales = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(len(x), groups, dtype=torch.float32)
+    round_groups_kernel[len(x), ceil_div(groups, GROUPS_AT_ONCE)](
+        rounded, scales, x, row_stride(x), groups, GROUP, GROUPS_AT_ONCE
+    )
+    return rounded.view(torch.float8_e4m3fn), scales

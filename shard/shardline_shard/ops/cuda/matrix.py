@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.codebook import KernelCodebook, decode_octets, kernel_codebook
-from shardline_shard.ops.cuda.fp8 import readable, widen
+from shardline_shard.ops.cuda.fp8 import GROUP, readable, widen
 from shardline_shard.ops.cuda.tiles import Hardware, ceil_div, row_stride
 from shardline_shard.ops.cuda.vendor import Fp8Product, Int4Product
 from shardline_shard.ops.interface import FP4, Weight
@@ -121,6 +121,15 @@ class Matrix:
     @property
     def quantized(self) -> bool:
         return self.stored.scales is not None
+
+    def takes_fp8_rows(self, dtype: torch.dtype, hardware: Hardware) -> bool:
+        """Whether to round many rows of `dtype` to e4m3, and multiply on the fp8 tensor cores (W8A8)."""
+        stored = self.stored
+        if hardware.capability < 89 or hardware.reproducible or "w8a16" in hardware.kernels or dtype == torch.float32:
+            return False
+        if stored.data.dtype != torch.float8_e4m3fn or stored.zeros is not None or stored.BLOCK.value:
+            return False
+        return stored.group_size % GROUP == 0
 
     def step(self, most: int) -> tuple[int, bool]:
         """Return how many inputs to read at a time, and whether they share a scale."""
@@ -248,6 +257,24 @@ def load_scaled(matrix, rows, start, ONE_GROUP: tl.constexpr, INPUTS: tl.constex
             weights -= load_table(matrix, matrix.zeros, None, rows, columns)
         weights *= load_table(matrix, matrix.scales, None, rows, columns)
     return weights
+
+
+@triton.jit
+def add_product(total, matrix, rows, start, right, right_scales, ONE_GROUP: tl.constexpr):
+    """Add to `total` the weights from column `start` on, times `right`, which is `[inputs, n]`.
+
+    With `right_scales`, `[1, n]`, both factors are e4m3, and these inputs are inside the matrix and share a scale.
+    """
+    INPUTS: tl.constexpr = right.shape[0]
+    if right_scales is None:
+        left = load_weights(matrix, rows, start, ONE_GROUP, INPUTS)
+        total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+    else:
+        left = tl.load(matrix.data + rows.to(tl.int64) * matrix.width + start + tl.arange(0, INPUTS)[None, :])
+        total += (
+            tl.dot(left, right) * load_table(matrix, matrix.scales, matrix.super_scales, rows, start) * right_scales
+        )
+    return total
 
 
 @triton.jit

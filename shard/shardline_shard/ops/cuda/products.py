@@ -3,6 +3,7 @@
 
 - One row has a GEMV kernel, which starts early and needs no second pass.
 - A few rows dequantize the weights tile by tile, in registers.
+- Many rows on fp8 weights are rounded to fp8 too, from sm_89 on.
 - All else is left to torch.
 
 Reproducible products all take the tiles. Their inputs are cut into segments by the unsharded matrix's shape alone, and
@@ -17,10 +18,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from shardline_shard.ops.cuda.fp8 import round_groups
 from shardline_shard.ops.cuda.launch import early, take_turn
-from shardline_shard.ops.cuda.matrix import Matrix, count_inputs, load_table, load_values, load_weights, widened
+from shardline_shard.ops.cuda.matrix import Matrix, add_product, count_inputs, load_table, load_values, widened
 from shardline_shard.ops.cuda.tiles import (
     FEW_PRODUCT_ROWS,
+    FP8_TILE,
     PLAIN_VECTOR_TILE,
     QUANTIZED_VECTOR_TILE,
     Hardware,
@@ -68,12 +71,12 @@ def vector_kernel(
 
 @triton.jit(do_not_specialize=["count"])
 def product_kernel(
-    out, parts, x, matrix, bias, x_stride, count,
+    out, parts, x, x_scales, matrix, bias, x_stride, count,
     SEGMENTS: tl.constexpr, ONE_GROUP: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     """The grid is row tiles by output tiles by splits of the inputs. Several splits leave their sums in `parts`.
 
-    A split is `SEGMENTS` segments, each of which is summed from 0.
+    A split is `SEGMENTS` segments, each of which is summed from 0. `x_scales` has a scale for each step of a row.
 
     The product is transposed, since only the left factor can reach the tensor cores of sm_90 from registers.
     """
@@ -90,8 +93,8 @@ def product_kernel(
         for step in range(segment * steps // segments, (segment + 1) * steps // segments):
             places = step * INPUTS + tl.arange(0, INPUTS)[:, None]
             right = tl.load(x + rows * x_stride + places, (rows < count) & (places < inputs), 0.0)
-            left = load_weights(matrix, weight_rows, step * INPUTS, ONE_GROUP, INPUTS)
-            part = tl.dot(left.to(right.dtype), right, part, input_precision="ieee")
+            scales = None if x_scales is None else tl.load(x_scales + rows * steps + step, rows < count, 0.0)
+            part = add_product(part, matrix, weight_rows, step * INPUTS, right, scales, ONE_GROUP)
         if bias is not None:
             part += tl.load(bias + columns, columns < tl.where(segment == 0, outputs, 0), 0.0).to(tl.float32)
         total = part if SEGMENTS == 1 else total + part
@@ -134,6 +137,8 @@ def multiply(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
         return multiply_vector(x.contiguous(), matrix, span, hardware)
     if matrix.quantized and len(x) <= FEW_PRODUCT_ROWS:
         return multiply_tiles(x, matrix, hardware)
+    if matrix.takes_fp8_rows(x.dtype, hardware):
+        return multiply_tiles(x, matrix, hardware, in_fp8=True)
     return functional.linear(x, widened(matrix, x.dtype), matrix.bias)
 
 
@@ -155,8 +160,8 @@ def multiply_vector(x: Tensor, matrix: Matrix, span: int, hardware: Hardware) ->
     return out
 
 
-def multiply_tiles(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
-    tile = product_tile(len(x), x.dtype, hardware)
+def multiply_tiles(x: Tensor, matrix: Matrix, hardware: Hardware, *, in_fp8: bool = False) -> Tensor:
+    tile = FP8_TILE if in_fp8 else product_tile(len(x), x.dtype, hardware)
     rows = len(x)
     outputs, inputs = matrix.shape
     step, one_group = matrix.step(tile.inputs)
@@ -170,8 +175,9 @@ def multiply_tiles(x: Tensor, matrix: Matrix, hardware: Hardware) -> Tensor:
     else:
         segments = splits = hardware.splits(math.prod(grid), min(MOST_SPLITS, 256 // rows, inputs // step))
     parts = x.new_empty(splits * out.numel() if splits > 1 else 0, dtype=torch.float32)
+    x, x_scales = round_groups(x) if in_fp8 else (x, None)
     product_kernel[*grid, splits](
-        out, parts, x, matrix.stored, matrix.bias, row_stride(x), rows,
+        out, parts, x, x_scales, matrix.stored, matrix.bias, row_stride(x), rows,
         SEGMENTS=segments // splits, ONE_GROUP=one_group,
         ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=step, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

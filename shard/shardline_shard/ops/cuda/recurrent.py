@@ -98,6 +98,30 @@ def convolve(x: Tensor, convolution: Convolution, layout: StateLayout, rings: Te
     return out
 
 
+@triton.jit
+def step_size(gate, least, most):
+    """The clamped softplus."""
+    # The logarithm loses the small steps of heads with long memories, where its series is exact to rounding.
+    small = tl.exp(-tl.abs(gate))
+    series = small * (1.0 - small * (0.5 - small / 3.0))
+    step = tl.maximum(gate, 0.0) + tl.where(small < 0.01, series, tl.log(1.0 + small))
+    return tl.minimum(tl.maximum(step, least), most)
+
+
+def finite_limits(rule: Recurrence) -> list[float]:
+    return [min(float(limit), 1e30) for limit in rule.step_limits]
+
+
+@triton.jit
+def state_entries(
+    head, tile, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """Return the offsets of a tile of a head's state, `[KEYS, COLUMNS]`, and which exist. A tile is contiguous."""
+    keys, columns = tl.arange(0, KEYS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    first = (head * ((VALUE_WIDTH + COLUMNS - 1) // COLUMNS) + tile) * KEY_WIDTH * COLUMNS
+    return first + keys * COLUMNS + columns, (keys < KEY_WIDTH) & (tile * COLUMNS + columns < VALUE_WIDTH)
+
+
 @triton.jit(do_not_specialize=[*LAYOUT, "settled", "certain"])
 def scan_kernel(
     out, x, stride, gates, gate_stride, rates, step_bias, skip, least_step, most_step, rings, states, block_stride,
@@ -123,9 +147,7 @@ def scan_kernel(
     is_key, is_value = keys < KEY_WIDTH, columns < VALUE_WIDTH
     queries_at = head // (HEADS // KEY_HEADS) * KEY_WIDTH + keys
     values_at = 2 * ALL_KEYS + head * VALUE_WIDTH + columns
-    first_entry = (head * tl.num_programs(2) + tile) * KEY_WIDTH * COLUMNS
-    entries = first_entry + keys[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    is_entry = is_key[:, None] & is_value[None, :]
+    entries, is_entry = state_entries(head, tile, KEY_WIDTH, VALUE_WIDTH, KEYS, COLUMNS)
     state = tl.where(first > 0, tl.load(states + block + entries, is_entry, 0.0), 0.0)
     gate_ring = ring + INPUTS
     if not GIVEN_DECAYS:
@@ -146,11 +168,7 @@ def scan_kernel(
             gate = offset + input_at(
                 position, start, gate_rows, gate_stride, gate_ring, RING, ring_rows, head, count > 0
             )
-            # The logarithm loses the small steps of heads with long memories, where its series is exact to rounding.
-            small = tl.exp(-tl.abs(gate))
-            series = small * (1.0 - small * (0.5 - small / 3.0))
-            step = tl.maximum(gate, 0.0) + tl.where(small < 0.01, series, tl.log(1.0 + small))
-            step = tl.minimum(tl.maximum(step, least_step), most_step)
+            step = step_size(gate, least_step, most_step)
             state *= tl.exp(-rate * step)
         if skip is None:
             query *= tl.rsqrt((tl.sum(query * query, 0) + EPSILON) * KEY_WIDTH)
@@ -176,13 +194,16 @@ def scan_kernel(
             tl.store(states + block + entries, state, is_entry)
 
 
-def scan(x: Tensor, gates: Tensor, rule: Recurrence, layout: StateLayout, rings: Tensor, states: Tensor) -> Tensor:
+def scan(
+    out: Tensor, x: Tensor, gates: Tensor, rule: Recurrence, layout: StateLayout, rings: Tensor, states: Tensor
+) -> None:
+    """Walk each sequence row by row from `layout.settled` on, and fill those rows of `out`."""
     if row_stride(rings) != row_stride(states):
         raise ValueError("rings and states must be columns of one tensor")
-    out, ring_width = x.new_empty(len(x), rule.heads * rule.value_width), rule.inputs + rule.gates
+    ring_width = rule.inputs + rule.gates
     scan_kernel[len(layout.lengths), rule.heads, ceil_div(rule.value_width, VALUE_GRANULE)](
         out, x, row_stride(x), gates, row_stride(gates), rule.rates, rule.step_bias, rule.skip,
-        *(min(float(limit), 1e30) for limit in rule.step_limits), rings, states, row_stride(states),
+        *finite_limits(rule), rings, states, row_stride(states),
         rings.shape[1] // ring_width, layout.row_starts, layout.lengths, layout.blocks, layout.settled, layout.certain,
         KEY_HEADS=rule.key_heads, HEADS=rule.heads, KEY_WIDTH=rule.key_width, VALUE_WIDTH=rule.value_width,
         GATES=rule.gates, GIVEN_DECAYS=rule.given_decays, EPSILON=NORM_EPSILON, KEYS=padded(rule.key_width),
@@ -190,4 +211,3 @@ def scan(x: Tensor, gates: Tensor, rule: Recurrence, layout: StateLayout, rings:
     )  # fmt: skip
     keep_last(x, layout, rings, ring_width)
     keep_last(gates, layout, rings, ring_width, rule.inputs)
-    return out

@@ -1,6 +1,7 @@
 """Tile sizes, from a fixed table, since autotuning would stall a server and vary between ranks.
 
-The matmuls, and attention on heads of 128 and 256 bytes, were timed on an H200. The reproducible tiles were not.
+The matmuls, and attention on heads of 128 and 256 bytes, were timed on an H200. The reproducible and fp8 tiles
+were not.
 Every entry fits in 99 KiB of shared memory, which is all that an A10 or an L4 gives a program, and those that a T4
 gets fit in its 64 KiB.
 """
@@ -111,6 +112,8 @@ PRODUCT_TILES = {
 FEW_PRODUCT_ROWS = max(PRODUCT_TILES)
 # For reproducible products, which leave nothing to torch. All their tiles take this one's step along the inputs.
 MANY_ROWS_TILE = ProductTile(128, 128, 64, warps=8, stages=3)
+# For fp8 activations. A step along the inputs is one group of their scales.
+FP8_TILE = ProductTile(128, 128, 128, warps=8, stages=3)
 SMALL_STACK_TILE = ProductTile(16, 64, 128, warps=4, stages=3)
 LARGE_STACK_TILE = ProductTile(64, 128, 64, warps=4, stages=3)
 PLAIN_VECTOR_TILE = VectorTile(8, 4096, warps=8)

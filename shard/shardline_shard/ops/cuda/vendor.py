@@ -9,13 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_shard.ops.cuda.fp8 import narrow
+from shardline_shard.ops.cuda.fp8 import LARGEST_E4M3, narrow
 from shardline_shard.ops.cuda.tiles import row_stride
 from shardline_shard.ops.interface import Weight
 from shardline_shard.ops.reference import scaled
 
 E4M3 = torch.float8_e4m3fn
-LARGEST_E4M3 = tl.constexpr(torch.finfo(E4M3).max)
 COLUMNS = 2048
 INT4_GROUP_SIZES = (32, 64, 128, 256)
 INT4_INNER_TILES = 8

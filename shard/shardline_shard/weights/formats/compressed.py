@@ -39,8 +39,8 @@ class CompressedTensors(WeightFormat):
     def __init__(self, config: Mapping[str, Any]) -> None:
         schemes = list((config.get("config_groups") or {}).values())
         _check(config, schemes)
-        if config.get("kv_cache_scheme") or any(scheme.get("input_activations") for scheme in schemes):
-            logger.info("The checkpoint's scales for activations and the KV cache are not needed, and are not used")
+        if any(scheme.get("input_activations") for scheme in schemes):
+            logger.info("The checkpoint's scales for activations are not needed, and are not used")
         weights = [scheme["weights"] for scheme in schemes if scheme.get("weights")]
         self._cells = {(1, each["group_size"]) for each in weights if (each.get("group_size") or 0) > 0}
         self._cells |= {tuple(each["block_structure"]) for each in weights if each.get("block_structure")}

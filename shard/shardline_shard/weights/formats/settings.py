@@ -20,7 +20,7 @@ HARMLESS = {
     "the tensors show each module's type, groups and zero points": {
         *("dynamic", "sym", "act_group_aware", "fmt", "scale_fmt", "expert_dtype"),
     },
-    "activations and the KV cache are not quantized": {
+    "the server chooses how activations and the KV cache are rounded": {
         *("activation_scheme", "activation_scale_ub", "kv_cache_scheme", "kv_cache_quant_algo"),
     },
     "records how the weights were calibrated": {
