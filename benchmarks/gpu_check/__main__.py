@@ -30,9 +30,13 @@ PARTS = [
     Part("models:reproducible", seconds=35),
     Part("models:experts", seconds=35),
     Part("models:hybrid", seconds=30),
+    Part("models:head", seconds=30),
+    Part("models:gpt_oss", seconds=35),
+    Part("models:awq", seconds=30),
     Part("models:int4", seconds=30),
     Part("models:fp8", seconds=30),
     Part("models:baseline", seconds=25),
+    Part("serving:server", seconds=120),
 ]
 QUICK_TESTS = "published or start_up_check and bfloat16 or bits or asked_for"
 SECONDS_TO_STOP = 5

@@ -1,59 +1,75 @@
-"""Whole steps, timed at the engine: with staging, sampling and the reply, and without the router or drafts."""
+"""Whole steps, timed at the engine: with staging, sampling and the reply, and without the router."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.gpu_check.forms import AWQ, MXFP4, PLAIN, WITH_HEAD, Form
 from benchmarks.gpu_check.timing import Run
-from benchmarks.gpu_check.weights import build, configure, count_layers, random_model
+from benchmarks.gpu_check.weights import build, configure, count_layers, random_assembly
 from shardline_common.settings import ShardSettings
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.engine.overlap import run_overlapped
-from shardline_shard.parallel import Group
 from shardline_shard.server.assembly import Assembly
+from tests.harness import FreeRows
+
+HEAD_DRAFTS = 3
 
 
 class Bench:
-    def __init__(self, run: Run, family: str, **flags: Any) -> None:
-        self.run, sizes = run, run.sizes
+    def __init__(self, run: Run, family: str, form: Form = PLAIN, drafts: int = 0, **flags: Any) -> None:
+        self.run, self.drafts, sizes = run, drafts, run.sizes
         self.batches = (1, sizes.batch, 4 * sizes.batch)
-        self.settings = ShardSettings(
+        self.most_new_tokens = 1 + sizes.tokens * (1 + drafts)
+        settings = ShardSettings(
             model_path="",
             tokenizer_path="",
-            speculate=0,
-            max_total_tokens=max(sizes.long_prompt, sizes.prompt) + sizes.tokens + 1,
+            speculate=drafts,
+            max_total_tokens=max(sizes.long_prompt, sizes.prompt) + self.most_new_tokens,
             max_batch_prefill_tokens=max(sizes.long_prompt, sizes.prompt + 4 * sizes.batch),
             max_batch_size=4 * sizes.batch,
             **flags,
         )
-        self.ops = run.ops(self.settings)
-        self.model = random_model(family, run, self.settings, self.ops)
-        self.start()
+        self.assembly = random_assembly(family, run, settings, form)
+        self._start()
 
-    def start(self, **flags: Any) -> None:
+    def restart(self, **flags: Any) -> None:
+        del self.engine  # two caches may not fit
+        old = self.assembly
+        self.assembly = Assembly(replace(old.settings, **flags), old.model, old.ops, old.group)
+        self._start()
+
+    def _start(self) -> None:
+        """Each cache group gets a stretch of its pool, with the same room whatever its window."""
         sizes, most = self.run.sizes, self.batches[-1]
         blocks = most * self._blocks(sizes.prompt) + self._blocks(sizes.long_prompt)
-        assembly = Assembly(replace(self.settings, **flags), self.model, self.ops, Group())
-        self.engine = assembly.engine(blocks, states=most)
+        self._first_blocks: list[int] = []
+        pool_sizes = []
+        for pool in self.assembly.plan.pools:
+            each = most if pool.holds_states else blocks
+            pool_sizes.append(each * len(pool.groups))
+            self._first_blocks += range(0, pool_sizes[-1], each)
+        self.engine = self.assembly.engine_with_pools(pool_sizes, FreeRows())
 
     def _blocks(self, prompt: int) -> int:
-        return -(-(prompt + self.run.sizes.tokens) // self.ops.block_size)
+        return -(-(prompt + self.most_new_tokens) // self.assembly.ops.block_size)
 
     def _admit(self, index: int, length: int) -> pb.StepRequest:
         """A step that reads a random prompt whole."""
-        generator, blocks = torch.Generator().manual_seed(index), self._blocks(length)
+        generator = torch.Generator().manual_seed(index)
         prompt = torch.randint(self.run.sizes.vocabulary, (length,), generator=generator).tolist()
-        limits = pb.Limits(max_new_tokens=1 + self.run.sizes.tokens)
         grant = pb.Grant(request_id=index, max_rows=length)
-        grant.new_blocks.add(group=0, ids=range(index * blocks, (index + 1) * blocks))
         for number, group in enumerate(self.engine.runner.cache.groups):
-            if group.kind == pb.CACHE_KIND_STATE:
-                grant.new_blocks.add(group=number, ids=[index])
+            blocks = 1 if group.kind == pb.CACHE_KIND_STATE else self._blocks(length)
+            first = self._first_blocks[number] + index * blocks
+            grant.new_blocks.add(group=number, ids=range(first, first + blocks))
+        limits = pb.Limits(max_new_tokens=self.most_new_tokens)
         admit = pb.Admit(request_id=index, token_ids=prompt, prompt_length=length, limits=limits)
         return pb.StepRequest(admit=[admit], grants=[grant])
 
@@ -65,7 +81,7 @@ class Bench:
             for index in range(first, min(first + each, batch)):
                 prompts.MergeFrom(self._admit(index, self.run.sizes.prompt))
             self.engine.step(prompts)
-        return pb.StepRequest(grants=[pb.Grant(request_id=index, max_rows=1) for index in range(batch)])
+        return pb.StepRequest(grants=[pb.Grant(request_id=index, max_rows=1 + self.drafts) for index in range(batch)])
 
     def _time(self, step: pb.StepRequest, times: int) -> float:
         """Run a step `times` over, and release its sequences."""
@@ -73,11 +89,14 @@ class Bench:
         seconds = self.run.seconds(lambda: replies.extend(run_overlapped(self.engine, repeat(step, times))))
         self.engine.step(pb.StepRequest(release=[grant.request_id for grant in step.grants]))
         generations = [generation for reply in replies for generation in reply.generations]
-        if sum(len(generation.tokens.ids) for generation in generations) != times * len(step.grants):
+        if sum(len(generation.tokens.ids) for generation in generations) < times * len(step.grants):
             raise RuntimeError(f"some sequences ended early: {[each.error for each in generations if each.error]}")
+        if self.drafts and not all(generation.drafts_proposed for generation in generations):
+            raise RuntimeError("some sequences had no drafts")
         return seconds / times
 
     def decode_speed(self, batch: int) -> float:
+        """Sequences times steps per second, which without drafts are tokens."""
         return batch / self.run.best(lambda: self._time(self._begin(batch), self.run.sizes.tokens))
 
     def prefill_speed(self) -> float:
@@ -125,11 +144,9 @@ def dense(run: Run) -> Iterator[str]:
         yield f"{name}: {speed:.1f} tokens/s"
     share = run.figures["batch 1"] * bytes_per_token(run) / rate
     yield f"batch 1 reads {share:.0%} of the measured {rate / 1e9:.0f} GB/s (target 80%)"
-    rows = run.sizes.batch + run.sizes.prompt
     yield f"a step of {run.sizes.batch} decodes and a prompt: {bench.mixed_seconds() * 1e3:.1f} ms"
-    del bench.engine  # two caches may not fit
-    bench.start(cuda_graphs=[rows])
-    yield f"the same with {rows} in --cuda-graphs: {bench.mixed_seconds() * 1e3:.1f} ms"
+    bench.restart(cuda_graphs=[1])
+    yield f"the same without a graph: {bench.mixed_seconds() * 1e3:.1f} ms"
 
 
 def beside_dense(run: Run, target: str = "", **flags: Any) -> Iterator[str]:
@@ -138,14 +155,28 @@ def beside_dense(run: Run, target: str = "", **flags: Any) -> Iterator[str]:
         yield f"{name}: {speed:.1f} tokens/s{ratio}"
 
 
-def alone(run: Run, family: str) -> Iterator[str]:
-    for name, speed in Bench(run, family).speeds():
+def alone(run: Run, family: str, form: Form = PLAIN) -> Iterator[str]:
+    for name, speed in Bench(run, family, form).speeds():
+        run.figures[f"{family}, {name}"] = speed
         yield f"{count_layers(family, run)} layers, {name}: {speed:.1f} tokens/s"
+
+
+def head(run: Run) -> Iterator[str]:
+    """Random weights accept no drafts, so this gives what drafts cost. They pay if a step yields more tokens."""
+    bench = Bench(run, "qwen3_5_text", WITH_HEAD, HEAD_DRAFTS)
+    assert bench.engine.drafter is not None
+    with patch.object(bench.engine.drafter.speculator, "acceptance_probabilities", lambda _, limit: [1.0] * limit):
+        for batch in bench.batches[:2]:
+            speed, plain = bench.decode_speed(batch), run.figures.get(f"qwen3_5_text, batch {batch}")
+            ratio = f", {plain / speed:.2f}x a step of hybrid" if plain else ""
+            yield f"batch {batch}, with {HEAD_DRAFTS} drafts each: {batch / speed * 1e3:.2f} ms{ratio}"
 
 
 reproducible = partial(beside_dense, target=" (target 0.95x)", reproducible=True)
 int4 = partial(beside_dense, quantize="int4")
 fp8 = partial(beside_dense, quantize="fp8")
+awq = partial(beside_dense, form=AWQ, dtype="float16")
+gpt_oss = partial(alone, family="gpt_oss", form=MXFP4)
 experts = partial(alone, family="qwen3_moe")
 hybrid = partial(alone, family="qwen3_5_text")
 

@@ -49,7 +49,7 @@ TINY = Sizes(
 
 @dataclass(frozen=True)
 class Run:
-    SECONDS: ClassVar[float] = 280
+    SECONDS: ClassVar[float] = 560
 
     device_type: str
     sizes: Sizes
@@ -71,7 +71,8 @@ class Run:
     def ops(self, settings: ShardSettings) -> Ops:
         from shardline_shard.ops.cuda import Hardware, TritonOps
 
-        return TritonOps(self.device, self.dtype, Hardware.of(self.device).using(settings))
+        dtype = torch.float16 if settings.dtype == "float16" else self.dtype
+        return TritonOps(self.device, dtype, Hardware.of(self.device).using(settings))
 
     def seconds(self, work: Callable[[], object]) -> float:
         """From an idle device to an idle device."""

@@ -8,21 +8,23 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 
+from benchmarks.gpu_check.forms import MXFP4_BLOCK, Form, Tensors
 from benchmarks.gpu_check.timing import Run, Sizes
 from shardline_common.settings import ShardSettings
 from shardline_shard.layers.linear import Part
-from shardline_shard.models.interface import Model
 from shardline_shard.models.loader import Loader
 from shardline_shard.models.registry import load_native, text_config
-from shardline_shard.ops.interface import Ops, Weight
+from shardline_shard.ops.interface import Weight
 from shardline_shard.parallel import Group
+from shardline_shard.server.assembly import Assembly
 from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.formats import weight_format
 
-PERIODS = {"llama": 1, "qwen3_moe": 1, "qwen3_5_text": 4}
+PERIODS = {"llama": 1, "qwen3_moe": 1, "gpt_oss": 2, "qwen3_5_text": 4}
 """After how many layers their kinds repeat."""
+LAYER_SHARES = {"qwen3_moe": 3 / 8, "gpt_oss": 3 / 4}
+"""Of the Llama's layers. The first then has as many bytes as the Llama, and the second is gpt-oss-20b."""
 LAYER = re.compile(r"(?<=layers\.)\d+")
 
 
@@ -40,6 +42,12 @@ def configure(family: str, sizes: Sizes, layers: int) -> Any:
     if family == "qwen3_moe":
         fields |= {"hidden_size": sizes.width // 2, "moe_intermediate_size": sizes.expert_inner}
         fields |= {"num_experts": sizes.experts, "num_experts_per_tok": max(2, sizes.experts // 16)}
+    elif family == "gpt_oss":
+        width = max(sizes.width * 45 // 64 // MXFP4_BLOCK, 1) * MXFP4_BLOCK
+        fields |= {"hidden_size": width, "intermediate_size": width}
+        fields |= {"num_attention_heads": 2 * heads.query, "head_dim": heads.width // 2}
+        fields |= {"num_local_experts": max(2, sizes.experts // 4), "num_experts_per_tok": max(2, sizes.experts // 32)}
+        fields |= {"rope_parameters": {"rope_type": "default", "rope_theta": 150_000.0}}
     elif family == "qwen3_5_text":
         fields |= {"hidden_size": sizes.width // 2, "intermediate_size": sizes.inner // 2}
         fields |= {"linear_num_key_heads": heads.query // 2, "linear_num_value_heads": heads.query}
@@ -50,7 +58,7 @@ def configure(family: str, sizes: Sizes, layers: int) -> Any:
 
 
 def count_layers(family: str, run: Run) -> int:
-    layers = run.sizes.layers * 3 // 8 if family == "qwen3_moe" else run.sizes.layers  # as many bytes as the Llama
+    layers = int(run.sizes.layers * LAYER_SHARES.get(family, 1))
     return PERIODS[family] if run.rehearsal else max(layers, PERIODS[family])
 
 
@@ -61,13 +69,13 @@ def build(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 @cache
-def one_period(family: str, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+def one_period(family: str, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Tensors:
     model = build(configure(family, sizes, PERIODS[family]), device, dtype)
     return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
 
 
 @cache
-def weights_read(family: str, quantize: str | None) -> dict[str, Weight]:
+def weights_read(family: str, quantize: str | None, form: str) -> dict[str, Weight]:
     """Kept from the rehearsal, since quantizing takes long."""
     return {}
 
@@ -84,16 +92,27 @@ class RepeatingLoader(Loader):
         return self.known[repr(part)]
 
 
-def random_model(family: str, run: Run, settings: ShardSettings, ops: Ops) -> Model:
+def all_layers(family: str, run: Run, form: Form) -> Tensors:
+    """The layers of every period are the same tensors."""
     layers, period, tensors = count_layers(family, run), PERIODS[family], {}
-    for name, tensor in one_period(family, run.sizes, run.device, run.dtype).items():
-        first = LAYER.search(name)
+    for name, tensor in form.convert(one_period(family, run.sizes, run.device, run.dtype)).items():
+        first = LAYER.search(name) if name.startswith("model.") else None
         for index in range(int(first[0]), layers, period) if first else [0]:
             tensors[LAYER.sub(str(index), name)] = tensor
+    return tensors
+
+
+def random_assembly(family: str, run: Run, settings: ShardSettings, form: Form) -> Assembly:
+    ops, config = run.ops(settings), configure(family, run.sizes, count_layers(family, run))
+    config.update(form.config)
     with tempfile.TemporaryDirectory() as directory:
-        configure(family, run.sizes, layers).save_pretrained(directory)
+        config.save_pretrained(directory)
         checkpoint = Checkpoint(directory, with_tensors=False)
-    reader, config = weight_format(checkpoint.config, settings.quantize), text_config(checkpoint.config)
-    known = weights_read(family, settings.quantize)
-    with checkpoint.borrowing(tensors):
-        return load_native(RepeatingLoader(settings, ops, Group(), checkpoint, reader, config, [], period, known)).model
+    reader = weight_format(checkpoint.config, settings.quantize)
+    known = weights_read(family, settings.quantize, form.name)
+    loader = RepeatingLoader(
+        settings, ops, Group(), checkpoint, reader, text_config(checkpoint.config), [], PERIODS[family], known
+    )
+    with checkpoint.borrowing(all_layers(family, run, form)):
+        model, builder = load_native(loader)
+        return Assembly(settings, model, ops, Group(), builder)

@@ -1,5 +1,6 @@
 """`make gpu-check` in the interpreter, where its figures mean nothing."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,3 +25,9 @@ def test_parts_that_run_out_of_time_are_named():
     result = gpu_check("--parts", "products", "attention", "--seconds", "0.1")
     assert result.stdout.count("out of time while compiling") == 2
     assert result.returncode == 1 and "Failed: products, attention" in result.stderr
+
+
+def test_the_whole_server_is_measured():
+    result = gpu_check("--parts", "server", "--seconds", "2000")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"server: +8 +0 +\d", result.stdout), "8 clients, of which none failed"
