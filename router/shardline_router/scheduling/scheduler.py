@@ -324,15 +324,16 @@ class Scheduler:
         capacity = self.capacity
         spare_rows = capacity.step_rows - sum(plan.rows.values())
         share, remainder = divmod(min(spare_rows, most_rows), len(decoding))
+        granted, kept_back = plan.rows, capacity.steps_in_flight - 1
         for index, sequence in enumerate(decoding):
-            start = sequence.horizon + plan.rows[sequence]
+            start = sequence.horizon + granted[sequence]
             drafts = share + 1 if index < remainder else share
             # Stop short of the limit by a row for each further step in flight, so that it gets a grant in those too.
-            stop = min(start + drafts, sequence.row_limit - capacity.steps_in_flight + 1)
+            stop = min(start + drafts, sequence.row_limit - kept_back)
             if stop > sequence.allocated and not self.cache.grow(sequence, stop, len(self.running)):
                 stop = sequence.allocated
             if stop > start:
-                plan.rows[sequence] += stop - start
+                granted[sequence] += stop - start
 
     def _preempt_to_admit(self, plan: Plan, sequence: Sequence, prefix: int, least_rows: int) -> bool:
         """Preempt sequences with a weaker claim until this one fits after `prefix` cached blocks, if that can be."""

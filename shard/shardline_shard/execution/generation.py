@@ -1,6 +1,7 @@
 """The only builder of `Generation`, for every model, with or without speculation."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
@@ -26,8 +27,8 @@ class SequenceOutput:
     request_id: int
     computed: int = 0
     encoding: bool = False
-    samples: list[Sample] = field(default_factory=list)
-    prefill: list[Sample] = field(default_factory=list)
+    samples: Sequence[Sample] = ()
+    prefill: Sequence[Sample] = ()
     drafts_proposed: int = 0
     drafts_accepted: int = 0
     grammar_wait_ns: int = 0
@@ -57,7 +58,9 @@ def add_generation(response: pb.StepResponse, output: SequenceOutput) -> None:
         generation.vector = output.vector
 
 
-def _write(samples: list[Sample], tokens: pb.Tokens, top_tokens: "RepeatedCompositeFieldContainer[pb.Tokens]") -> None:
+def _write(
+    samples: Sequence[Sample], tokens: pb.Tokens, top_tokens: "RepeatedCompositeFieldContainer[pb.Tokens]"
+) -> None:
     """`top_tokens[i]` belongs to `tokens.ids[i]`, even when it is empty."""
     for sample in samples:
         tokens.ids.append(sample.id)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from shardline_proto.v1 import generate_pb2 as pb
@@ -20,15 +20,14 @@ class ChunkRows(NamedTuple):
     chunk: Chunk
 
 
-class SamplingRow(NamedTuple):
-    temperature: float
-    filters: tuple[float, ...]
-    """In the order of FILTERS."""
-    seed: int
+ROW = np.dtype([("seed", np.uint64), ("settings", np.float32, 1 + len(FILTERS))])
+"""The settings are the temperature, and then the filters in their order."""
 
-    @classmethod
-    def of(cls, sampling: pb.Sampling) -> "SamplingRow":
-        return cls(sampling.temperature, tuple(getattr(sampling, name) for name in FILTERS), sampling.seed)
+
+def pack_row(sampling: pb.Sampling) -> bytes:
+    """One `ROW`. A step's rows are joined as bytes, which is far quicker than converting their numbers again."""
+    settings = [sampling.temperature, *(getattr(sampling, name) for name in FILTERS)]
+    return np.array((sampling.seed, settings), ROW).tobytes()
 
 
 def splitmix64(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -38,17 +37,17 @@ def splitmix64(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def stack_rows(
-    rows: list[SamplingRow], indices: list[int], device: torch.device, allowed: Tensor | None = None
+    rows: list[bytes], indices: ArrayLike, device: torch.device, allowed: Tensor | None = None
 ) -> SamplingRows:
     """Describe rows that choose the tokens at `indices` of their outputs.
 
     The noise is keyed by seed and index alone. So it is the same in any batch, after a preemption, in a row that
     verifies a draft, and in the draft model that proposed it.
     """
-    temperatures, filters, seeds = zip(*rows, strict=True)
+    table = np.frombuffer(b"".join(rows), ROW)
     steps = (np.array(indices, np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    keys = splitmix64(splitmix64(np.array(seeds, np.uint64)) + steps)
-    settings = np.array([temperatures, *zip(*filters, strict=True)], np.float32)  # [1 + filters, rows], for one upload
+    keys = splitmix64(splitmix64(table["seed"]) + steps)
+    settings = table["settings"].T.copy()  # [1 + filters, rows], for one upload
     temperature, *columns = upload(settings, device).unbind()
     return SamplingRows(
         temperature=temperature,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate
 
 import numpy as np
 from torch import Tensor
@@ -16,14 +16,15 @@ from shardline_shard.sampling.grammar import Grammar, MaskWorkers, await_masks
 from shardline_shard.sampling.logprobs import PendingLogprobs, ReportedLogits
 from shardline_shard.sampling.mask_buffer import MaskBuffer
 from shardline_shard.sampling.processors import LogitsProcessor, build_processors
-from shardline_shard.sampling.rows import ChunkRows, SamplingRow, stack_rows
+from shardline_shard.sampling.rows import ChunkRows, pack_row, stack_rows
 
 
 @dataclass(frozen=True, slots=True)
 class SamplerState:
     """What the sampler keeps for a sequence. All of it can be rebuilt from the admit message and the tokens."""
 
-    row: SamplingRow
+    row: bytes
+    temperature: float
     processors: list[LogitsProcessor]
     """Those that apply to this sequence."""
     constraint: Constraint | None
@@ -33,15 +34,12 @@ class SamplerState:
     reports_logits: bool
 
 
-class Work(NamedTuple):
-    """A chunk to sample, and where its rows begin in the step's logits."""
-
-    first_row: int
-    chunk: Chunk
-    state: SamplerState
+Work = tuple[int, Chunk, SamplerState]
+"""The row at which a chunk begins in the step's logits, the chunk, and its sequence's state."""
 
 
-class Drawn(NamedTuple):
+@dataclass(slots=True)
+class Drawn:
     """One chunk's samples: the first, and one for each draft that could be accepted."""
 
     samples: list[Sample]
@@ -94,7 +92,8 @@ class Sampler:
                 self._grammars[sequence] = constraint.grammar
         changes_logits = bool(sampling.temperature or processors or constraint)
         self._states[sequence] = SamplerState(
-            row=SamplingRow.of(sampling),
+            row=pack_row(sampling),
+            temperature=sampling.temperature,
             processors=processors,
             constraint=constraint,
             top_n=scoring.top_n_tokens,
@@ -136,14 +135,13 @@ class Sampler:
 
     def sample(self, chunks: list[Chunk], logits: Tensor) -> Draw:
         """Choose tokens without waiting for the device. `logits` has the sampled rows of chunks that are not late."""
-        work: list[Work] = []
-        rows: list[SamplerState] = []
-        indices: list[int] = []
-        for chunk in chunks:
-            state, generated = self._states[chunk.sequence], chunk.sequence.generated
-            work.append(Work(len(rows), chunk, state))
-            rows += [state] * chunk.samples
-            indices += range(generated, generated + chunk.samples)
+        states = [self._states[chunk.sequence] for chunk in chunks]
+        counts = [chunk.samples for chunk in chunks]
+        first_rows = list(accumulate(counts[:-1], initial=0))
+        work = list(zip(first_rows, chunks, states, strict=True))
+        rows = [states[owner] for owner in np.repeat(np.arange(len(chunks)), counts).tolist()]
+        generated = np.array([chunk.sequence.generated for chunk in chunks])
+        indices = np.repeat(generated - first_rows, counts) + np.arange(len(rows))
 
         # On a GPU, all of this runs on the host while the device is still in the forward pass.
         masks, masked = self._masks(work, len(rows))
@@ -169,8 +167,8 @@ class Sampler:
         temperatures = {}
         for index, state in enumerate(rows):
             if state.reports_logits and state.needs_raw_logits == raw:
-                is_divided = state.row.temperature and not raw
-                temperatures[index] = state.row.temperature if is_divided else 1.0
+                is_divided = state.temperature and not raw
+                temperatures[index] = state.temperature if is_divided else 1.0
         if not temperatures:
             return []
         return [ReportedLogits.of(logits, temperatures)]

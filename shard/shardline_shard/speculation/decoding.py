@@ -11,7 +11,7 @@ from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import ON_DEVICE, Chunk, Sequence
 from shardline_shard.execution.transfer import Download, upload
 from shardline_shard.ops.interface import Ops
-from shardline_shard.sampling.rows import SamplingRow, stack_rows
+from shardline_shard.sampling.rows import pack_row, stack_rows
 
 Forward = Callable[[list[Chunk], Tensor | None], Tensor]
 """Runs a pass, given its chunks and the ids that they give as `ON_DEVICE`."""
@@ -22,7 +22,7 @@ def sample_drafts(ops: Ops, logits: Tensor, sequences: list[Sequence], depths: l
 
     With the target's own noise, similar logits give the same token. Penalties and constraints are left out.
     """
-    rows = [SamplingRow.of(sequence.admit.sampling) for sequence in sequences]
+    rows = [pack_row(sequence.admit.sampling) for sequence in sequences]
     indices = [sequence.generated + depth for sequence, depth in zip(sequences, depths, strict=True)]
     ids = ops.sample(logits.contiguous(), stack_rows(rows, indices, ops.device))
     # Logits that are not finite may give an id outside the vocabulary. Clamped, it is only a wrong draft.

@@ -198,17 +198,17 @@ class Drafter:
         if decode_rows:
             self._costs.record_step(decode_rows, seconds)
         self._drafting_seconds = 0.0
+        speculators = [each for each in (self.speculator, self._prompt_lookup) if each is not None]
         first_row = 0
         for chunk, samples in zip(chunks, accepted, strict=True):
             sequence = chunk.sequence
             if not sequence.finish:
                 tokens = [sample.id for sample in samples]
                 last_row = first_row + len(samples) - 1
-                source = self._lookups.get(sequence, self.speculator)
-                for speculator in (self.speculator, self._prompt_lookup):
-                    if speculator is not None:
-                        own_drafts = chunk.drafts if speculator is source else []
-                        speculator.observe(sequence, own_drafts, tokens, hidden, last_row)
+                source = self._lookups.get(sequence, self.speculator) if chunk.drafts else None
+                for speculator in speculators:
+                    own_drafts = chunk.drafts if speculator is source else []
+                    speculator.observe(sequence, own_drafts, tokens, hidden, last_row)
             first_row += chunk.samples
 
 
