@@ -20,6 +20,7 @@ from typing import NamedTuple
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.interpreter import InterpretedFunction
 
 
@@ -52,7 +53,10 @@ class Pointer:
 
 
 def find_kernel(module, name):
-    return getattr(import_module(module), name)
+    kernel = getattr(import_module(module), name)
+    while isinstance(kernel, Autotuner | Heuristics):  # Their choices are among the launch's options already.
+        kernel = kernel.fn
+    return kernel
 
 
 class LaunchPickler(pickle.Pickler):
@@ -106,8 +110,15 @@ class AbsentDriver:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def _compile(capability, kernel, args, options):
+def pretend_card(capability):
     triton.runtime.driver.set_active(AbsentDriver(capability))
+    # flash-linear-attention asks these as it is imported, and chooses the precision of its products by them.
+    torch.cuda.get_device_capability = lambda device=None: divmod(capability, 10)
+    torch.cuda.get_device_name = lambda device=None: "absent"
+
+
+def _compile(capability, kernel, args, options):
+    pretend_card(capability)
     compiled = kernel.run(*args, grid=None, warmup=True, **options)
     metadata, ptx = compiled.metadata, compiled.asm["ptx"]
     return Binary(compiled.name, metadata.shared, metadata.tmem_size or 0, "mma" in ptx, "cp.async" in ptx)

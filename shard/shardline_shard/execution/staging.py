@@ -146,8 +146,8 @@ class Staging:
         states = None
         if pb.CACHE_KIND_STATE in self._kinds:
             rows = layout(self._kinds.index(pb.CACHE_KIND_STATE))
-            progress = (tensors[name][:count] for name in STATE_FIELDS)
-            states = StateLayout(rows.row_starts, rows.lengths, *progress, max_rows=shape.max_rows)
+            blocks, settled, certain = (tensors[name][:count] for name in STATE_FIELDS)
+            states = StateLayout(rows.row_starts, rows.lengths, blocks, settled, certain, shape.max_rows)
         outputs = None
         if shape.outputs < shape.rows:
             outputs = Outputs(tensors["output_rows"][: shape.outputs], tensors["output_starts"][: count + 1])

@@ -6,33 +6,18 @@ because a process that has imported Triton for the interpreter cannot compile.
 
 import json
 import sys
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from shardline_shard.ops.cuda import Hardware
+from tests.card.compiler import pretend_card
 from tests.shard.ops import checks
 from tests.shard.ops.cuda_cases import CASES, ops_for
 
 # These meet every variant that their model needs.
 WITH_OTHER_BATCHES = ("attention, groups of 7", "reproducible attention", "int8", "adapters", "experts", "sampling")
-
-
-@dataclass
-class AbsentDriver:
-    capability: int
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
 
 
 class ShiftedInputs(checks.Inputs):
@@ -55,7 +40,7 @@ def other_batches(name):
 
 
 def main(capability, names):
-    triton.runtime.driver.set_active(AbsentDriver(capability))
+    pretend_card(capability)
     launch, seen, case = triton.JITFunction.run, set(), ""
 
     def compile_only(function, *arguments, grid, warmup, **options):

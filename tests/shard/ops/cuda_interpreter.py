@@ -26,6 +26,13 @@ def flattened(argument):
     return [item for each in argument for item in flattened(each)]
 
 
+class LoopIndex(int):
+    """In a compiled kernel it is a tensor, which flash-linear-attention converts to int64."""
+
+    def to(self, dtype):
+        return int(self)
+
+
 @contextmanager
 def strict_interpreter():
     """Fail on an access outside a kernel's tensors, and fill fresh memory with NaN. Yield the launches so far."""
@@ -38,6 +45,8 @@ def strict_interpreter():
         flat = flattened((*arguments, *options.values()))
         extents[:] = [extent(argument) for argument in flat if torch.is_tensor(argument) and argument.numel()]
         prepared.clear()
+        if kernel.fn.__module__.startswith("fla."):
+            patch.setitem(kernel.fn.__globals__, "range", lambda *bounds: map(LoopIndex, range(*bounds)))
         described = [(a.shape, a.stride()) if torch.is_tensor(a) else a for a in flat]
         named = {name: value for name, value in options.items() if not torch.is_tensor(value)}
         launches.append((kernel.__name__, grid(options) if callable(grid) else grid, described, named))

@@ -55,7 +55,7 @@ def test_every_kernel_compiles_once_and_fits_its_card():
     }
 
     modules = [import_module(module.name) for module in pkgutil.iter_modules(cuda.__path__, f"{cuda.__name__}.")]
-    assert {variant["kernel"] for own in variants.values() for variant in own} == {
+    assert {variant["kernel"] for own in variants.values() for variant in own} >= {
         name
         for module in modules
         for name, value in vars(module).items()

@@ -44,9 +44,10 @@ class Plan(NamedTuple):
 class Packed(NamedTuple):
     """Each is `[1, rows, heads, width]`, except where noted."""
 
-    queries: Tensor
-    keys: Tensor
-    values: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    """Not `values`, which a tuple has already inside a kernel."""
     log_decays: Tensor
     """float32 `[1, rows, heads]`: in base 2, and summed from the start of each chunk."""
     strengths: Tensor | None
@@ -130,8 +131,8 @@ def pack_kernel(
     ALL_KEYS: tl.constexpr = KEY_HEADS * KEY_WIDTH
     if head < KEY_HEADS:
         sources, targets = x + rows * stride + head * KEY_WIDTH, places * ALL_KEYS + head * KEY_WIDTH
-        pack_head(packed.queries + targets, sources, present, epsilon, KEY_WIDTH, KEYS)
-        pack_head(packed.keys + targets, sources + ALL_KEYS, present, epsilon, KEY_WIDTH, KEYS)
+        pack_head(packed.q + targets, sources, present, epsilon, KEY_WIDTH, KEYS)
+        pack_head(packed.k + targets, sources + ALL_KEYS, present, epsilon, KEY_WIDTH, KEYS)
 
     log_decays = tl.load(gates + rows * gate_stride + head, present, 0.0).to(tl.float32)
     if rates is not None:
@@ -152,7 +153,7 @@ def pack_kernel(
         values = tl.load(x + rows[:, None] * stride + 2 * ALL_KEYS + head * VALUE_WIDTH + columns, inside, 0.0)
         if packed.strengths is None:
             values = values.to(tl.float32) * steps[:, None]
-        tl.store(packed.values + (places[:, None] * HEADS + head) * VALUE_WIDTH + columns, values, inside)
+        tl.store(packed.v + (places[:, None] * HEADS + head) * VALUE_WIDTH + columns, values, inside)
         if number == 0:
             entries, is_entry = state_entries(head, tile, KEY_WIDTH, VALUE_WIDTH, KEYS, COLUMNS)
             part = tl.where(tl.load(settled + sequence) > 0, tl.load(state + entries, is_entry, 0.0), 0.0)
@@ -229,9 +230,9 @@ def scan_prompts(
 def allocate_packed(x: Tensor, rule: Recurrence, slots: int) -> Packed:
     log_decays = x.new_empty(1, len(x), rule.heads, dtype=torch.float32)
     return Packed(
-        queries=x.new_empty(1, len(x), rule.key_heads, rule.key_width),
-        keys=x.new_empty(1, len(x), rule.key_heads, rule.key_width),
-        values=x.new_empty(1, len(x), rule.heads, rule.value_width),
+        q=x.new_empty(1, len(x), rule.key_heads, rule.key_width),
+        k=x.new_empty(1, len(x), rule.key_heads, rule.key_width),
+        v=x.new_empty(1, len(x), rule.heads, rule.value_width),
         log_decays=log_decays,
         strengths=log_decays.new_empty(log_decays.shape) if rule.skip is None else None,
         states=log_decays.new_empty(slots, rule.heads, rule.key_width, rule.value_width),
@@ -239,15 +240,15 @@ def allocate_packed(x: Tensor, rule: Recurrence, slots: int) -> Packed:
 
 
 def run_stages(stages: fla.Stages, packed: Packed, plan: Plan, rule: Recurrence) -> tuple[Tensor, Tensor]:
-    """Return the outputs and the final states, in the shapes of `packed.values` and `packed.states`."""
+    """Return the outputs and the final states, in the shapes of `packed.v` and `packed.states`."""
     starts = plan.starts[: len(packed.states) + 1]
-    shared = {"k": packed.keys, "g": packed.log_decays, "cu_seqlens": starts, "chunk_indices": plan.chunks}
+    shared = {"k": packed.k, "g": packed.log_decays, "cu_seqlens": starts, "chunk_indices": plan.chunks}
     if packed.strengths is None:
-        scale, values = 1.0, packed.values
+        scale, values = 1.0, packed.v
         corrections = values.new_zeros(*values.shape[:3], rule.key_width)
     else:
         scale = rule.key_width**-0.5
-        corrections, values, _ = stages.solve(v=packed.values, beta=packed.strengths, use_graph=True, **shared)
+        corrections, values, _ = stages.solve(v=packed.v, beta=packed.strengths, use_graph=True, **shared)
     before_chunks, values, final_states = stages.carry(
         w=corrections,
         u=values,
@@ -256,5 +257,5 @@ def run_stages(stages: fla.Stages, packed: Packed, plan: Plan, rule: Recurrence)
         chunk_offsets=plan.chunk_starts,
         **shared,
     )
-    answers = stages.read(q=packed.queries, v=values, h=before_chunks, scale=scale, use_graph=True, **shared)
+    answers = stages.read(q=packed.q, v=values, h=before_chunks, scale=scale, use_graph=True, **shared)
     return answers, final_states
