@@ -47,8 +47,8 @@ class Recorder:
     def __init__(self, launches):
         self.launches, self.recorded, self.replays = launches, [], []
 
-    def make_ops(self):
-        ops = interpreted_ops()
+    def make_ops(self, dtype=torch.float32):
+        ops = interpreted_ops(dtype)
         ops.capture = self.capture
         return ops
 
@@ -117,6 +117,21 @@ def test_a_large_graph_takes_a_prompt_beside_a_decode(recorder, tmp_path):
     assert_same(answers, generate(path, reference_ops, requests, cuda_graphs=[]))
     assert recorder.replays == [24, 24, 2]
     assert {grid[0] for name, grid, *_ in recorder.recorded if name == "merge_kernel"} == {2}
+
+
+@pytest.mark.long
+def test_a_graph_reads_a_recurrent_prompt_in_chunks_beside_a_decode(recorder, tmp_path):
+    path = tiny_checkpoint("qwen3_5_text", tmp_path, **MODELS["qwen3_5_text"])
+    requests = [request([5], 3), request(list(range(20, 160)), 2, prefill=True)]
+    settings = {"max_batch_size": 2, "max_batch_prefill_tokens": 140}
+
+    answers = generate(path, lambda: recorder.make_ops(torch.float16), requests, cuda_graphs=[2, 80], **settings)
+
+    assert recorder.replays[:2] == [80, 80]
+    assert "chunk_fwd_kernel_o" in {name for name, *_ in recorder.recorded}
+    for answer, wanted in zip(answers, generate(path, reference_ops, requests, cuda_graphs=[]), strict=True):
+        assert answer.ids == wanted.ids
+        assert answer.prefill_logprobs == pytest.approx(wanted.prefill_logprobs, abs=0.05)
 
 
 @pytest.mark.long

@@ -23,6 +23,7 @@ from tests.embedders import describe_pooling, tiny_embedder
 from tests.harness import join_threads, reference_ops
 
 SMALL = {"max_batch_prefill_tokens": 16, "max_batch_size": 4, "max_total_tokens": 64, "cuda_graphs": [2, 6]}
+LONG_PROMPTS = {"max_batch_prefill_tokens": 128, "max_total_tokens": 256}
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +75,12 @@ def forgets_its_state(scan, states, **others):
     return scan(states=torch.zeros_like(states), **others)
 
 
+def forgets_before_a_prompt(scan, x, states, **others):
+    if len(x) >= 128:
+        states.zero_()
+    return scan(x=x, states=states, **others)
+
+
 def narrower_top_p(sample, logits, choice):
     return sample(logits, replace(choice, filters=choice.filters | {"top_p": choice.filters["top_p"] / 3}))
 
@@ -89,6 +96,7 @@ FAULTS = {
     "many rows of int8": ("llama", "linear", wrong_last_column([16]), {"quantize": "int8"}),
     "a padded step": ("llama", "linear", wrong_last_column([6]), {}),
     "a recurrent state": ("qwen3_5_text", "scan", forgets_its_state, {}),
+    "a scan in chunks": ("qwen3_5_text", "scan", forgets_before_a_prompt, LONG_PROMPTS),
     "routing": ("mixtral", "route", next_experts, {}),
     "a filter": ("llama", "sample", narrower_top_p, {}),
     "penalties": ("llama", "adjust", lambda adjust, **_: None, {}),
