@@ -1,6 +1,7 @@
 """A hybrid without native code, in the paged and in the stock lane: `python -m benchmarks.hybrid_lanes`."""
 
 import argparse
+import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,8 @@ def measure(server: Server, users: int, prompt_tokens: int, new_tokens: int) -> 
 
     def complete(prompt: list[int]) -> int:
         body = {"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True, "temperature": 0}
-        return int(server.post("/v1/completions", body)["usage"]["completion_tokens"])
+        with server.open("/v1/completions", body, timeout=3600) as reply:  # The stock lane takes minutes.
+            return int(json.load(reply)["usage"]["completion_tokens"])
 
     started = time.perf_counter()
     with ThreadPoolExecutor(users) as threads:

@@ -184,3 +184,10 @@ def test_a_dry_run_accepts_what_the_launch_serves(kind, tmp_path):
         dry_run_native(settings)
     model = dry_run_load(settings).model
     assert (model.spec.implementation == "native") == (kind in NATIVE or kind in VARIANTS)
+
+
+def test_the_size_of_the_weights_follows_the_tensors_type_and_not_the_configs(check, tmp_path):
+    path = tiny_checkpoint("llama", tmp_path / "model", dtype=torch.bfloat16)
+    size = memory.show((path / "model.safetensors").stat().st_size)
+    _, text = check(f"--model-id {edit_config(path, 'dtype')} --dtype bfloat16")
+    assert f"about {size}" in text

@@ -25,6 +25,7 @@ from shardline_shard.models.dry_run import dry_run_load
 from shardline_shard.models.interface import Model
 from shardline_shard.models.registry import LACKS, checkpoint_dtype
 from shardline_shard.ops.select import DTYPES, select_dtype, uses_gpu
+from shardline_shard.weights.checkpoint import Checkpoint
 
 
 def dry_run(options: Options, environment: Mapping[str, str], findings: Findings) -> None:
@@ -102,15 +103,19 @@ def _plan(resolved: checks.Resolved, options: Options, dry_model: memory.DryRun 
     if missing:
         findings.facts["Download"] = memory.show(missing)
     config = text_config(read_config(resolved.model.path))
-    device = _device(settings)
-    dtype = select_dtype(settings, device, DTYPES[sizes.stored_type(config)])
+    device, wanted = _device(settings), DTYPES[sizes.stored_type(config)]
+    if dry_model is not None:  # As in a launch, the tensors decide. Configs may leave their type out, or name another.
+        path = dry_model.settings.model_path
+        wanted = checkpoint_dtype(path)
+        config = config | {"dtype": str(Checkpoint(path).float_type()).removeprefix("torch.")}
+    dtype = select_dtype(settings, device, wanted)
     dtype_name = str(dtype).removeprefix("torch.")
     findings.facts["Shards"] = f"{settings.world_size} on {device.type}, in {dtype_name}"
     if settings.enable_expert_parallel:
         findings.facts["Shards"] += ", with whole experts"
 
     as_held = replace(options, dtype=dtype_name)
-    weights = checks.weight_bytes(resolved.model, as_held)
+    weights = sizes.weight_bytes(resolved.model.count_bytes(resolved.model.weights()), config, as_held)
     draft_weights = checks.weight_bytes(resolved.draft, as_held) if resolved.draft else 0
     plan = memory.plan(settings, device, dtype, weights, dry_model, draft_weights)
     findings.facts |= plan.describe()
