@@ -107,7 +107,7 @@ def _plan(resolved: checks.Resolved, options: Options, dry_model: memory.DryRun 
     if dry_model is not None:  # As in a launch, the tensors decide. Configs may leave their type out, or name another.
         path = dry_model.settings.model_path
         wanted = checkpoint_dtype(path)
-        config = config | {"dtype": str(Checkpoint(path).float_type()).removeprefix("torch.")}
+        config["dtype"] = str(Checkpoint(path).float_type()).removeprefix("torch.")
     dtype = select_dtype(settings, device, wanted)
     dtype_name = str(dtype).removeprefix("torch.")
     findings.facts["Shards"] = f"{settings.world_size} on {device.type}, in {dtype_name}"
