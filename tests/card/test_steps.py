@@ -7,6 +7,7 @@ import pytest
 from tests.card.node import simulated_node
 
 # isort: split
+from shardline_common.settings import Options
 from tests.card.shards import CardShards
 from tests.checkpoints import copied_checkpoint, shared_checkpoint
 from tests.harness import request
@@ -115,7 +116,7 @@ def test_medusa_makes_no_more_launches_for_more_sequences(tmp_path):
 
 def test_a_prompt_beside_decodes_is_one_graph_by_default():
     with simulated_node() as node:
-        flags = {"max_batch_prefill_tokens": 300, "max_total_tokens": 512, "cuda_graphs": None}
+        flags = {"max_batch_prefill_tokens": 300, "max_total_tokens": 512, "cuda_graphs": Options().cuda_graphs}
         shards = CardShards(node, shared_checkpoint("llama"), speculate=0, **flags)
         first, *_ = logs_of_steps(shards, [request([5], 2), request([7] * 290, 2)])
 

@@ -6,10 +6,6 @@ import torch
 
 from shardline_shard.ops.interface import Ops
 
-DECODE_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
-MIXED_GRAPH_SIZES = (160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
-"""From here on a row costs time, so padding is kept under a fifth of a step. A larger step outlasts its launches."""
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Traits:
@@ -21,8 +17,6 @@ class Traits:
     """Whether it has memory and a queue of its own, so that the host can prepare a step while another runs."""
     records_collectives: bool
     """Whether `Ops.capture` can capture a native model's collectives too."""
-    graph_sizes: tuple[int, ...] = DECODE_GRAPH_SIZES
-    """The default of --cuda-graphs."""
     unpadded_graph_rows: int = 0
     """Each row count up to this has a graph of its own, where capturing is cheap and a padding row is not."""
     kv_cache_dtypes: tuple[str, ...] = ("fp8_e4m3fn", "fp8_e5m2")
@@ -39,14 +33,7 @@ class Traits:
     """About how much of the KV cache one step may copy to or from host memory, without a long pause for its rows."""
 
 
-GPU = Traits(
-    step_rows=4096,
-    free_rows=192,
-    is_accelerator=True,
-    records_collectives=True,
-    graph_sizes=DECODE_GRAPH_SIZES + MIXED_GRAPH_SIZES,
-    offload_batch_bytes=2**27,
-)
+GPU = Traits(step_rows=4096, free_rows=192, is_accelerator=True, records_collectives=True, offload_batch_bytes=2**27)
 HOST = Traits(step_rows=512, free_rows=24, is_accelerator=False, records_collectives=False)
 CPU_KERNELS = replace(
     HOST,

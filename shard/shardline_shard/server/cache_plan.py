@@ -74,13 +74,12 @@ def _graph_sizes(settings: ShardSettings, traits: Traits, rows: int, drafts: int
     """Return the row counts for which a graph is captured, where a step has at most `rows`."""
     if traits.unpadded_graph_rows:
         return tuple(range(1, traits.unpadded_graph_rows + 1))
-    if settings.cuda_graphs is None:
-        return traits.graph_sizes[: bisect_left(traits.graph_sizes, rows) + 1]
     sizes = {size for size in settings.cuda_graphs if size > 0}
     largest_decode = max(settings.max_batch_size, traits.free_rows)  # Larger sizes are meant for prefill.
     if sizes and drafts and max(sizes) <= largest_decode:
         sizes.add(2 * max(sizes))  # The largest batch may have drafts too.
-    return tuple(sorted(sizes))
+    ascending = sorted(sizes)
+    return tuple(ascending[: bisect_left(ascending, rows) + 1])
 
 
 def _cache_dtype(settings: ShardSettings, caches: Sequence[CacheSpec], ops: Ops, traits: Traits) -> torch.dtype:
