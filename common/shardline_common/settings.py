@@ -36,10 +36,10 @@ SETTINGS_VARIABLE = "SHARDLINE_SETTINGS"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_DEMAND_ADAPTER_SLOTS = 16
 MOST_ANSWERS, TGI_MOST_ANSWERS = 64, 16
+MOST_ALTERNATIVES, TGI_MOST_ALTERNATIVES = 100, 20
 DECODE_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 MIXED_GRAPH_SIZES = (160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
 """From here on a row costs time, so padding is kept under a fifth of a step. A larger step outlasts its launches."""
-MOST_ALTERNATIVES, TGI_MOST_ALTERNATIVES = 100, 20
 QUANTIZED_CHECKPOINTS = ("awq", "gptq", "marlin", "compressed-tensors")
 QUANTIZED_ON_LOAD = ("int8", "int4", "fp8")
 INT8_ALIASES = ("eetq", "bitsandbytes")
