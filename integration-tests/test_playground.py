@@ -248,7 +248,7 @@ def test_a_copied_command_repeats_a_sampled_answer_whatever_its_seed_and_stop(sm
         (choice,) = run_curl(command)["choices"]
         assert text == (choice["message"]["content"] if "message" in choice else choice["text"])
     assert all("18446744073709551615" in command for _, command in seen[2:])
-    assert all(text for text, _ in seen[:2])
+    assert any(text for text, _ in seen[:2])  # Without a seed, one may end at its first token.
 
 
 async def test_alternatives_open_by_key_or_by_tap_and_stay_open(tmp_path):

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
+from torch.utils._device import _device_constructors
 
 from tests.card.device import CardError, Graph, caller
 from tests.card.hollow import Form, is_large, tensors_in
@@ -139,6 +140,9 @@ def patch_cuda(node, patch):
 
 
 def _patch_pinning(node, patch):
+    # `with torch.device(...)` lists torch's factories once for the process, and must not get the patched ones.
+    _device_constructors()
+
     def pinned_copy(tensor):
         # A replay would copy from this address, whatever it holds by then.
         node.card().refuse_in_capture("pinning a host tensor")
