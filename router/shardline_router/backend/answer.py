@@ -72,7 +72,6 @@ class AnswerWriter:
         elif stops:
             self._stops = StopStrings(stops, cut=request.cut_stop, keep=request.keep_stop)
         self._stop_ids = [array("I", run) for run in request.stop_token_ids if run]
-        self._can_stop = bool(request.reader or stops or self._stop_ids)
         self._prediction = None
         if self.sequence.has_prediction:
             self._prediction = PredictionCursor(validated.admit.prediction)
@@ -88,7 +87,6 @@ class AnswerWriter:
             if index:
                 self._routes = self._routes.branch(self.sequence.prompt_length - 1)
             self.sequence.unrouted = self._routes.start
-        self.generated_tokens = 0
         self._contents: list[str] = []
         """For each generated token, the text that it adds to the answer."""
         self.weight_versions: list[str] = []
@@ -96,6 +94,10 @@ class AnswerWriter:
         self._last_tokens: list[Token] = []
         self._speculated = self.grammar_wait_ns = 0
         self.started = self.first_token = self._last_token = 0.0
+
+    @property
+    def generated_tokens(self) -> int:
+        return len(self._contents)
 
     def start(self, now: float) -> None:
         """Note an admission. Only the first counts: time lost to a preemption is inference time."""
@@ -125,8 +127,7 @@ class AnswerWriter:
         proposed = generation.drafts_proposed
         if proposed:
             metrics.observe_drafts(proposed, generation.drafts_accepted)
-        request_index, choice = self.position
-        update = Update(request_index, choice, tokens)
+        update = Update(*self.position, tokens)
         if self.first_token:
             metrics.between_tokens.observe(now - self._last_token)
         else:
@@ -160,7 +161,7 @@ class AnswerWriter:
         """The step's tokens up to the first that completes a stop, and the reason if the answer ends with them."""
         request, stops = self._request, self._stops
         # The scheduler has copied the ids out of the message already, and reading them there again is slower.
-        ids = self.sequence.token_ids[self.sequence.prompt_length + self.generated_tokens :]
+        ids = self.sequence.token_ids[self.sequence.prompt_length + len(self._contents) :]
         logprobs, accepted = generation.tokens.logprobs, generation.drafts_accepted
         weight_version = self.context.weight_version()
         tokens = []
@@ -180,7 +181,7 @@ class AnswerWriter:
                 content = ""
             token = Token(token_id, text, content, logprobs[index], special, index < accepted)
             if self.weight_versions:
-                weight_version = self.weight_versions[self.generated_tokens]
+                weight_version = self.weight_versions[len(self._contents)]
             token.weight_version = weight_version
             if request.top_n_tokens:
                 token.alternatives = Alternatives(generation.top_tokens[index], self.context.tokenizer)
@@ -191,12 +192,11 @@ class AnswerWriter:
                     token.events = self._reader.add(token_id, text, shown=shown)
             tokens.append(token)
             self._contents.append(content)
-            self.generated_tokens += 1
             if self._prediction:
                 self._prediction.advance(token_id)
             if token.speculated:
                 self._speculated += 1
-            if self._can_stop and (self._found_stop() or (self._stop_ids and self._ends_with_stop_ids())):
+            if self._found_stop() or (self._stop_ids and self._ends_with_stop_ids()):
                 # TGI ranks the limit and EOS above a stop string, but a text that was cut must say why.
                 if final and not request.cut_stop:
                     return tokens, reason
@@ -213,7 +213,7 @@ class AnswerWriter:
         return reason == FinishReason.EOS_TOKEN or (not limits.ignore_eos and token_id in limits.eos_token_ids)
 
     def _ends_with_stop_ids(self) -> bool:
-        generated = self.generated_tokens
+        generated = len(self._contents)
         token_ids, end = self.sequence.token_ids, self.sequence.prompt_length + generated
         return any(len(run) <= generated and token_ids[end - len(run) : end] == run for run in self._stop_ids)
 
@@ -231,7 +231,7 @@ class AnswerWriter:
         stop = self._found_stop()
         if stop and self._reader:
             reason = FinishReason.STOP_SEQUENCE  # It may have been in text that was held back until the end.
-        generated, arrived, queued = self.generated_tokens, self.context.arrived, self.context.queued
+        generated, arrived, queued = len(self._contents), self.context.arrived, self.context.queued
         timings = Timings(
             total=now - arrived,
             validation=queued - arrived,

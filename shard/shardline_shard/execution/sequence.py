@@ -201,8 +201,7 @@ class Chunk:
     @property
     def certain(self) -> int:
         """The position at which its drafts begin. It goes by `samples`, since only rank 0 has `drafts`."""
-        drafts = self.samples - 1 if self.samples else 0
-        return self.start + len(self.token_ids) - drafts
+        return self.stop - max(self.samples - 1, 0)
 
     @property
     def outputs(self) -> int:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline_proto.v1 import generate_pb2 as pb
@@ -37,7 +37,7 @@ def splitmix64(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def stack_rows(
-    rows: list[bytes], indices: ArrayLike, device: torch.device, allowed: Tensor | None = None
+    rows: list[bytes], indices: list[int], device: torch.device, allowed: Tensor | None = None
 ) -> SamplingRows:
     """Describe rows that choose the tokens at `indices` of their outputs.
 

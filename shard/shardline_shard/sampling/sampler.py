@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 from torch import Tensor
@@ -135,13 +134,14 @@ class Sampler:
 
     def sample(self, chunks: list[Chunk], logits: Tensor) -> Draw:
         """Choose tokens without waiting for the device. `logits` has the sampled rows of chunks that are not late."""
-        states = [self._states[chunk.sequence] for chunk in chunks]
-        counts = [chunk.samples for chunk in chunks]
-        first_rows = list(accumulate(counts[:-1], initial=0))
-        work = list(zip(first_rows, chunks, states, strict=True))
-        rows = [states[owner] for owner in np.repeat(np.arange(len(chunks)), counts).tolist()]
-        generated = np.array([chunk.sequence.generated for chunk in chunks])
-        indices = np.repeat(generated - first_rows, counts) + np.arange(len(rows))
+        work: list[Work] = []
+        rows: list[SamplerState] = []
+        indices: list[int] = []
+        for chunk in chunks:
+            state, generated = self._states[chunk.sequence], chunk.sequence.generated
+            work.append((len(rows), chunk, state))
+            rows += [state] * chunk.samples
+            indices += range(generated, generated + chunk.samples)
 
         # On a GPU, all of this runs on the host while the device is still in the forward pass.
         masks, masked = self._masks(work, len(rows))
