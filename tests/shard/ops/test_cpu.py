@@ -6,27 +6,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from shardline_shard.ops.cpu import CpuOps, instruction_sets
+from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.cpu.native import Type
 from shardline_shard.ops.interface import Activation, Heads, Layout, Rotation, Scores, Weight
 from shardline_shard.ops.reference import FUNCTIONS, ReferenceOps, dequantize
 from tests.shard.ops import cases
 from tests.shard.ops.cases import BF16_AS_INTEGERS, ints
 from tests.shard.ops.checks import Inputs, check_adjusting
+from tests.shard.ops.fixtures import *  # noqa: F403
 from tests.shard.ops.sweeps import sweep_instruction_sets
 
 reference = ReferenceOps(torch.device("cpu"), torch.float32)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-@pytest.fixture(params=instruction_sets())
-def instruction_set(request):
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def close(actual, expected, tolerance=2e-5):

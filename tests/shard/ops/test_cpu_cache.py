@@ -5,24 +5,15 @@ import torch
 from torch.testing import assert_close
 
 from shardline_shard.layers.cache import KeysAndValues
-from shardline_shard.ops.cpu import CpuOps, instruction_sets
+from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.interface import Heads, Rotation, Scores
 from shardline_shard.ops.reference import ReferenceOps
 from tests.shard.ops import cases
+from tests.shard.ops.fixtures import *  # noqa: F403
 from tests.shard.ops.sweeps import sweep_instruction_sets
 
 reference = ReferenceOps(torch.device("cpu"), torch.float32)
 WIDTH = 64
-
-
-@pytest.fixture(params=instruction_sets())
-def instruction_set(request):
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def attend(ops, dtype, queries, keys, values):

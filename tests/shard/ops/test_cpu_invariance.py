@@ -5,23 +5,14 @@ import random
 import pytest
 import torch
 
-from shardline_shard.ops.cpu import CpuOps, instruction_sets
+from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.interface import Activation, Layout, Weight
 from tests.shard.ops import cases
 from tests.shard.ops.cases import ints
+from tests.shard.ops.fixtures import *  # noqa: F403
 from tests.shard.ops.sweeps import sweep_instruction_sets
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-@pytest.fixture(params=instruction_sets())
-def instruction_set(request):
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.mark.parametrize(

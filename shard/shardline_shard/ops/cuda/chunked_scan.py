@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda import fla
+from shardline_shard.ops.cuda.attention import LOG2_E
 from shardline_shard.ops.cuda.recurrent import LAYOUT, finite_limits, state_entries, step_size
 from shardline_shard.ops.cuda.tiles import Hardware, ceil_div, padded, row_stride
 from shardline_shard.ops.recurrence import NORM_EPSILON, VALUE_GRANULE, Recurrence, StateLayout
@@ -25,7 +26,6 @@ CHUNK = tl.constexpr(64)
 SLOTS = tl.constexpr(16)
 """Each slot costs two copies of a state, used or not."""
 AT_ONCE = tl.constexpr(256)
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Plan(NamedTuple):
