@@ -16,44 +16,44 @@ RATE_STREAMS, RATE_TARGET = 256, 35_000
 
 @dataclass(frozen=True)
 class Measurement:
-    device_busy: float
     tokens_per_second: float
     router_load: float
     """Its share of its one core."""
 
 
 async def measure(server: Server, streams: int, seconds: float) -> Measurement:
-    parameters = {"max_new_tokens": 10_000}
+    parameters = {"max_new_tokens": 60_000}
     clients = [StreamClient({"inputs": prompt(128, index), "parameters": parameters}) for index in range(streams)]
     transports = [await client.connect(server) for client in clients]
     await asyncio.sleep(1)
 
     def read() -> tuple[float, ...]:
-        steps = server.metric("tgi_batch_inference_success")
-        return steps, sum(client.events for client in clients), server.router_seconds(), time.perf_counter()
+        return sum(client.events for client in clients), server.router_seconds(), time.perf_counter()
 
     before = read()
     await asyncio.sleep(seconds)
-    steps, tokens, router_seconds, elapsed = (end - start for start, end in zip(before, read(), strict=True))
+    tokens, router_seconds, elapsed = (end - start for start, end in zip(before, read(), strict=True))
     if any(client.closed.done() or not client.events for client in clients):
         raise SystemExit("a stream did not last through the measurement")
     for transport in transports:
         transport.abort()
     await asyncio.sleep(0.5)
-    return Measurement(steps * STEP_SECONDS / elapsed, tokens / elapsed, router_seconds / elapsed)
+    return Measurement(tokens / elapsed, router_seconds / elapsed)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=8, help="length of each measurement, up to 40")
-    seconds = parser.parse_args().seconds
-    with sleeping_server(STEP_SECONDS, RATE_STREAMS, max_concurrent_requests=RATE_STREAMS) as server:
-        results = {streams: uvloop.run(measure(server, streams, seconds)) for streams in (BUSY_STREAMS, RATE_STREAMS)}
+    parser.add_argument("--seconds", type=float, default=8, help="length of each measurement")
+    parser.add_argument("--step", type=float, default=STEP_SECONDS, help="a shorter one shows what the host can do")
+    args = parser.parse_args()
+    with sleeping_server(args.step, RATE_STREAMS, max_concurrent_requests=RATE_STREAMS) as server:
+        results = {count: uvloop.run(measure(server, count, args.seconds)) for count in (BUSY_STREAMS, RATE_STREAMS)}
+    busy = {streams: result.tokens_per_second / streams * args.step for streams, result in results.items()}
 
     print("| Streams | Device busy | Streamed tokens/s | Router's share of one core |\n|---|---|---|---|")
     for streams, result in results.items():
-        print(f"| {streams} | {result.device_busy:.1%} | {result.tokens_per_second:,.0f} | {result.router_load:.0%} |")
-    if results[BUSY_STREAMS].device_busy < BUSY_TARGET or results[RATE_STREAMS].tokens_per_second < RATE_TARGET:
+        print(f"| {streams} | {busy[streams]:.1%} | {result.tokens_per_second:,.0f} | {result.router_load:.0%} |")
+    if busy[BUSY_STREAMS] < BUSY_TARGET or results[RATE_STREAMS].tokens_per_second < RATE_TARGET:
         raise SystemExit(
             f"Below target: {BUSY_TARGET:.0%} busy with {BUSY_STREAMS} streams, "
             f"{RATE_TARGET:,} tokens/s with {RATE_STREAMS}."

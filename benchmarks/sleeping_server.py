@@ -170,7 +170,8 @@ def run_shard(directory: Path, step_seconds: float, batch_size: int) -> None:
             return time.perf_counter() >= self._due
 
         def synchronize(self) -> None:
-            time.sleep(max(self._due - time.perf_counter(), 0))
+            if (seconds := self._due - time.perf_counter()) > 0:
+                time.sleep(seconds)
 
     transfer.mark = SleepEvent  # type: ignore[attr-defined]
     model = SleepingModel()

@@ -44,9 +44,9 @@ def count_work(monkeypatch):
     work = SimpleNamespace(rows=0, encodings=0)
     forward, encode = Runner.forward, Runner.encode
 
-    def counted_forward(runner, chunks, *arguments):
+    def counted_forward(runner, chunks, *arguments, **options):
         work.rows += sum(len(chunk.token_ids) for chunk in chunks)
-        return forward(runner, chunks, *arguments)
+        return forward(runner, chunks, *arguments, **options)
 
     def counted_encode(runner, source):
         work.encodings += 1

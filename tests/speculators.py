@@ -117,13 +117,13 @@ def add_prediction_head(checkpoint, like):
 
 
 def record_head_drafts(monkeypatch):
-    """Return a list that gets a sequence's tokens and its drafts, whenever a prediction head drafts."""
-    drafted, draft = [], MtpSpeculator.draft
+    """Return a list that gets a sequence's tokens and its drafts, whenever a prediction head's are verified."""
+    drafted, observe = [], MtpSpeculator.observe
 
-    def recording_draft(self, sequences, counts):
-        drafts = draft(self, sequences, counts)
-        drafted.extend((list(sequence.tokens), own) for sequence, own in zip(sequences, drafts, strict=True))
-        return drafts
+    def recording_observe(self, sequence, drafts, tokens):
+        if drafts:
+            drafted.append((list(sequence.tokens[: -len(tokens)]), drafts))
+        observe(self, sequence, drafts, tokens)
 
-    monkeypatch.setattr(MtpSpeculator, "draft", recording_draft)
+    monkeypatch.setattr(MtpSpeculator, "observe", recording_observe)
     return drafted

@@ -18,13 +18,12 @@ from shardline_router.core.request import Request, Sampling
 from shardline_router.dialects.markup import split_markup
 from shardline_router.service.service import Service
 from shardline_router.text.tokenizer import Tokenizer
-from shardline_shard.speculation.mtp import MtpSpeculator
 from tests.adapters import tiny_adapter
 from tests.checkpoints import copied_checkpoint, shared_checkpoint, tiny_checkpoint
 from tests.comparison import random_prompts
 from tests.harness import cpu_ops, reference_ops
 from tests.in_process import count_work, serve_checkpoint
-from tests.speculators import add_prediction_head, nearby_model
+from tests.speculators import add_prediction_head, nearby_model, record_head_drafts
 from tests.test_streams import Ranks
 from tests.vision import encoded, markup, picture, tiny_vision_checkpoint
 
@@ -214,18 +213,12 @@ async def test_a_beam_search_starts_from_a_loaded_prefix(tmp_path, monkeypatch):
 
 async def test_a_prediction_head_drafts_the_same_from_loaded_blocks(tmp_path, monkeypatch):
     path = add_prediction_head(copied_checkpoint("glm4_moe", tmp_path / "model"), like=1)
-    drafted, draft = [], MtpSpeculator.draft
-
-    def recording_draft(self, sequences, counts):
-        drafted[-1].append(draft(self, sequences, counts))
-        return drafted[-1][-1]
-
-    monkeypatch.setattr(MtpSpeculator, "draft", recording_draft)
-    outcomes = []
+    recorded, drafted, outcomes = record_head_drafts(monkeypatch), [], []
     for _ in range(2):
-        drafted.append([])
         async with server(path, tmp_path / "state", speculate=3) as service:
             outcomes.append(await ask(service))
+        drafted.append(recorded.copy())
+        recorded.clear()
     assert outcomes[1] == (CACHED, outcomes[0].tokens)
     assert drafted[0] and drafted[0] == drafted[1]
 

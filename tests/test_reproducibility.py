@@ -20,6 +20,7 @@ from shardline_shard.speculation import self_draft
 from tests.adapters import tiny_adapter
 from tests.checkpoints import EOS, PAD, tiny_checkpoint
 from tests.harness import Answer, Shards, cpu_ops, request
+from tests.overlap import Overlapped
 from tests.speculators import add_prediction_head, constant_medusa, nearby_model
 
 SMALL_CACHE = {"blocks": 8, "states": 10}
@@ -56,26 +57,6 @@ def random_request(rng, prefixes, encoder_decoder, adapters):
     )
 
 
-def run_ahead(shards, first, second, seen):
-    """Two steps as on a GPU: where rank 0 may, it launches the second before it has read the tokens of the first."""
-
-    def run(engine):
-        step = engine.launch(first)
-        engine.sample(step)
-        ahead = engine.may_run_ahead(step)
-        if not ahead:
-            engine.finish(step)
-        following = engine.launch(second, step if ahead else None)
-        if ahead:
-            seen["steps ahead"] += 1
-            engine.finish(step)
-        engine.sample(following)
-        engine.finish(following)
-        return [step.to_response(), following.to_response()]
-
-    return shards.on_every_rank(run, shards.engines)[0]
-
-
 def serve_together(shards, requests, rng, seen, ahead):
     info = shards.info
     scheduler = Scheduler(
@@ -93,20 +74,26 @@ def serve_together(shards, requests, rng, seen, ahead):
         )
     )
     answers = {Sequence(admit, {0: bytes([admit.adapter_slot])}): Answer() for admit in requests}
-    arrivals, replies = deque(answers), deque()
-    while arrivals or scheduler.waiting or scheduler.running or replies:
+    arrivals, replies, overlapped = deque(answers), deque(), Overlapped(shards)
+    while arrivals or scheduler.waiting or scheduler.running or scheduler.in_flight:
         if arrivals and rng.random() < 0.5:
             scheduler.add(arrivals.popleft())
-        steps = list(iter(scheduler.plan, None))
-        for step in steps:
+        if ahead:
+            scheduler.repeats.count = rng.choice([0, 0, 0, 1, 4])
+            if drafter := shards.engines[0].drafter:
+                drafter.stall = rng.choice([0, 0.5, 4])  # steps, so that lookups pay only at times
+        for step in iter(scheduler.plan, None):
             seen["preemptions"] += step.preemptions
             seen["prefix hits"] += sum(admit.cached_length > 0 for admit in step.message.admit)
-        messages = [step.message for step in steps]
-        replies += run_ahead(shards, *messages, seen) if ahead and len(messages) == 2 else map(shards.step, messages)
-        for _ in range(len(replies) if ahead else min(len(replies), 1)):
-            for sequence, generation in scheduler.confirm(replies.popleft()):
+            if ahead:
+                overlapped.send(step.message)
+            else:
+                replies.append(shards.step(step.message))
+        if scheduler.in_flight:
+            for sequence, generation in scheduler.confirm(overlapped.receive() if ahead else replies.popleft()):
                 answers[sequence].generations.append(generation)
                 seen["accepted drafts"] += generation.drafts_accepted
+    seen.update(overlapped.seen)
     return list(answers.values())
 
 
@@ -128,6 +115,12 @@ CASES = {
     "short convolution": {"family": "lfm2", "speculator": "medusa"},
     "latent attention and prediction head": {"family": "deepseek_v3", "speculator": "mtp", "dtype": torch.bfloat16},
     "delta net and prediction head, running ahead": {"family": "qwen3_5_moe_text", "speculator": "mtp", "ahead": True},
+    "head on two ranks, running ahead": {
+        "family": "qwen3_5_text",
+        "speculator": "mtp",
+        "ahead": True,
+        "ranks": 2,
+    },
     "shared indexers and prediction head": {"family": "glm_moe_dsa", "speculator": "mtp", "dtype": torch.bfloat16},
     "pooled keys, streams and prediction head": {"family": "deepseek_v4", "speculator": "mtp", "adapters": 1},
     "n-grams and chosen runs, running ahead": {"family": "qwen4_exp_text", "speculator": "mtp", "ahead": True},
@@ -137,6 +130,7 @@ CASES = {
 }
 SLOW_CASES = [
     "three ranks",
+    "head on two ranks, running ahead",
     "mamba on two ranks, running ahead",
     "pooled keys, streams and prediction head",
     "n-grams and chosen runs, running ahead",
@@ -176,12 +170,12 @@ def check_case(
     if family != "t5":
         needed.append("prefix hits")
     if ahead:
-        needed.append("steps ahead")
+        needed += ["steps ahead", "repeats"]
+    if ahead and speculator == "mtp":
+        needed.append("drafts after unread drafts")
 
     with Shards(checkpoint, **settings) as plain, Shards(checkpoint, **settings, **speculation, **SMALL_CACHE) as busy:
         assert busy.info.speculator == (speculator or "ngram")
-        if ahead:
-            busy.engines[0].drafter.stall = 0.5  # of a step, so that drafts pay in some steps and not in others
         for slot in range(1, adapters + 1):
             adapter = tiny_adapter(checkpoint, tmp_path / f"adapter{slot}", seed=slot)
             plain.load_adapter(slot, adapter)

@@ -11,10 +11,11 @@ from shardline_common.settings import Options
 from tests.card.shards import CardShards
 from tests.checkpoints import copied_checkpoint, shared_checkpoint
 from tests.harness import request
+from tests.overlap import Overlapped
 from tests.speculators import add_prediction_head, constant_medusa
 
-SAMPLING = [*["copy"] * 3, "sample_kernel", "score_kernel", *["copy"] * 4]
-"""The rows' settings go up, and their tokens, logprobs and alternatives come down."""
+SAMPLING = [*["copy"] * 3, "sample_kernel", "score_kernel", *["copy"] * 2]
+"""The rows' settings go up, and their tokens and logprobs come down."""
 LAYER = [
     *("norm_kernel", "mm", "rotate_and_store_kernel", "attention_kernel", "merge_kernel", "mm"),
     *("norm_kernel", "mm", "activate_kernel", "mm"),
@@ -53,7 +54,7 @@ def test_a_decode_step_is_one_graph_and_one_wait():
 
     assert alone.launches == ["copy", "graph", "vector_kernel", *SAMPLING]
     assert together.launches == ["copy", "graph", "mm", *SAMPLING]
-    assert added(penalized, together) == {"copy": 4, "new_ones": 1, "index_add_": 1, "adjust_kernel": 1}
+    assert added(penalized, together) == {"copy": 6, "new_ones": 1, "index_add_": 1, "adjust_kernel": 1}
     assert added(masked, together) == {"copy": 1}
     assert [log.syncs for log in (alone, together, penalized, masked)] == [[READING_TOKENS]] * 4
     assert together.replayed == ["embed_kernel", *LAYER, *LAYER, "norm_kernel"]
@@ -88,7 +89,7 @@ def test_a_prediction_head_makes_no_more_launches_for_more_sequences(tmp_path):
         few, many = (decode_step(shards, sequences) for sequences in (2, 8))
 
     assert many.launches == few.launches
-    assert many.launches.count("graph") == 2 and len(many.launches) <= 40
+    assert many.launches.count("graph") == 2 and len(many.launches) <= 53
     assert many.syncs == [READING_TOKENS] * 2  # the drafts, and then the tokens
 
 
@@ -99,8 +100,41 @@ def test_the_passes_of_a_draft_are_read_together(tmp_path):
         log = logs_of_steps(shards, [request([5, 9, 11], 20)])[1]
 
     assert log.launches.count("graph") == 3 + 1
-    # A pass waits for the upload of the one before it, which is ahead of that one's work in the queue.
-    assert log.syncs == ["an event in Staging.write"] * 2 + [READING_TOKENS] * 2
+    assert log.syncs == [READING_TOKENS] * 2
+
+
+@pytest.mark.parametrize("cards", [1, 2])
+def test_a_step_with_a_heads_drafts_is_launched_before_the_last_is_read(tmp_path, cards):
+    path = add_prediction_head(copied_checkpoint("qwen3_5_text", tmp_path), like=1)
+    with simulated_node(cards=cards) as node:
+        shards = CardShards(node, path, speculate=3, max_batch_prefill_tokens=32, cuda_graphs=[8])
+        engine, logs = shards.engines[0], []
+        engine.drafter._prompt_lookup = None
+        launch = engine.launch
+
+        def logged_launch(message, ahead_of=None):
+            logs.append(node.cards[0].new_log())
+            step = launch(message, ahead_of)
+            node.cards[0].new_log()
+            return step
+
+        engine.launch = logged_launch
+        overlapped = Overlapped(shards)
+        overlapped.generate([request([5, 9, 11], 20, temperature=1), request([6, 7], 20)])
+
+    assert overlapped.seen["drafts after unread drafts"] >= 2
+    assert logs[2].launches.count("graph") == 3 + 1 and len(logs[2].launches) <= 171
+    assert logs[2].syncs == []
+
+
+def test_repeats_of_a_step_share_one_reply():
+    with simulated_node(cards=2) as node:
+        overlapped = Overlapped(CardShards(node, shared_checkpoint("llama"), speculate=0))
+        (answer,) = overlapped.generate([request([5, 9, 11], 10)], repeats=3)
+
+    assert [len(generation.tokens.ids) for generation in answer.generations] == [1, 4, 4, 1]
+    assert [len(generation.top_tokens) for generation in answer.generations] == [1, 4, 4, 1]
+    assert [generation.computed for generation in answer.generations] == [3, 7, 11, 12]
 
 
 def test_medusa_makes_no_more_launches_for_more_sequences(tmp_path):

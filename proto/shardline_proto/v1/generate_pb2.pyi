@@ -204,7 +204,7 @@ class BlockCopies(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., ticket: _Optional[int] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("step", "release", "admit", "grants", "encoder_rows", "discard", "end", "awaited", "save", "load")
+    __slots__ = ("step", "release", "admit", "grants", "encoder_rows", "discard", "end", "awaited", "repeats", "save", "load")
     STEP_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     ADMIT_FIELD_NUMBER: _ClassVar[int]
@@ -213,6 +213,7 @@ class StepRequest(_message.Message):
     DISCARD_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     AWAITED_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     step: int
@@ -223,9 +224,10 @@ class StepRequest(_message.Message):
     discard: _containers.RepeatedCompositeFieldContainer[Blocks]
     end: StreamEnd
     awaited: int
+    repeats: int
     save: BlockCopies
     load: BlockCopies
-    def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., encoder_rows: _Optional[int] = ..., discard: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., end: _Optional[_Union[StreamEnd, str]] = ..., awaited: _Optional[int] = ..., save: _Optional[_Union[BlockCopies, _Mapping]] = ..., load: _Optional[_Union[BlockCopies, _Mapping]] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., encoder_rows: _Optional[int] = ..., discard: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., end: _Optional[_Union[StreamEnd, str]] = ..., awaited: _Optional[int] = ..., repeats: _Optional[int] = ..., save: _Optional[_Union[BlockCopies, _Mapping]] = ..., load: _Optional[_Union[BlockCopies, _Mapping]] = ...) -> None: ...
 
 class Admit(_message.Message):
     __slots__ = ("request_id", "token_ids", "prompt_length", "cached_length", "cached_blocks", "parent_id", "sampling", "limits", "constraint", "scoring", "adapter_slot", "source_ids", "media", "spans", "pooling", "prediction")
@@ -498,16 +500,18 @@ class Snapshot(_message.Message):
     def __init__(self, length: _Optional[int] = ..., block: _Optional[int] = ...) -> None: ...
 
 class StepResponse(_message.Message):
-    __slots__ = ("step", "generations", "forward_ns", "total_ns")
+    __slots__ = ("step", "generations", "forward_ns", "total_ns", "starved")
     STEP_FIELD_NUMBER: _ClassVar[int]
     GENERATIONS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_NS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_NS_FIELD_NUMBER: _ClassVar[int]
+    STARVED_FIELD_NUMBER: _ClassVar[int]
     step: int
     generations: _containers.RepeatedCompositeFieldContainer[Generation]
     forward_ns: int
     total_ns: int
-    def __init__(self, step: _Optional[int] = ..., generations: _Optional[_Iterable[_Union[Generation, _Mapping]]] = ..., forward_ns: _Optional[int] = ..., total_ns: _Optional[int] = ...) -> None: ...
+    starved: bool
+    def __init__(self, step: _Optional[int] = ..., generations: _Optional[_Iterable[_Union[Generation, _Mapping]]] = ..., forward_ns: _Optional[int] = ..., total_ns: _Optional[int] = ..., starved: bool = ...) -> None: ...
 
 class Generation(_message.Message):
     __slots__ = ("request_id", "tokens", "top_tokens", "prefill_tokens", "computed", "finish", "error", "prefill_top_tokens", "drafts_proposed", "drafts_accepted", "grammar_wait_ns", "routes", "encoding", "vector")

@@ -15,6 +15,7 @@ from shardline_router.core.limits import ShardCapacity
 from shardline_router.scheduling.cache import CacheManager
 from shardline_router.scheduling.micro_batches import micro_batch
 from shardline_router.scheduling.order import Queue
+from shardline_router.scheduling.repeats import Repeats
 from shardline_router.scheduling.sequence import NEVER, Sequence
 from shardline_router.scheduling.shares import Shares, encoder_turns
 
@@ -47,6 +48,7 @@ class Scheduler:
         self.alone: Sequence | None = None
         """If set, no other sequence is admitted."""
         self.in_flight: deque[Plan] = deque()
+        self.repeats = Repeats()
         self._kept: dict[int, Sequence] = {}
         """Parents that have finished, and still hold their cache."""
         self._releases: list[int] = []
@@ -109,7 +111,7 @@ class Scheduler:
         if len(self.in_flight) >= capacity.steps_in_flight:
             return None
         step = self._next_step
-        plan = Plan(pb.StepRequest(step=step))
+        plan = Plan(pb.StepRequest(step=step, repeats=self.repeats.count))
         if step % WEIGHING_STEPS == 0:
             self._shares.weigh_again()
         self.cache.offload.write_load(plan.message)
@@ -136,11 +138,12 @@ class Scheduler:
             self.waiting.put_back(sequence)
         if plan.preempted:
             decoding = _still_running(decoding)
-        if decoding and capacity.max_drafts:
-            self._grant_drafts(plan, decoding, min(budget, capacity.max_drafts * len(decoding)))
+        spare_rows = max(capacity.max_drafts, self.repeats.count)
+        if decoding and spare_rows:
+            self._grant_spare_rows(plan, decoding, min(budget, spare_rows * len(decoding)))
         predicted = [sequence for sequence in decoding if sequence.has_prediction]
         if predicted and not plan.prefills:  # Predictions are read like prompts, so they get a prompt's budget.
-            self._grant_drafts(plan, predicted, min(budget, capacity.max_predicted_drafts * len(predicted)))
+            self._grant_spare_rows(plan, predicted, min(budget, capacity.max_predicted_drafts * len(predicted)))
         if self.waiting and not (plan.rows or plan.admitted or self.in_flight or self.cache.offload.is_awaited):
             self._let_parents_go()  # Nothing can run, and their blocks may be what is missing.
         has_copies = self.cache.offload.has_saves or plan.message.HasField("load")
@@ -159,6 +162,7 @@ class Scheduler:
         if reply.step != plan.message.step:
             raise ValueError(f"expected the reply to step {plan.message.step}, not to step {reply.step}")
         self.confirmed = reply.step
+        self.repeats.observe(reply, had_more_work=bool(self.in_flight))
         block_size = self.capacity.block_size
         running, granted = self.running, plan.rows
         wanted = []
@@ -319,8 +323,8 @@ class Scheduler:
         plan.rows[sequence] = stop - start
         return stop - start
 
-    def _grant_drafts(self, plan: Plan, decoding: list[Sequence], most_rows: int) -> None:
-        """Share out rows and blocks that nothing else needs. The shards decide how many to use."""
+    def _grant_spare_rows(self, plan: Plan, decoding: list[Sequence], most_rows: int) -> None:
+        """Share out rows and blocks that nothing else needs. The shards use them for drafts or for repeats."""
         capacity = self.capacity
         spare_rows = capacity.step_rows - sum(plan.rows.values())
         share, remainder = divmod(min(spare_rows, most_rows), len(decoding))

@@ -2,12 +2,21 @@
 
 import math
 
+import numpy as np
+import torch
+
 from shardline_proto.v1 import generate_pb2 as pb
+from shardline_shard.execution.futures import Futures
 from shardline_shard.execution.generation import Sample
-from shardline_shard.execution.sequence import Chunk
-from shardline_shard.sampling.sampler import Drawn
+from shardline_shard.execution.sequence import Chunk, Sequence
+from shardline_shard.execution.transfer import upload
+from shardline_shard.sampling.sampler import Draw, Drawn
 
 NOT_FINITE = "the model's logits are not finite; its weights or its adapter may be broken, or need another --dtype"
+NO_DRAFT = np.iinfo(np.int32).min
+
+Unread = tuple[int, int, int]
+"""Of a step that is still on the device: a sequence's last token, and its `Chunk.accepted` and `Chunk.slack`."""
 
 
 def accept_prompt(chunk: Chunk) -> None:
@@ -46,3 +55,24 @@ def accept(chunk: Chunk, drawn: Drawn) -> list[Sample]:
         if sequence.finish or index == len(chunk.drafts) or sample.id != chunk.drafts[index]:
             break
     return accepted
+
+
+def accept_on_device(draw: Draw, futures: Futures) -> dict[Sequence, Unread]:
+    """Find, without waiting, where `accept` will leave each sequence that goes on."""
+    ids = draw.scores.ids
+    if len(ids) == len(draw.work):
+        tokens = futures.add(ids)
+        return {chunk.sequence: (token, 0, 0) for (_, chunk, _), token in zip(draw.work, tokens, strict=True)}
+
+    drafts = [chunk.drafts[: max(draw.rows_of(chunk) - 1, 0)] for _, chunk, _ in draw.work]
+    depth = max(map(len, drafts))
+    rows = np.add.outer([first_row for first_row, _, _ in draw.work], np.arange(depth + 1))
+    sampled = ids[upload(np.minimum(rows, len(ids) - 1), ids.device)]  # [chunks, depth + 1]
+    expected = np.array([own + [NO_DRAFT] * (depth + 1 - len(own)) for own in drafts], np.int32)
+    accepted = (sampled == upload(expected, ids.device)).cumprod(dim=1).sum(dim=1)
+    tokens = futures.add(sampled.gather(1, accepted[:, None])[:, 0])
+    counts = futures.add(accepted.to(torch.int32))
+    return {
+        chunk.sequence: (token, count if own else 0, len(own))
+        for (_, chunk, _), token, count, own in zip(draw.work, tokens, counts, drafts, strict=True)
+    }

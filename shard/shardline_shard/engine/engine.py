@@ -2,74 +2,41 @@
 
 import math
 import time
-from array import array
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_shard.engine.acceptance import NOT_FINITE, accept, accept_prompt
-from shardline_shard.engine.broadcast import Grants, share_chunks, share_unread_ids
+from shardline_shard.engine.acceptance import NOT_FINITE, Unread, accept, accept_on_device, accept_prompt
+from shardline_shard.engine.broadcast import Grants, share_chunks, share_futures
 from shardline_shard.engine.encoding import Encoders
+from shardline_shard.engine.filling import fill, rest_of, spare_rows
 from shardline_shard.engine.handoff import Rows, receive_results, receive_rows, send_rows
 from shardline_shard.engine.held import HeldRows, SampledRows
 from shardline_shard.engine.routes import PendingRoutes
-from shardline_shard.execution.generation import Sample, SequenceOutput, add_generation
+from shardline_shard.engine.step import Reply, Step
+from shardline_shard.execution.futures import Futures
+from shardline_shard.execution.generation import Sample, SequenceOutput
 from shardline_shard.execution.runner import Runner
-from shardline_shard.execution.sequence import ON_DEVICE, Chunk, Sequence
+from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.execution.staging import embeddings_of
-from shardline_shard.execution.transfer import upload
+from shardline_shard.execution.transfer import Download, upload
 from shardline_shard.offload.offloader import Offloader
+from shardline_shard.ops.device import has_queue
 from shardline_shard.parallel import Group
 from shardline_shard.sampling.logprobs import score_prompt
 from shardline_shard.sampling.pooler import pool
-from shardline_shard.sampling.sampler import Draw, Sampler
+from shardline_shard.sampling.sampler import Sampler
 from shardline_shard.speculation.drafter import Drafter
-
-
-@dataclass(slots=True)
-class Step:
-    """What one step carries from `Engine.launch` through `sample` and `finish` to its reply."""
-
-    number: int
-    started_ns: int
-    outputs: dict[Sequence, SequenceOutput]
-    sent: list[Chunk] = field(default_factory=list)
-    """All its chunks, while they are in later pipeline stages."""
-    chunks: list[Chunk] = field(default_factory=list)
-    """The chunks that sample a token."""
-    hidden: Tensor | None = None
-    logits: Tensor | None = None
-    """One row of `hidden` and of `logits` for each sample."""
-    draw: Draw | None = None
-    """The sampled tokens, which may still be on the device."""
-    routes: PendingRoutes | None = None
-    decode_rows: int = 0
-    """The step's rows if all of them are sampled, as in a pure decode step; else 0."""
-    overlapped: bool = False
-    """Whether the next step was launched before this one's tokens were read."""
-    launched_ns: int = 0
-    finished_ns: int = 0
-
-    def to_response(self) -> pb.StepResponse:
-        response = pb.StepResponse(
-            step=self.number,
-            forward_ns=self.finished_ns - self.launched_ns,
-            total_ns=self.finished_ns - self.started_ns,
-        )
-        for output in self.outputs.values():
-            add_generation(response, output)
-        return response
 
 
 class Engine:
     """Every rank runs one. Rank 0 also has the sampler and the drafter, and decides which rows all of them run.
 
     A step is `launch`, `sample` and `finish`, and only the last waits for the device. A forward pass needs only the
-    token ids of the previous step, so it can be launched before that step is finished, and read them on the device.
-    Penalties, grammar masks and drafts need those ids on the host.
+    previous step's tokens and how many of its drafts they accept. So it can be launched before that step is finished,
+    and read those `Futures` on the device. Penalties, grammar masks and lookups need the tokens on the host.
 
     With several pipeline stages, `launch` runs this stage's layers and passes the rows on. They come back to the first
     stage, whose `complete` waits for them and computes the logits. Other steps are launched meanwhile.
@@ -95,15 +62,11 @@ class Engine:
             self._take_back(step)
         self.sample(step)
         self.finish(step)
-        return step.to_response()
+        return step.reply.to_response()
 
     def may_run_ahead(self, step: Step) -> bool:
         """Whether the next step may be launched before this one, which is sampled, is finished."""
-        if step.draw is None:
-            return False
-        if self.drafter is None:
-            return True
-        return not self.drafter.wanted and not any(chunk.drafts for chunk in step.chunks)
+        return step.draw is not None and not (self.drafter is not None and self.drafter.needs_tokens)
 
     @torch.no_grad()
     def launch(self, request: pb.StepRequest, ahead_of: Step | None = None) -> Step:
@@ -111,22 +74,61 @@ class Engine:
 
         `ahead_of` is the previous step if it is sampled and not finished, which happens only when steps overlap.
         """
-        step, pipeline = Step(request.step, time.perf_counter_ns(), {}), self.group.pipeline
-        grants = self._apply(request)
-        carried = None
+        reply, pipeline = Reply(request.step, time.perf_counter_ns()), self.group.pipeline
+        step, grants = Step(reply, request.repeats), self._apply(request)
+        if self.sampler is not None:
+            reply.outputs = {sequence: SequenceOutput(sequence.request_id) for sequence, _ in grants}
         if pipeline.is_first:
             self.encoders.advance(grants, request.encoder_rows)
-            rows, carried = self._choose_rows(step, grants, ahead_of)
+            rows = self._choose_rows(step, grants, ahead_of, self.drafter)
         else:
             rows = receive_rows(pipeline, grants, self.runner.ops.device)
+        self._run(step, grants, rows)
+        reply.launched_ns = step.launched_ns
+        return step
+
+    @torch.no_grad()
+    def repeat(self, last: Step, ahead_of: Step | None = None) -> Step:
+        """Launch a further step of the same request, in `last.rest`. It has no drafts."""
+        step = Step(last.reply, last.repeats - 1)
+        self._run(step, last.rest, self._choose_rows(step, last.rest, ahead_of, drafter=None))
+        return step
+
+    def _choose_rows(self, step: Step, grants: Grants, ahead_of: Step | None, drafter: Drafter | None) -> Rows:
+        """Return the rows that rank 0 chooses. The host has not read the tokens of `ahead_of`."""
+        device, sampler, futures = self.runner.ops.device, self.sampler, Futures()
+        chunks: list[Chunk] = []
+        if sampler is not None:
+            unread: dict[Sequence, Unread] = {}
+            if ahead_of is not None and ahead_of.draw is not None:
+                ahead_of.overlapped = True
+                step.follows_drafts = len(ahead_of.draw.scores.ids) > len(ahead_of.chunks)
+                unread = accept_on_device(ahead_of.draw, futures)
+            chunks = fill(grants, unread)
+            if drafter is not None and drafter.may_propose(chunks, is_ahead=bool(unread)):
+                granted = {sequence: max_rows for sequence, max_rows in grants if sampler.takes_drafts(sequence)}
+                spare = [spare_rows(chunk, granted.get(chunk.sequence, 0)) for chunk in chunks]
+                step.drafting = drafter.propose(chunks, spare, futures)
+            if futures and (step.follows_drafts or step.drafting is not None):
+                step.futures = Download(futures.values)
+                # Later stages get token ids from the host. A CPU has them at once, and can then start on their masks.
+                if not unread and (self.group.pipeline.stages > 1 or not has_queue(device)):
+                    self._resolve(step, chunks)
+                    futures = Futures()
+            sampler.start_masks(chunk for chunk in chunks if chunk.is_known)
+        if self.group.size > 1:
+            chunks = share_chunks(self.group, grants, chunks)
+            futures = share_futures(self.group, device, chunks, futures)
+        return Rows(chunks, embeddings_of(chunks, device), futures=futures)
+
+    def _run(self, step: Step, grants: Grants, rows: Rows) -> None:
+        pipeline = self.group.pipeline
         step.launched_ns = time.perf_counter_ns()
         if rows.chunks:
-            self._forward(rows, carried)
-        if ahead_of is not None:
-            ahead_of.overlapped = True
-        for sequence, output in step.outputs.items():  # now, since the next launch may come before `finish`
-            output.computed = sequence.computed
-            output.encoding = sequence.encoding
+            self._forward(rows)
+        self._note_progress(step)
+        if step.repeats:
+            step.rest = rest_of(grants, rows.chunks)
         if pipeline.stages == 1:
             self._read_results(step, rows)
         else:
@@ -134,29 +136,25 @@ class Engine:
             step.sent = rows.chunks
             if pipeline.is_first:
                 self._in_pipeline += 1
-        return step
 
-    def _choose_rows(self, step: Step, grants: Grants, ahead_of: Step | None) -> tuple[Rows, Tensor | None]:
-        """Return the rows that rank 0 chooses, and those of their token ids that are still on the device.
+    @staticmethod
+    def _note_progress(step: Step) -> None:
+        """Not left to `finish`, since the next launch may come first."""
+        for sequence, output in step.reply.outputs.items():
+            output.computed = sequence.computed
+            output.encoding = sequence.encoding
 
-        The host has not read the tokens of `ahead_of`. `unread` maps each of its sequences to its token's row there.
-        """
-        device = self.runner.ops.device
-        unread: dict[Sequence, int] = {}
-        sampled_ids = None
-        if ahead_of is not None and ahead_of.draw is not None:
-            # Without drafts, the step before has one sampled row for each of its chunks.
-            unread = {chunk.sequence: row for row, chunk in enumerate(ahead_of.chunks)}
-            sampled_ids = ahead_of.draw.scores.ids
-        chunks = []
-        if self.sampler is not None:
-            step.outputs = {sequence: SequenceOutput(sequence.request_id) for sequence, _ in grants}
-            chunks = self._fill(grants, unread, self.sampler)
-            self.sampler.start_masks(chunk for chunk in chunks if chunk.sequence not in unread)
-        if self.group.size > 1:
-            chunks = share_chunks(self.group, grants, chunks)
-        carried = share_unread_ids(self.group, device, chunks, unread, sampled_ids)
-        return Rows(chunks, embeddings_of(chunks, device)), carried
+    @staticmethod
+    def _resolve(step: Step, chunks: list[Chunk]) -> None:
+        """Wait for the step's futures. They are ahead of its forward pass in the device's queue."""
+        assert step.futures is not None
+        started = time.perf_counter()
+        (values,) = step.futures.result()
+        if step.drafting is not None:
+            step.drafting.device_seconds = time.perf_counter() - started
+        step.futures = None
+        for chunk in chunks:
+            chunk.resolve(values)
 
     @torch.no_grad()
     def sample(self, step: Step) -> None:
@@ -164,9 +162,14 @@ class Engine:
 
         A sequence whose grammar mask is late has its logits held back, and is sampled in a later step.
         """
+        if step.futures is not None:
+            self._resolve(step, step.chunks)
+        if step.follows_drafts:
+            self._note_progress(step)
         if self.sampler is not None:
-            due = step.chunks + self._held.chunks(step.outputs)
-            unfinished = [sequence for sequence in step.outputs if not sequence.finish]
+            outputs = step.reply.outputs
+            due = step.chunks + self._held.chunks(outputs)
+            unfinished = [sequence for sequence in outputs if not sequence.finish]
             late = self.sampler.late(due, may_idle=len(unfinished) <= len(due) and not self._in_pipeline)
             if late or len(due) > len(step.chunks):
                 self._exchange_rows(step, late)
@@ -176,24 +179,21 @@ class Engine:
 
     @torch.no_grad()
     def finish(self, step: Step) -> None:
-        """Wait for the sampled tokens, accept or reject the drafts, and fill in the step's outputs."""
+        """Wait for the sampled tokens, accept or reject the drafts, and add to the reply."""
+        outputs = step.reply.outputs
         if step.draw is not None and step.hidden is not None:
             accepted = list(map(accept, step.chunks, step.draw.read()))
             for chunk, samples in zip(step.chunks, accepted, strict=True):
-                self._record(step.outputs[chunk.sequence], chunk, samples)
+                self._record(outputs[chunk.sequence], chunk, samples)
             if self.drafter is not None:
                 seconds = (time.perf_counter_ns() - max(step.launched_ns, self._finished_ns)) / 1e9
-                self.drafter.observe(step.chunks, accepted, step.hidden, step.decode_rows, seconds)
+                self.drafter.record_times(step.decode_rows, seconds, step.drafting)
+                self.drafter.observe(step.chunks, accepted, step.hidden)
                 if step.overlapped:
                     self.drafter.review(step.chunks)
         if step.routes is not None:
-            step.routes.write(step.outputs)
-        step.outputs = {sequence: output for sequence, output in step.outputs.items() if not sequence.reported}
-        for sequence, output in step.outputs.items():
-            if output.finish:
-                output.error = sequence.error
-                sequence.reported = True
-        step.finished_ns = self._finished_ns = time.perf_counter_ns()
+            step.routes.write(outputs)
+        step.reply.finished_ns = self._finished_ns = time.perf_counter_ns()
 
     def release_all(self) -> None:
         """Forget every sequence, at the end of a stream. The cache keeps its contents."""
@@ -239,44 +239,12 @@ class Engine:
             grants.append((sequence, grant.max_rows))
         return grants
 
-    def _fill(self, grants: Grants, unread: dict[Sequence, int], sampler: Sampler) -> list[Chunk]:
-        """Fill each grant with tokens that are not computed yet, then with drafts."""
-        chunks, spare_rows = [], []
-        for sequence, max_rows in grants:
-            if sequence.finish or sequence.encoding:
-                continue
-            start = sequence.computed
-            if sequence in unread:
-                if sequence.room > 1:  # If the unread token is EOS after all, the row is wasted.
-                    chunks.append(Chunk(sequence, start, array("i", [ON_DEVICE]), samples=1))
-                continue
-            length, limit = len(sequence.tokens), start + max_rows
-            stop = sequence.last_stop(min(limit, length))
-            if stop <= start:
-                continue
-            samples = 1 if stop == length and sequence.room > 0 else 0
-            chunks.append(sequence.chunk(start, sequence.tokens[start:stop], samples))
-            if sequence.snapshots:
-                # Accepted drafts enter a recurrent state a step late, so drafts must end before a snapshot's last row.
-                limit = min(limit, sequence.snapshots[0].length - 1)
-            if samples and sampler.takes_drafts(sequence):
-                spare_rows.append(max(limit - stop, 0))
-            else:
-                spare_rows.append(0)
-        if self.drafter is not None and not unread:
-            for chunk, drafts in self.drafter.propose(chunks, spare_rows):
-                chunk.add_drafts(drafts)
-        return chunks
-
-    def _forward(self, rows: Rows, carried: Tensor | None) -> None:
-        """Run this rank's layers, and advance each sequence's `computed`.
-
-        `carried` has the previous step's token ids that are still on the device, as `Runner.forward` takes them.
-        """
+    def _forward(self, rows: Rows) -> None:
+        """Run this rank's layers, and advance each sequence's `computed`."""
         runner = self.runner
         if rows.hidden is not None:
             runner.set_residual(rows.hidden)
-        rows.hidden = runner.forward(rows.chunks, rows.embeddings, carried)
+        rows.hidden = runner.forward(rows.chunks, rows.embeddings, rows.futures)
         if runner.routes is not None:
             rows.routes = runner.routes if rows.routes is None else rows.routes + runner.routes
         for chunk in rows.chunks:
@@ -306,7 +274,7 @@ class Engine:
             step.routes = PendingRoutes(rows.chunks, rows.routes, log.dtype)
         if rows.hidden is not None:
             self._read_hidden(step, rows.chunks, rows.hidden)
-        for sequence, output in step.outputs.items():  # now, since the next launch may come before `finish`
+        for sequence, output in step.reply.outputs.items():  # now, since the next launch may come before `finish`
             output.finish = sequence.finish
 
     def _read_hidden(self, step: Step, chunks: list[Chunk], hidden: Tensor) -> None:
@@ -320,13 +288,13 @@ class Engine:
             if sequence.memo.error or sequence.released:
                 continue
             if chunk.pooled and self.sampler is not None:
-                self._pool(step.outputs[sequence], sequence, hidden[first:end])
+                self._pool(step.reply.outputs[sequence], sequence, hidden[first:end])
             if chunk.scored:
                 prefill = score_prompt(self.runner, chunk, hidden[first:end], self.sampler is not None)
                 if not all(math.isfinite(sample.logprob) for sample in prefill):
                     sequence.fail(NOT_FINITE)
                 elif prefill:
-                    step.outputs[sequence].prefill = prefill
+                    step.reply.outputs[sequence].prefill = prefill
             rows += len(chunk.token_ids)
             if chunk.samples:
                 step.chunks.append(chunk)
@@ -347,7 +315,7 @@ class Engine:
         fresh = None
         if step.hidden is not None and step.logits is not None:
             fresh = SampledRows(step.chunks, step.hidden, step.logits)
-        ready = self._held.exchange(fresh, late, step.outputs)
+        ready = self._held.exchange(fresh, late, step.reply.outputs)
         if ready is None:
             step.chunks, step.hidden, step.logits = [], None, None
         else:
@@ -365,9 +333,14 @@ class Engine:
 
     @staticmethod
     def _record(output: SequenceOutput, chunk: Chunk, samples: list[Sample]) -> None:
-        output.samples, output.finish = samples, chunk.sequence.finish
+        sequence = chunk.sequence
+        output.samples += samples
+        output.finish = sequence.finish
         if chunk.drafts and samples:
             # All but the last sample equalled their drafts, so their rows are in the cache.
-            output.computed = chunk.sequence.computed = output.computed + len(samples) - 1
+            sequence.computed += len(samples) - 1
+            output.computed += len(samples) - 1
             output.drafts_proposed = len(chunk.drafts)
             output.drafts_accepted = sum(s.id == draft for s, draft in zip(samples, chunk.drafts, strict=False))
+        if sequence.finish and samples:  # A row that was launched after its last token does not count.
+            output.computed = sequence.computed = len(sequence.tokens) - 1

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardline_shard.engine.broadcast import Grants, read_chunks, write_chunks
+from shardline_shard.execution.futures import Futures
 from shardline_shard.execution.sequence import Chunk
 from shardline_shard.execution.staging import spans_of
 from shardline_shard.layers.batch import Embeddings
@@ -22,6 +23,8 @@ class Rows:
     """What the layers so far have made of them, as `Runner.forward` returns it."""
     routes: Tensor | None = None
     """As `Runner.routes`, with zeros for the layers that are still to come."""
+    futures: Futures | None = None
+    """Only where there is one stage."""
 
 
 def send_rows(pipeline: Pipeline, grants: Grants, rows: Rows) -> None:

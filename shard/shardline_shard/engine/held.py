@@ -44,7 +44,7 @@ class HeldRows:
         for chunk in self.chunks(outputs):
             if chunk.sequence not in late:
                 ready.append(self._rows.pop(chunk.sequence))
-                outputs[chunk.sequence].grammar_wait_ns = time.perf_counter_ns() - self._since_ns.pop(chunk.sequence)
+                outputs[chunk.sequence].grammar_wait_ns += time.perf_counter_ns() - self._since_ns.pop(chunk.sequence)
         if fresh is not None and any(chunk.sequence in late for chunk in fresh.chunks):
             ready += self._hold(fresh, late)
         elif fresh is not None:

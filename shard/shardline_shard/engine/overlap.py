@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_shard.engine.engine import Engine, Step
+from shardline_shard.engine.engine import Engine
+from shardline_shard.engine.step import Step
 
 POLL_SECONDS = 0.0002
 
@@ -40,13 +41,13 @@ class Inbox:
     def take_during(self, step: Step) -> pb.StepRequest | None:
         """Wait for the next request, but only until the step's samples are ready: the router may need them first."""
         request = self.take(0)
-        while request is None and self.end is None and step.draw is not None and not step.draw.scores.download.ready():
+        while request is None and self.end is None and step.is_on_device:
             request = self.take(POLL_SECONDS)
         return request
 
 
 def run_overlapped(engine: Engine, requests: Iterator[pb.StepRequest]) -> Iterator[pb.StepResponse]:
-    """Launch each step before replying to the last, and unless drafts need its tokens, even before finishing it."""
+    """Launch each step before replying to the last, and unless lookups need its tokens, even before finishing it."""
     inbox = Inbox(requests)
     while True:
         request = inbox.take(None)
@@ -55,27 +56,29 @@ def run_overlapped(engine: Engine, requests: Iterator[pb.StepRequest]) -> Iterat
         step: Step | None = engine.launch(request)
         while step is not None:
             engine.sample(step)
-            early_request = None
+            following = None
             if engine.may_run_ahead(step):
-                early_request = inbox.take_during(step)
-            if early_request is not None:
-                following = _launch(engine, early_request, ahead_of=step)
-                engine.finish(step)
-            else:
-                engine.finish(step)
-                following = _launch(engine, inbox.take(0))
-            yield step.to_response()
+                following = _launch_next(engine, inbox, step, ahead_of=step)
+                step.reply.starved |= not step.is_on_device
+            engine.finish(step)
+            if following is None:
+                following = _launch_next(engine, inbox, step)
+            if not step.rest:
+                yield step.reply.to_response()
             step = following
     if inbox.end is not None and not isinstance(inbox.end, StopIteration):
         raise inbox.end
 
 
-def _launch(engine: Engine, request: pb.StepRequest | None, ahead_of: Step | None = None) -> Step | None:
-    """Launch a back-to-back step, and tell the drafter how long the host took to prepare it."""
+def _launch_next(engine: Engine, inbox: Inbox, last: Step, ahead_of: Step | None = None) -> Step | None:
+    """Launch a back-to-back step, if there is one. Tell the drafter how long the host took to prepare a request's."""
+    if last.rest:
+        return engine.repeat(last, ahead_of)
+    request = inbox.take_during(last)
     if request is None:
         return None
     step = engine.launch(request, ahead_of)
     if step.decode_rows and engine.drafter is not None:
         # Only up to the forward pass: an eager one takes long on the host, but the device works meanwhile.
-        engine.drafter.record_preparation((engine.runner.staged_ns - step.started_ns) / 1e9)
+        engine.drafter.record_preparation((engine.runner.staged_ns - step.reply.started_ns) / 1e9)
     return step

@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Iterator
 
 from shardline_proto.v1 import generate_pb2 as pb
-from shardline_shard.engine.engine import Engine, Step
+from shardline_shard.engine.engine import Engine
+from shardline_shard.engine.step import Step
 
 
 def run_pipelined(engine: Engine, requests: Iterator[pb.StepRequest]) -> Iterator[pb.StepResponse]:
@@ -16,7 +17,7 @@ def run_pipelined(engine: Engine, requests: Iterator[pb.StepRequest]) -> Iterato
     launched: deque[Step] = deque()
     for request in requests:
         if request.awaited:
-            while launched and launched[0].number <= request.awaited:
+            while launched and launched[0].reply.number <= request.awaited:
                 yield engine.complete(launched.popleft())
             continue
         if len(launched) == engine.group.pipeline.stages:

@@ -22,4 +22,7 @@ class PendingRoutes:
             if chunk.reports_routes:
                 start = max(chunk.start, chunk.sequence.routes_from)
                 experts = own[start - chunk.start :].numpy().astype(self._dtype)
-                outputs[chunk.sequence].routes = pb.Routes(start=start, experts=experts.tobytes())
+                output = outputs[chunk.sequence]
+                if output.routes is None:
+                    output.routes = pb.Routes(start=start)
+                output.routes.experts += experts.tobytes()  # after those of the step that this one repeats

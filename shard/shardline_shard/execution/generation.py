@@ -1,7 +1,7 @@
 """The only builder of `Generation`, for every model, with or without speculation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
@@ -14,20 +14,20 @@ class Sample:
 
     id: int
     logprob: float
-    top_ids: list[int]
-    top_logprobs: list[float]
+    top_ids: Sequence[int] = ()
+    top_logprobs: Sequence[float] = ()
     rank: int = 0
     """0 unless it was asked for."""
 
 
 @dataclass(slots=True)
 class SequenceOutput:
-    """What one step did for one sequence, until `add_generation` writes it to the reply."""
+    """What one request's steps did for one sequence, until `add_generation` writes it to the reply."""
 
     request_id: int
     computed: int = 0
     encoding: bool = False
-    samples: Sequence[Sample] = ()
+    samples: list[Sample] = field(default_factory=list)
     prefill: Sequence[Sample] = ()
     drafts_proposed: int = 0
     drafts_accepted: int = 0
@@ -62,11 +62,11 @@ def _write(
     samples: Sequence[Sample], tokens: pb.Tokens, top_tokens: "RepeatedCompositeFieldContainer[pb.Tokens]"
 ) -> None:
     """`top_tokens[i]` belongs to `tokens.ids[i]`, even when it is empty."""
+    tokens.ids.extend([sample.id for sample in samples])
+    tokens.logprobs.extend([sample.logprob for sample in samples])
+    if samples[0].rank:
+        tokens.ranks.extend([sample.rank for sample in samples])
     for sample in samples:
-        tokens.ids.append(sample.id)
-        tokens.logprobs.append(sample.logprob)
-        if sample.rank:
-            tokens.ranks.append(sample.rank)
         alternatives = top_tokens.add()
         if sample.top_ids:
             alternatives.ids.extend(sample.top_ids)

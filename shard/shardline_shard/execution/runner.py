@@ -16,6 +16,7 @@ from torch import Tensor
 
 from shardline_shard.execution.adapter_rows import AdapterRows
 from shardline_shard.execution.cache import Cache
+from shardline_shard.execution.futures import Futures
 from shardline_shard.execution.sequence import Chunk
 from shardline_shard.execution.staging import BatchShape, Staging
 from shardline_shard.execution.transfer import upload
@@ -24,8 +25,8 @@ from shardline_shard.layers.routes import Chosen
 from shardline_shard.models.interface import Encoding, Model, Source
 from shardline_shard.ops.interface import Ops
 
-StateReader = Callable[[list[Chunk], Tensor, Tensor | None], None]
-"""Takes a step's chunks, the final hidden states of all their rows, and the ids that they give as `ON_DEVICE`."""
+StateReader = Callable[[list[Chunk], Tensor, Futures], None]
+"""Takes a step's chunks, the final hidden states of all their rows, and the step's futures."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -92,12 +93,12 @@ class Runner:
         self._residual[: len(residual)] = residual
 
     def forward(
-        self, chunks: list[Chunk], embeddings: Embeddings | None = None, carried: Tensor | None = None
+        self, chunks: list[Chunk], embeddings: Embeddings | None = None, futures: Futures | None = None
     ) -> Tensor:
         """Return the hidden states of the chunks' outputs, which are valid until the next call of any runner.
 
-        `embeddings` replaces the token embeddings of some rows, such as an image's. When steps overlap, a chunk has the
-        placeholder `ON_DEVICE` for a token that the host has not read yet, and `carried` has those tokens in order.
+        `embeddings` replaces the token embeddings of some rows, such as an image's. `futures` has the values of the
+        chunks' placeholders.
 
         One of several pipeline stages returns what it passes on: to `set_residual` or, from the last, to `take_back`.
         """
@@ -108,20 +109,20 @@ class Runner:
         computed = shape
         if self.reader is not None or shape.saved_norms or with_routes or passes_rows_on:  # No layer may skip rows.
             computed = replace(shape, outputs=shape.rows)
-        hidden, chosen = self._run(chunks, computed, embeddings, carried, with_routes)
+        hidden, chosen = self._run(chunks, computed, embeddings, futures, with_routes)
         self.routes = log.stack(chosen, shape.rows) if log is not None and with_routes and chosen else None
         if stage is not None:
             return hidden
-        return self._outputs(chunks, hidden, carried, shape.outputs)
+        return self._outputs(chunks, hidden, futures, shape.outputs)
 
     def take_back(self, chunks: list[Chunk], hidden: Tensor) -> Tensor:
         """On the first pipeline stage: return the hidden states of the chunks' outputs, given the last stage's."""
         return self._outputs(chunks, hidden, None, sum(chunk.outputs for chunk in chunks))
 
-    def _outputs(self, chunks: list[Chunk], hidden: Tensor, carried: Tensor | None, count: int) -> Tensor:
+    def _outputs(self, chunks: list[Chunk], hidden: Tensor, futures: Futures | None, count: int) -> Tensor:
         """`hidden` has either all rows, or just the `count` outputs."""
         if self.reader is not None:
-            self.reader(chunks, hidden, carried)
+            self.reader(chunks, hidden, futures or Futures())
         if len(hidden) == count:
             return hidden
         ends = zip(chunks, accumulate(len(chunk.token_ids) for chunk in chunks), strict=True)
@@ -133,16 +134,16 @@ class Runner:
         chunks: list[Chunk],
         shape: BatchShape,
         embeddings: Embeddings | None,
-        carried: Tensor | None,
+        futures: Futures | None,
         with_routes: bool,
     ) -> tuple[Tensor, Chosen]:
         """Return the hidden states of the outputs or, from a graph, those of all rows; and the experts if wanted."""
         padded = self._bucket(shape) if embeddings is None else None
         if padded is not None:
             graph = self._graph(padded)
-            self._stage(chunks, padded, carried)
+            self._stage(chunks, padded, futures)
             return graph.replay()[: shape.rows], graph.chosen
-        self._stage(chunks, shape, carried, embeddings)
+        self._stage(chunks, shape, futures, embeddings)
         batch = replace(self._staging.batch(shape, embeddings), memos=[chunk.sequence.memo for chunk in chunks])
         with self._recording_routes(with_routes) as chosen:
             return self.model.forward(self._extend(batch, shape), self.cache.layers), chosen
@@ -158,9 +159,9 @@ class Runner:
         return nullcontext({})
 
     def _stage(
-        self, chunks: list[Chunk], shape: BatchShape, carried: Tensor | None, embeddings: Embeddings | None = None
+        self, chunks: list[Chunk], shape: BatchShape, futures: Futures | None, embeddings: Embeddings | None = None
     ) -> None:
-        self._staging.write(chunks, shape, carried)
+        self._staging.write(chunks, shape, futures)
         if shape.updates_tokens:
             self.adapter_rows.write_token_updates(chunks, self._staging.batch(shape).token_ids)
         for lookup in self.model.lookups:

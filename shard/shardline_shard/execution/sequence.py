@@ -13,9 +13,6 @@ from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.layers.batch import Embeddings, Memo
 from shardline_shard.models.interface import ModelSpec, Source, SourceMedia
 
-ON_DEVICE = -1
-"""Stands in a chunk for a token that the last step chose, and that the host has not read yet."""
-
 
 class PendingSnapshot(NamedTuple):
     """When the sequence has computed `length` tokens, its recurrent state is copied to `block`."""
@@ -112,9 +109,9 @@ class Sequence:
         if self.pooled and start + len(token_ids) == self.prompt_length:
             return Chunk(self, start, token_ids, pooled=self.pooled)
         if self._scored_from is None:
-            return Chunk(self, start, token_ids, samples)
+            return Chunk(self, start, token_ids, samples, start - self.settled)
         scored = range(max(start, self._scored_from), min(start + len(token_ids), self.prompt_length - 1))
-        return Chunk(self, start, token_ids, samples, scored)
+        return Chunk(self, start, token_ids, samples, start - self.settled, scored=scored)
 
     def check(self, spec: ModelSpec) -> None:
         """Fail the sequence on input that would crash the rank, such as a token id outside the vocabulary."""
@@ -171,7 +168,7 @@ def source_media(file: pb.Media, token_ids: "array[int] | tuple[()]" = ()) -> So
 
 @dataclass(slots=True)
 class Chunk:
-    """The rows that one sequence runs in one step."""
+    """The rows that one sequence runs in one step. Its tokens, its drafts and `accepted` may be `Futures`."""
 
     sequence: Sequence
     start: int
@@ -179,16 +176,37 @@ class Chunk:
     """Tokens from position `start` on, drafts included."""
     samples: int = 0
     """How many of the last rows choose a token: none within the prompt, else one more than there are drafts."""
+    accepted: int = 0
+    """How many of the drafts of the sequence's last step were accepted. As a placeholder, it is not in `start` yet."""
+    slack: int = 0
+    """The most that such a placeholder can stand for."""
     scored: range = range(0)
     """The positions of the rows that give a wanted logprob to the prompt token after them."""
     drafts: list[int] = field(default_factory=list)
     pooled: int = 0
     """How many of the last rows make the sequence's vector."""
+    speculator: str = ""
+    """The name of the one that made the drafts."""
 
-    def add_drafts(self, drafts: list[int]) -> None:
-        self.drafts = drafts
+    def add_drafts(self, drafts: list[int], speculator: str) -> None:
+        self.drafts, self.speculator = drafts, speculator
         self.token_ids.extend(drafts)
         self.samples += len(drafts)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it has no placeholder."""
+        return self.token_ids[0] >= 0 and self.token_ids[-1] >= 0
+
+    def resolve(self, futures: list[int]) -> None:
+        """Put their values in place of the placeholders of the drafts and of `accepted`."""
+        if self.accepted < 0:
+            self.accepted, self.slack = futures[self.accepted], 0
+            self.start += self.accepted
+            self.sequence.settled = self.certain
+        if self.drafts and self.drafts[0] < 0:
+            self.drafts = [futures[draft] for draft in self.drafts]
+            self.token_ids[-len(self.drafts) :] = array("i", self.drafts)
 
     @property
     def stop(self) -> int:
@@ -201,7 +219,8 @@ class Chunk:
     @property
     def certain(self) -> int:
         """The position at which its drafts begin. It goes by `samples`, since only rank 0 has `drafts`."""
-        return self.stop - max(self.samples - 1, 0)
+        drafts = self.samples - 1 if self.samples else 0
+        return self.start + len(self.token_ids) - drafts
 
     @property
     def outputs(self) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from shardline_proto.v1 import generate_pb2 as pb
 from shardline_shard.execution.cache import Cache
-from shardline_shard.execution.sequence import ON_DEVICE, Chunk
-from shardline_shard.execution.transfer import staging_buffers, upload
+from shardline_shard.execution.futures import Futures
+from shardline_shard.execution.sequence import Chunk
+from shardline_shard.execution.transfer import staging_buffers, upload, upload_into
 from shardline_shard.layers.batch import Batch, Embeddings, Outputs, Spans
 from shardline_shard.ops.device import Event, mark
 from shardline_shard.ops.interface import Layout
@@ -20,9 +22,11 @@ from shardline_shard.ops.recurrence import StateLayout
 SHARED_FIELDS = ("token_ids", "positions", "adapters", "output_rows", "row_starts", "output_starts")
 STATE_FIELDS = ("state_blocks", "settled", "certain")
 GROUP_FIELDS = ("slots", "lengths", "block_starts")
+PAGED_KINDS = (pb.CACHE_KIND_FULL, pb.CACHE_KIND_WINDOW)
 
 Field = str | tuple[str, int]
 Ints = list[int] | NDArray[np.integer]
+Table = TypeVar("Table", Tensor, NDArray[Any])
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,7 @@ class Staging:
         """Make room for `rows` rows, in as many sequences, and for `blocks` entries of block tables."""
         self._device, self._block_size, self._cache = device, block_size, cache
         self._kinds = [group.kind for group in cache.groups]
+        self._paged_groups = [group for group, kind in enumerate(self._kinds) if kind in PAGED_KINDS]
 
         # Block tables come last, so that only the part in use is copied. Fields start on 64-byte boundaries.
         grouped = [(name, group) for group in range(len(self._kinds)) for name in GROUP_FIELDS]
@@ -63,16 +68,18 @@ class Staging:
         names: list[Field] = [*SHARED_FIELDS, *state_fields, *grouped, "blocks"]
         stride = (rows + 16) // 16 * 16
         self._fixed = stride * (len(names) - 1)
-        self._host, self._buffer = staging_buffers(self._fixed + blocks, device)
+        self._host, self._buffer = staging_buffers(self._fixed + blocks, device, pinned=False)
         self._copied: Event | None = None
         sizes = [stride] * (len(names) - 1) + [blocks]
         self._arrays = {name: part.numpy() for name, part in zip(names, self._host.split(sizes), strict=True)}
         self._tensors = dict(zip(names, self._buffer.split(sizes), strict=True))
+        self._offsets = {name: index * stride for index, name in enumerate(names)}
 
-    def write(self, chunks: list[Chunk], shape: BatchShape, carried: Tensor | None = None) -> None:
+    def write(self, chunks: list[Chunk], shape: BatchShape, futures: Futures | None = None) -> None:
         """Put the chunks on the device, padded to `shape` with empty sequences and with rows that belong to none."""
-        if self._copied is not None:
-            self._copied.synchronize()  # This waits only if the last step sampled nothing.
+        if self._copied is not None and not futures:
+            self._copied.synchronize()  # Or the host would queue all the chunks of a prompt, ahead of later arrivals.
+        is_shifted = bool(futures) and any(chunk.accepted < 0 for chunk in chunks)
         token_ids = as_ints([chunk.token_ids.tobytes() for chunk in chunks])
         stops = np.array([chunk.stop for chunk in chunks], np.int32)
         row_starts = self._write_starts("row_starts", [len(chunk.token_ids) for chunk in chunks], shape)
@@ -92,7 +99,6 @@ class Staging:
             self._arrays["output_rows"][: shape.outputs] = np.arange(shape.outputs) + shifts
 
         used = 0
-        index, offset = np.divmod(positions, self._block_size)
         for group, kind in enumerate(self._kinds):
             if kind == pb.CACHE_KIND_SOURCE:
                 lengths: Ints = [chunk.sequence.source.length for chunk in chunks]
@@ -105,16 +111,40 @@ class Staging:
                 self._write("state_blocks", self._arrays["blocks"][starts[:-1]], shape.sequences)
                 self._write("settled", [chunk.sequence.settled for chunk in chunks], shape.sequences)
                 self._write("certain", [chunk.certain for chunk in chunks], shape.sequences)
-            elif kind != pb.CACHE_KIND_SOURCE:
-                slots = self._arrays["blocks"][starts[owners] + index] * self._block_size + offset
+            elif kind in PAGED_KINDS:
+                places = starts[owners] * self._block_size + positions
+                slots = places if is_shifted else self._slots(self._arrays["blocks"], places)
                 scratch = self._cache.scratch_block(group) * self._block_size
                 self._write(("slots", group), slots, shape.rows, padding=scratch)
 
         if self._buffer is not self._host:
-            self._buffer[: self._fixed + used].copy_(self._host[: self._fixed + used], non_blocking=True)
+            upload_into(self._buffer[: self._fixed + used], self._host[: self._fixed + used])
             self._copied = mark(self._device)
-        if carried is not None:
-            self._tensors["token_ids"][upload(np.flatnonzero(token_ids == ON_DEVICE), self._device)] = carried
+        if futures:
+            own_ids = self._tensors["token_ids"][: len(token_ids)]
+            own_ids.copy_(futures.resolve(own_ids))
+            if is_shifted:
+                self._shift(np.array([chunk.accepted for chunk in chunks]), owners, futures)
+
+    def _slots(self, blocks: Table, places: Table) -> Table:
+        """Return the slots of places, which count the positions of all block tables end to end."""
+        slots: Table = blocks[places // self._block_size] * self._block_size + places % self._block_size
+        return slots
+
+    def _shift(self, accepted: NDArray[np.int64], owners: NDArray[np.int64], futures: Futures) -> None:
+        """On the device, move chunks past the drafts that the host does not know to be accepted. Then find slots."""
+        by_row: list[Field] = ["positions", *(("slots", group) for group in self._paged_groups)]
+        by_chunk: list[Field] = [("lengths", group) for group in self._paged_groups]
+        if pb.CACHE_KIND_STATE in self._kinds:
+            by_chunk += ["certain", ("lengths", self._kinds.index(pb.CACHE_KIND_STATE))]
+        shifts = dict.fromkeys(by_row, accepted[owners]) | dict.fromkeys(by_chunk, accepted)
+        entries = np.concatenate([self._offsets[name] + np.arange(len(own)) for name, own in shifts.items()])
+        numbers = np.concatenate(list(shifts.values()))
+        unread_entries, placeholders = upload(np.stack([entries[numbers < 0], numbers[numbers < 0]]), self._device)
+        self._buffer.index_add_(0, unread_entries, futures.values[placeholders])
+        for group in self._paged_groups:
+            places = self._tensors["slots", group][: len(owners)]
+            places.copy_(self._slots(self._tensors["blocks"], places))
 
     def _write(self, name: Field, values: Ints, padded: int, padding: int = 0) -> None:
         field = self._arrays[name]

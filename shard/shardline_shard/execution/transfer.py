@@ -9,9 +9,9 @@ from torch import Tensor
 from shardline_shard.ops.device import has_queue, mark
 
 
-def staging_buffers(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def staging_buffers(size: int, device: torch.device, pinned: bool = True) -> tuple[Tensor, Tensor]:
     """Return int32 buffers on the host and on the device, which on a CPU are one."""
-    host = torch.zeros(size, dtype=torch.int32, pin_memory=has_queue(device))
+    host = torch.zeros(size, dtype=torch.int32, pin_memory=pinned and has_queue(device))
     return host, host.to(device)
 
 
@@ -21,6 +21,11 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
         return tensor
     # torch does not reuse pinned memory until the copy from it has run.
     return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def upload_into(target: Tensor, values: Tensor) -> None:
+    """`values` may be overwritten at once."""
+    target.copy_(values.pin_memory(), non_blocking=True)
 
 
 class Download:

@@ -61,6 +61,9 @@ class PredictionHead(Model):
         """Allocate the input buffer for hidden states. Captured graphs read it, so call this before any capture."""
         self._states = torch.zeros(rows, self._state_width, dtype=self.ops.activation_dtype, device=self.ops.device)
 
+    def no_states(self) -> Tensor:
+        return self._states[:0]
+
     def set_states(self, states: Tensor) -> None:
         self._states[: len(states)] = states
 

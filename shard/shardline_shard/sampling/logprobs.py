@@ -57,7 +57,9 @@ class PendingLogprobs:
         for each in reported:
             each.write_over(logprobs[:, None], ids[:, None])
             each.write_over(top_logprobs, top_ids)
-        fields = [ids, logprobs, top_ids, top_logprobs]
+        fields = [ids, logprobs]
+        if most_alternatives or with_ranks:
+            fields += [top_ids, top_logprobs]
         if with_ranks:
             own_logits = logits.gather(1, ids.long()[:, None])
             fields.append((logits >= own_logits).sum(dim=1, dtype=torch.int32))
@@ -69,7 +71,7 @@ class PendingLogprobs:
             for sample, wanted in zip(samples, self._top_n, strict=True):
                 # Tokens that a filter or a mask removed are no alternatives.
                 possible = sum(map(math.isfinite, sample.top_logprobs[:wanted]))
-                del sample.top_ids[possible:], sample.top_logprobs[possible:]
+                sample.top_ids, sample.top_logprobs = sample.top_ids[:possible], sample.top_logprobs[:possible]
         return samples
 
 

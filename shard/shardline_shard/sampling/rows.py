@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from shardline_proto.v1 import generate_pb2 as pb
@@ -36,6 +36,13 @@ def splitmix64(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return bits ^ bits >> np.uint64(31)
 
 
+def noise_keys(rows: list[bytes], indices: ArrayLike) -> NDArray[np.int32]:
+    """Return two words for each of `indices`, whose last axis goes with the rows."""
+    seeds = np.frombuffer(b"".join(rows), ROW)["seed"]
+    steps = (np.array(indices, np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    return splitmix64(splitmix64(seeds) + steps)[..., None].view(np.int32)
+
+
 def stack_rows(
     rows: list[bytes], indices: list[int], device: torch.device, allowed: Tensor | None = None
 ) -> SamplingRows:
@@ -44,14 +51,11 @@ def stack_rows(
     The noise is keyed by seed and index alone. So it is the same in any batch, after a preemption, in a row that
     verifies a draft, and in the draft model that proposed it.
     """
-    table = np.frombuffer(b"".join(rows), ROW)
-    steps = (np.array(indices, np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    keys = splitmix64(splitmix64(table["seed"]) + steps)
-    settings = table["settings"].T.copy()  # [1 + filters, rows], for one upload
+    settings = np.frombuffer(b"".join(rows), ROW)["settings"].T.copy()  # [1 + filters, rows], for one upload
     temperature, *columns = upload(settings, device).unbind()
     return SamplingRows(
         temperature=temperature,
         filters=dict(zip(FILTERS, columns, strict=True)),
-        keys=upload(keys.view(np.int32).reshape(-1, 2), device),
+        keys=upload(noise_keys(rows, indices), device),
         allowed=allowed,
     )

@@ -55,6 +55,11 @@ class Draw:
     masked: dict[Sequence, Masked]
     scores: PendingLogprobs
 
+    def rows_of(self, chunk: Chunk) -> int:
+        """How many of a chunk's samples count. A constraint leaves out those after a draft that it forbids."""
+        masked = self.masked.get(chunk.sequence)
+        return chunk.samples if masked is None else masked.rows
+
     def read(self) -> list[Drawn]:
         """Wait for the device, and return each chunk's samples."""
         samples = self.scores.samples()
@@ -140,8 +145,11 @@ class Sampler:
         for chunk in chunks:
             state, generated = self._states[chunk.sequence], chunk.sequence.generated
             work.append((len(rows), chunk, state))
-            rows += [state] * chunk.samples
-            indices += range(generated, generated + chunk.samples)
+            rows.append(state)
+            indices.append(generated)
+            if chunk.samples > 1:
+                rows += [state] * (chunk.samples - 1)
+                indices += range(generated + 1, generated + chunk.samples)
 
         # On a GPU, all of this runs on the host while the device is still in the forward pass.
         masks, masked = self._masks(work, len(rows))

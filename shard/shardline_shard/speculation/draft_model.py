@@ -1,16 +1,16 @@
 """Drafts from a smaller model with the target's tokenizer (`--draft-model-id`)."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
-
 from shardline_common.process.errors import LaunchError
+from shardline_shard.execution.futures import Futures
 from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.models.registry import load_model
 from shardline_shard.parallel import Group
-from shardline_shard.speculation.decoding import decode_drafts, warm_up_decoding
+from shardline_shard.speculation.decoding import Wanted, decode_drafts, warm_up_decoding
 from shardline_shard.speculation.interface import AcceptanceRate, LoadedSpeculator, Speculator, Target
 
 PRIORS = (0.7,)
@@ -43,8 +43,6 @@ class DraftState:
     acceptance: AcceptanceRate
     computed: int = 0
     """Tokens in the draft model's KV cache."""
-    drafts: list[int] = field(default_factory=list)
-    """Those that await verification."""
 
 
 class DraftModelSpeculator(Speculator):
@@ -74,19 +72,14 @@ class DraftModelSpeculator(Speculator):
         max_positions = self.runner.model.spec.max_positions or sequence.max_length
         return state.acceptance.probabilities(0, min(limit, max_positions - len(sequence.tokens)))
 
-    def draft(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
-        chunks = self._catch_up(sequences)
-        wanted = dict(zip(sequences, counts, strict=True))
+    def draft(self, chunks: list[Chunk], counts: list[int], futures: Futures) -> list[list[int]]:
+        targets = {chunk.sequence: (chunk, count) for chunk, count in zip(chunks, counts, strict=True)}
+        wanted = [Wanted(*targets[sequence], own) for sequence, own in self._catch_up(list(targets)).items()]
+        forward = partial(self.runner.forward, futures=futures)
+        drafts = decode_drafts(self.runner, forward, wanted, self._vocab_size, futures)
+        return [drafts[chunk.sequence] for chunk in chunks]
 
-        def forward(running: list[Chunk], carried: Tensor | None) -> Tensor:
-            return self.runner.forward(running, carried=carried)
-
-        drafts = decode_drafts(self.runner, forward, chunks, wanted, self._vocab_size)
-        for sequence, own in zip(sequences, drafts, strict=True):
-            self._states[sequence].drafts = own
-        return drafts
-
-    def _catch_up(self, sequences: list[Sequence]) -> list[Chunk]:
+    def _catch_up(self, sequences: list[Sequence]) -> dict[Sequence, Chunk]:
         """Return one step's worth of the tokens that the draft model has not seen, and count them as computed.
 
         The smallest backlogs go first. Blocks from the prefix cache may lack the draft model's keys, so they are
@@ -97,7 +90,7 @@ class DraftModelSpeculator(Speculator):
         def unseen(sequence: Sequence) -> int:
             return len(sequence.tokens) - self._states[sequence].computed
 
-        chunks = []
+        chunks = {}
         rows_left = self.runner.capacity.rows
         for sequence in sorted(sequences, key=unseen):
             state = self._states[sequence]
@@ -109,7 +102,7 @@ class DraftModelSpeculator(Speculator):
                 self._encode_source(sequence)
             state.computed += len(tokens)
             caught_up = state.computed == len(sequence.tokens)
-            chunks.append(Chunk(sequence, start, tokens, samples=1 if caught_up else 0))
+            chunks[sequence] = Chunk(sequence, start, tokens, samples=1 if caught_up else 0)
             rows_left -= len(tokens)
         return chunks
 
@@ -119,14 +112,13 @@ class DraftModelSpeculator(Speculator):
             for _ in self.runner.encode(sequence.source):
                 pass
 
-    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
-        state = self._states.get(sequence)
-        if state is None or not state.drafts:
+    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int]) -> None:
+        if not drafts:
             return
-        correct = state.acceptance.record(0, state.drafts, tokens)
+        state = self._states[sequence]
+        correct = state.acceptance.record(0, drafts, tokens)
         # The last draft was never fed back, and the last token must be run again to draft from it.
-        state.computed += min(correct, len(state.drafts) - 1, len(tokens) - 1)
-        state.drafts = []
+        state.computed += min(correct, len(drafts) - 1, len(tokens) - 1)
 
     def drop_captures(self) -> None:
         self.runner.drop_captures()

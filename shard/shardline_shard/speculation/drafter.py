@@ -3,11 +3,13 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Container
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from shardline_shard.execution.futures import Futures
 from shardline_shard.execution.generation import Sample
 from shardline_shard.execution.runner import Capacity
 from shardline_shard.execution.sequence import Chunk, Sequence
@@ -26,10 +28,27 @@ MAX_BACKLOG_SHARE = 1 / 3
 its share of a step's free rows, times the tokens that it may still generate."""
 
 
+class Choice(NamedTuple):
+    counts: Counter[int]
+    """The number of drafts for each sequence, by its index."""
+    tokens_per_second: float
+
+
+@dataclass(slots=True)
+class Drafting:
+    """The work of a model that drafted for one step."""
+
+    depth: int
+    rows: int
+    host_seconds: float
+    device_seconds: float = 0.0
+    """How long the host then waited for the drafts."""
+
+
 def choose_counts(
     probabilities: list[list[float]], rows: int, costs: Costs, stall: float = 0.0, free: Container[int] = ()
-) -> Counter[int]:
-    """Return the number of drafts for each sequence, by its index, that gives the most expected tokens per second.
+) -> Choice:
+    """Return the numbers of drafts that give the most expected tokens per second.
 
     `probabilities` has each sequence's cumulative acceptance probabilities, and `rows` is the step's size without
     drafts. `stall` is the seconds that having any drafts adds to the step. The sequences in `free` take no time to
@@ -41,7 +60,7 @@ def choose_counts(
         for depth, probability in enumerate(own, start=1):
             candidates.append((-probability, depth, index))
     if not candidates:
-        return Counter()
+        return Choice(Counter(), 0.0)
     candidates.sort()
     negated_probabilities, depths, indices = zip(*candidates[:MAX_STEP_DRAFTS], strict=True)
     if free:
@@ -56,7 +75,7 @@ def choose_counts(
     seconds[1:] += stall
     throughput = expected_tokens / seconds
     throughput[0] *= MIN_SPEEDUP
-    return Counter(indices[: throughput.argmax()])
+    return Choice(Counter(indices[: throughput.argmax()]), throughput.max())
 
 
 def speedup(probabilities: list[float], draft_cost: float = 0.0) -> float:
@@ -86,87 +105,100 @@ class Drafter:
         self._capacity = capacity
         self._costs = costs
         self.stall = 0.0
-        """The seconds that the device idles before a step with drafts, which cannot be launched ahead."""
-        self.wanted = True
-        """Whether drafts paid at the last decision."""
+        """The seconds that the device idles before a step that cannot be launched ahead."""
+        self.needs_tokens = True
+        """Whether, at the last decision, drafts paid that can be made only from tokens on the host."""
         self._declined = False
         """Whether drafts were on offer at the last decision, and none paid."""
-        self._lookups: WeakKeyDictionary[Sequence, Speculator] = WeakKeyDictionary()
-        """The sequences that were given to a lookup at their last decision."""
-        self._review_credit = 0
+        self._has_guessed = False
+        """Whether lookups have been asked since the last step. They learn from its tokens even without drafts."""
+        self._steps = 0
         self._drafting_seconds = 0.0
 
-    def propose(self, chunks: list[Chunk], spare_rows: list[int]) -> list[tuple[Chunk, list[int]]]:
-        """Return drafts for some of the chunks, within the rows that their grants have to spare."""
-        if self._declined and not self._review_is_due(chunks):
-            return []
-        counts = self._decide(chunks, spare_rows)
+    def may_propose(self, chunks: list[Chunk], is_ahead: bool) -> bool:
+        if is_ahead and not self.speculator.drafts_ahead:
+            return False
+        return not self._declined or self._review_is_due(chunks)
+
+    def propose(self, chunks: list[Chunk], spare_rows: list[int], futures: Futures) -> Drafting | None:
+        """Add drafts to some of the chunks, within the rows that they have to spare.
+
+        If there are `futures` already, the step is being launched ahead.
+        """
+        is_ahead = bool(futures)
+        counts, lookups = self._decide(chunks, spare_rows, has_tokens=not is_ahead)
         indices_of: dict[Speculator, list[int]] = defaultdict(list)
         for index in counts:
-            indices_of[self._lookups.get(chunks[index].sequence, self.speculator)].append(index)
+            indices_of[lookups.get(index, self.speculator)].append(index)
         modelled = indices_of.pop(self.speculator, [])
-
-        proposals = []
-        if modelled:
-            backlog = sum([self.speculator.backlog(chunks[index].sequence) for index in modelled])
-            started = time.perf_counter()
-            proposals = _draft(self.speculator, chunks, counts, modelled)
-            self._drafting_seconds = time.perf_counter() - started
-            depths = [len(drafts) for _, drafts in proposals]
-            if any(depths):
-                self._costs.record_drafting(max(depths), backlog + sum(depths), self._drafting_seconds)
         for lookup, indices in indices_of.items():
-            proposals += _draft(lookup, chunks, counts, indices)
-        return proposals
+            _draft(lookup, chunks, counts, indices, futures)
+        if not modelled:
+            return None
+
+        backlog = sum([self.speculator.backlog(chunks[index].sequence) for index in modelled])
+        started = time.perf_counter()
+        _draft(self.speculator, chunks, counts, modelled, futures)
+        self._drafting_seconds = time.perf_counter() - started
+        depths = [len(chunks[index].drafts) for index in modelled]
+        if not any(depths):
+            return None
+        # Ahead of another step, the host's time is hidden.
+        return Drafting(max(depths), backlog + sum(depths), 0.0 if is_ahead else self._drafting_seconds)
 
     def review(self, chunks: list[Chunk]) -> None:
-        """Update `wanted` after these chunks, whose next step was launched ahead and so without drafts."""
+        """Update `needs_tokens` after these chunks, whose next step was launched ahead and so without lookups."""
         if self._review_is_due(chunks):
-            spare_rows = [0 if chunk.sequence.finish else MAX_STEP_DRAFTS for chunk in chunks]
-            self._decide(chunks, spare_rows)
+            spare_rows = [0 if chunk.sequence.finish else chunk.sequence.room - 1 for chunk in chunks]
+            self._decide(chunks, spare_rows, has_tokens=True)
 
     def _review_is_due(self, chunks: list[Chunk]) -> bool:
-        self._review_credit += SEQUENCES_PER_REVIEW
-        if self._review_credit < len(chunks):
-            return False
-        self._review_credit = 0
-        return True
+        return self._steps % max(len(chunks) // SEQUENCES_PER_REVIEW, 1) == 0
 
-    def _decide(self, chunks: list[Chunk], spare_rows: list[int]) -> Counter[int]:
-        """Pick each chunk's speculator, and return its number of drafts by its index."""
-        rows = sum([len(chunk.token_ids) for chunk in chunks])
+    def _decide(
+        self, chunks: list[Chunk], spare_rows: list[int], has_tokens: bool
+    ) -> tuple[Counter[int], dict[int, Speculator]]:
+        """Return each chunk's number of drafts, and the lookups that stand in for the speculator, by its index."""
+        rows = sum([len(chunk.token_ids) - len(chunk.drafts) for chunk in chunks])
+        offers = self._offers(chunks, spare_rows)
+        stall = 0.0 if self.speculator.drafts_ahead else self.stall
+        choice = choose_counts(offers, rows, self._costs, stall)
+        lookups: dict[int, Speculator] = {}
+        if has_tokens:
+            self._has_guessed = True
+            lookups = self._prefer_lookups(chunks, spare_rows, offers, self._draft_cost(rows, len(chunks)))
+            with_lookups = choose_counts(offers, rows, self._costs, self.stall, lookups) if lookups else choice
+            if with_lookups.counts and with_lookups.tokens_per_second > choice.tokens_per_second:
+                choice = with_lookups
+            else:
+                lookups = {}
+            self.needs_tokens = bool(choice.counts) and (bool(lookups) or not self.speculator.drafts_ahead)
+        self._declined = any(offers) and not choice.counts
+        return choice.counts, lookups
+
+    def _offers(self, chunks: list[Chunk], spare_rows: list[int]) -> list[list[float]]:
+        """Return the speculator's acceptance probabilities for each chunk."""
         backlog_per_token = MAX_BACKLOG_SHARE * self._costs.free_rows / max(len(chunks), 1)
-        draft_cost = self._draft_cost(rows, len(chunks))
-
-        offers: list[list[float]] = []  # each chunk's acceptance probabilities
-        lookup_indices = set()
+        offers = []
         for chunk, spare in zip(chunks, spare_rows, strict=True):
-            sequence = chunk.sequence
-            self._lookups.pop(sequence, None)
-            tokens_left = sequence.room
-            # The sample after the last draft is emitted too, so the last token allowed needs no draft.
-            room = min(spare, tokens_left - 1)
-            if room <= 0:
-                offers.append([])
-                continue
-
-            offer = []
-            limit = min(room, self._capacity.drafts)
-            if self.uses_speculator and self.speculator.backlog(sequence) <= backlog_per_token * tokens_left:
-                offer = self.speculator.acceptance_probabilities(sequence, limit)
-            offer_cost = draft_cost
-            for lookup, most in self._lookups_for(sequence):
-                lookup_offer = lookup.acceptance_probabilities(sequence, min(room, most))
-                if lookup_offer and speedup(lookup_offer) > speedup(offer, offer_cost):
-                    offer, offer_cost = lookup_offer, 0.0
-                    lookup_indices.add(len(offers))
-                    self._lookups[sequence] = lookup
+            sequence, offer = chunk.sequence, []
+            may_draft = spare > 0 and self.uses_speculator
+            if may_draft and self.speculator.backlog(sequence) <= backlog_per_token * sequence.room:
+                offer = self.speculator.acceptance_probabilities(sequence, min(spare, self._capacity.drafts))
             offers.append(offer)
+        return offers
 
-        counts = choose_counts(offers, rows, self._costs, self.stall, free=lookup_indices)
-        self.wanted = bool(counts)
-        self._declined = any(offers) and not counts
-        return counts
+    def _prefer_lookups(
+        self, chunks: list[Chunk], spare_rows: list[int], offers: list[list[float]], draft_cost: float
+    ) -> dict[int, Speculator]:
+        """Replace the offers that a lookup beats, and return those lookups by the index of their chunk."""
+        lookups = {}
+        for index, (chunk, spare) in enumerate(zip(chunks, spare_rows, strict=True)):
+            for lookup, most in self._lookups_for(chunk.sequence) if spare else ():
+                offer = lookup.acceptance_probabilities(chunk.sequence, min(spare, most))
+                if offer and speedup(offer) > speedup(offers[index], 0.0 if index in lookups else draft_cost):
+                    offers[index], lookups[index] = offer, lookup
+        return lookups
 
     def _lookups_for(self, sequence: Sequence) -> list[tuple[Speculator, int]]:
         """Return the lookups that may draft for a sequence, each with its most drafts."""
@@ -191,31 +223,34 @@ class Drafter:
             stall = update_estimate(self.stall, stall)
         self.stall = stall
 
-    def observe(
-        self, chunks: list[Chunk], accepted: list[list[Sample]], hidden: Tensor, decode_rows: int, seconds: float
-    ) -> None:
-        """Learn from a finished step. `hidden` has its sampled rows, and `decode_rows` is 0 if it had any prefill."""
+    def record_times(self, decode_rows: int, seconds: float, drafting: Drafting | None) -> None:
+        """Learn how long a step took from its launch on. `decode_rows` is 0 if it had any prefill."""
+        self._steps += 1
+        self._drafting_seconds = 0.0
+        if drafting is not None:
+            self._costs.record_drafting(drafting.depth, drafting.rows, drafting.host_seconds + drafting.device_seconds)
+            seconds -= drafting.device_seconds
         if decode_rows:
             self._costs.record_step(decode_rows, seconds)
-        self._drafting_seconds = 0.0
+
+    def observe(self, chunks: list[Chunk], accepted: list[list[Sample]], hidden: Tensor) -> None:
+        """Learn from a finished step's tokens. `hidden` has its sampled rows."""
+        self.speculator.read_states(chunks, accepted, hidden)
         speculators = [each for each in (self.speculator, self._prompt_lookup) if each is not None]
-        first_row = 0
         for chunk, samples in zip(chunks, accepted, strict=True):
-            sequence = chunk.sequence
-            if not sequence.finish:
+            if (chunk.drafts or self._has_guessed) and not chunk.sequence.finish:
                 tokens = [sample.id for sample in samples]
-                last_row = first_row + len(samples) - 1
-                source = self._lookups.get(sequence, self.speculator) if chunk.drafts else None
                 for speculator in speculators:
-                    own_drafts = chunk.drafts if speculator is source else []
-                    speculator.observe(sequence, own_drafts, tokens, hidden, last_row)
-            first_row += chunk.samples
+                    own_drafts = chunk.drafts if chunk.speculator == speculator.name else []
+                    speculator.observe(chunk.sequence, own_drafts, tokens)
+        self._has_guessed = False
 
 
 def _draft(
-    speculator: Speculator, chunks: list[Chunk], counts: Counter[int], indices: list[int]
-) -> list[tuple[Chunk, list[int]]]:
-    """Return the chunks at `indices`, each with the speculator's drafts."""
+    speculator: Speculator, chunks: list[Chunk], counts: Counter[int], indices: list[int], futures: Futures
+) -> None:
+    """Add the speculator's drafts to the chunks at `indices`."""
     chosen = [chunks[index] for index in indices]
-    drafts = speculator.draft([chunk.sequence for chunk in chosen], [counts[index] for index in indices])
-    return list(zip(chosen, drafts, strict=True))
+    drafts = speculator.draft(chosen, [counts[index] for index in indices], futures)
+    for chunk, own in zip(chosen, drafts, strict=True):
+        chunk.add_drafts(own, speculator.name)

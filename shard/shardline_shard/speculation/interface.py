@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from shardline_common.settings import ShardSettings
+from shardline_shard.execution.futures import Futures
+from shardline_shard.execution.generation import Sample
 from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.layers.cache import CacheSpec
@@ -22,6 +24,8 @@ class Speculator(ABC):
 
     name: str
     """As `/info` reports it."""
+    drafts_ahead = False
+    """Whether it can draft for a chunk whose token is a placeholder, while the last step is still on the device."""
 
     def backlog(self, sequence: Sequence) -> int:
         """Return how many tokens the speculator would have to prefill before it could draft for `sequence`."""
@@ -35,12 +39,17 @@ class Speculator(ABC):
         """
 
     @abstractmethod
-    def draft(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
-        """Propose up to `counts[i]` tokens for `sequences[i]`, whose probabilities were just asked for."""
+    def draft(self, chunks: list[Chunk], counts: list[int], futures: Futures) -> list[list[int]]:
+        """Propose up to `counts[i]` tokens to follow `chunks[i]`, whose probabilities were just asked for.
 
-    @abstractmethod
-    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
-        """Learn that a step verified `drafts` and appended `tokens`. The last was sampled from `hidden[row]`."""
+        Drafts that are on the device go into `futures`, and their placeholders are returned.
+        """
+
+    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int]) -> None:  # noqa: B027
+        """Learn that a step verified `drafts` of its own, and appended `tokens`."""
+
+    def read_states(self, chunks: list[Chunk], accepted: list[list[Sample]], hidden: Tensor) -> None:  # noqa: B027
+        """Take a finished step: the chunks that sampled, their tokens, and the hidden states of all their samples."""
 
     def drop_captures(self) -> None:  # noqa: B027
         """Forget the graphs of any model that was made from the target's checkpoint. See `Runner.drop_captures`."""
@@ -57,11 +66,8 @@ class NoSpeculator(Speculator):
     def acceptance_probabilities(self, sequence: Sequence, limit: int) -> list[float]:
         return []
 
-    def draft(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
-        return [[] for _ in sequences]
-
-    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
-        pass
+    def draft(self, chunks: list[Chunk], counts: list[int], futures: Futures) -> list[list[int]]:
+        return [[] for _ in chunks]
 
 
 @dataclass(frozen=True, slots=True)

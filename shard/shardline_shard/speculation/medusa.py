@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from shardline_common.model_files import read_json
 from shardline_common.process.errors import LaunchError
+from shardline_shard.execution.futures import Futures
+from shardline_shard.execution.generation import Sample
 from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import Chunk, Sequence
-from shardline_shard.execution.transfer import Download
 from shardline_shard.models.interface import Model
 from shardline_shard.ops.interface import Activation, Ops, Weight
 from shardline_shard.parallel import Group
@@ -119,12 +120,6 @@ def unshard_output_layer(heads: list[MedusaHead], model: Model, ops: Ops, group:
     return unsharded
 
 
-class MedusaState(NamedTuple):
-    hidden: Tensor
-    """The hidden state that gave the sequence's last token."""
-    acceptance: AcceptanceRate
-
-
 class MedusaSpeculator(Speculator):
     """Drafts one chain of tokens, not a tree."""
 
@@ -134,35 +129,38 @@ class MedusaSpeculator(Speculator):
         self._heads = heads
         self._ops = target.ops
         self._model = target.model
-        self._states: WeakKeyDictionary[Sequence, MedusaState] = WeakKeyDictionary()
-        self._observed = self._final_states = torch.empty(0)
-        """The hidden states of the last step that was observed, and the copy of them that `_states` has views of."""
+        self._states: WeakKeyDictionary[Sequence, Tensor] = WeakKeyDictionary()
+        """The hidden state that gave each sequence's last token."""
+        self._rates: WeakKeyDictionary[Sequence, AcceptanceRate] = WeakKeyDictionary()
 
     def acceptance_probabilities(self, sequence: Sequence, limit: int) -> list[float]:
-        state = self._states.get(sequence)
-        if state is None:
+        if sequence not in self._states:
             return []
-        return state.acceptance.probabilities(0, min(limit, len(self._heads)))
+        if sequence not in self._rates:
+            self._rates[sequence] = AcceptanceRate((PRIOR,) * len(self._heads))
+        return self._rates[sequence].probabilities(0, min(limit, len(self._heads)))
 
-    def draft(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
-        hidden = torch.stack([self._states[sequence].hidden for sequence in sequences])
+    def draft(self, chunks: list[Chunk], counts: list[int], futures: Futures) -> list[list[int]]:
+        hidden = torch.stack([self._states[chunk.sequence] for chunk in chunks])
         heads = self._heads[: max(counts)]
-        logits = torch.cat([head(hidden) for head in heads])  # [heads * sequences, vocabulary]
-        depths = [row // len(sequences) for row in range(len(logits))]
-        (tokens,) = Download(sample_drafts(self._ops, logits, sequences * len(heads), depths)).result()
-        return [tokens[index :: len(sequences)][:count] for index, count in enumerate(counts)]
+        logits = torch.cat([head(hidden) for head in heads])  # [heads * chunks, vocabulary]
+        depths = [row // len(chunks) for row in range(len(logits))]
+        tokens = sample_drafts(self._ops, logits, chunks * len(heads), depths, futures)
+        return [list(tokens[index :: len(chunks)][:count]) for index, count in enumerate(counts)]
 
-    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
-        state = self._states.get(sequence)
-        acceptance = AcceptanceRate((PRIOR,) * len(self._heads)) if state is None else state.acceptance
-        acceptance.record(0, drafts, tokens)
-        if hidden is not self._observed:  # once for all the sequences of a step
-            self._observed, self._final_states = hidden, self._model.final_states(hidden).clone()
-        self._states[sequence] = MedusaState(self._final_states[row], acceptance)
+    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int]) -> None:
+        if drafts:
+            self._rates[sequence].record(0, drafts, tokens)
+
+    def read_states(self, chunks: list[Chunk], accepted: list[list[Sample]], hidden: Tensor) -> None:
+        states, first_row = self._model.final_states(hidden).clone(), 0
+        for chunk, samples in zip(chunks, accepted, strict=True):
+            self._states[chunk.sequence] = states[first_row + len(samples) - 1]
+            first_row += chunk.samples
 
     def warm_up(self, dummy: Chunk, batch_size: int) -> None:
         if not self._heads:
             return
         hidden = torch.zeros(self._model.spec.width, dtype=self._ops.activation_dtype, device=self._ops.device)
-        self._states[dummy.sequence] = MedusaState(hidden, AcceptanceRate((PRIOR,) * len(self._heads)))
-        self.draft([dummy.sequence] * batch_size, [len(self._heads)] * batch_size)
+        self._states[dummy.sequence] = hidden
+        self.draft([dummy] * batch_size, [len(self._heads)] * batch_size, Futures())

@@ -1,23 +1,25 @@
 """Drafts from the checkpoint's multi-token-prediction (MTP) head."""
 
 import logging
-from array import array
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardline_common.process.errors import LaunchError
+from shardline_shard.execution.futures import Futures
 from shardline_shard.execution.runner import Runner
 from shardline_shard.execution.sequence import Chunk, Sequence
+from shardline_shard.execution.transfer import upload
 from shardline_shard.models.decoder import Decoder
 from shardline_shard.models.families.llama import Llama
 from shardline_shard.models.prediction import PredictionHead, has_head, load_head
 from shardline_shard.parallel import Group
-from shardline_shard.speculation.decoding import decode_drafts, warm_up_decoding
+from shardline_shard.speculation.decoding import Wanted, decode_drafts, warm_up_decoding
 from shardline_shard.speculation.interface import AcceptanceRate, LoadedSpeculator, Speculator, Target
 
 logger = logging.getLogger(__name__)
@@ -49,16 +51,12 @@ def _build_head(family: Llama, target: Decoder) -> PredictionHead:
     return load_head(unsharded, target)
 
 
-@dataclass(frozen=True, slots=True)
-class RecentStates:
-    """The target's final hidden states for the last rows that a sequence ran, from position `start` on."""
-
-    start: int
-    hidden: Tensor
+@dataclass(slots=True)
+class HeadState:
     acceptance: AcceptanceRate
-
-    def at(self, position: int) -> Tensor:
-        return self.hidden.narrow(0, position - self.start, 1)
+    rows: range = range(0)
+    """Where the target's hidden states for the sequence's last step are kept: its last sure row, and its drafts."""
+    has_sampled: bool = False
 
 
 class MtpSpeculator(Speculator):
@@ -70,6 +68,7 @@ class MtpSpeculator(Speculator):
     """
 
     name = "mtp"
+    drafts_ahead = True
 
     def __init__(self, head: PredictionHead, target: Runner) -> None:
         capacity, cache = target.capacity, target.cache
@@ -80,64 +79,79 @@ class MtpSpeculator(Speculator):
         self._runner = Runner(head, head.ops, replace(capacity, drafts=0, buckets=buckets), cache)
         # Storing keys and values needs only the QKV projection. A captured graph would run the whole layer.
         self._storing_runner = Runner(head, head.ops, replace(capacity, buckets=()), cache)
-        self._recent: WeakKeyDictionary[Sequence, RecentStates] = WeakKeyDictionary()
+        self._states: WeakKeyDictionary[Sequence, HeadState] = WeakKeyDictionary()
+        self._kept = head.no_states()
         target.reader = self._store
 
-    def _store(self, chunks: list[Chunk], hidden: Tensor, carried: Tensor | None) -> None:
+    def _store(self, chunks: list[Chunk], hidden: Tensor, futures: Futures) -> None:
         """Store the head's keys and values for a step that the target has just run.
 
         Each token is paired with the hidden state of the position before it. For a chunk's first token, that state
-        is from the previous step.
+        is from the previous step, at its last accepted row.
         """
-        shifted_chunks, inputs = [], []
-        lengths = [len(chunk.token_ids) for chunk in chunks]
-        by_chunk = hidden.split(lengths)
-        # Any sampled row may turn out to be the last accepted one. One copy for all chunks is one launch on a GPU.
-        tails = [own[-max(chunk.samples, 1) :] for chunk, own in zip(chunks, by_chunk, strict=True)]
-        kept_by_chunk = torch.cat(tails).split([len(tail) for tail in tails])
-        for chunk, own, kept in zip(chunks, by_chunk, kept_by_chunk, strict=True):
-            sequence = chunk.sequence
-            recent = self._recent.get(sequence)
-            if recent is not None:
-                acceptance = recent.acceptance
-                shifted_chunks.append(Chunk(sequence, chunk.start - 1, chunk.token_ids))
-                inputs.append(recent.at(chunk.start - 1))
+        first, self._kept = len(self._kept), torch.cat([self._kept, hidden])
+        shifted_chunks: list[Chunk] = []
+        rows: list[int] = []
+        accepted: list[int] = []
+        for chunk in chunks:
+            sequence, own = chunk.sequence, range(first, first + len(chunk.token_ids))
+            state = self._states.get(sequence)
+            if state is not None:
+                shifted_chunks.append(Chunk(sequence, chunk.start - 1, chunk.token_ids, accepted=chunk.accepted))
+                rows.append(state.rows.start)
+                accepted.append(chunk.accepted)
             else:
-                acceptance = AcceptanceRate(PRIORS)
+                state = self._states[sequence] = HeadState(AcceptanceRate(PRIORS))
                 if len(own) > 1:
                     shifted_chunks.append(Chunk(sequence, chunk.start, chunk.token_ids[1:]))
-            inputs.append(own[:-1])
-            self._recent[sequence] = RecentStates(chunk.stop - len(kept), kept, acceptance)
+            rows += own[:-1]
+            accepted += [0] * (len(own) - 1)
+            state.rows, state.has_sampled = own[-max(chunk.samples, 1) :], chunk.samples > 0
+            first = own.stop
         if shifted_chunks:
-            self._head.set_states(torch.cat(inputs))
-            self._storing_runner.forward(shifted_chunks, carried=carried)
+            self._head.set_states(self._recall(rows, accepted, futures))
+            self._storing_runner.forward(shifted_chunks, futures=futures)
+        self._drop_unneeded_states()
+
+    def _recall(self, rows: list[int], accepted: list[int], futures: Futures) -> Tensor:
+        """Return the hidden states that lie so many accepted drafts after these rows."""
+        firsts, counts = upload(np.array([rows, accepted]), self._kept.device)
+        return self._kept[firsts + futures.resolve(counts)]
+
+    def _drop_unneeded_states(self) -> None:
+        needed: list[int] = []
+        for state in self._states.values():
+            needed += state.rows
+            state.rows = range(len(needed) - len(state.rows), len(needed))
+        self._kept = self._kept[upload(np.array(needed), self._kept.device)]
 
     def acceptance_probabilities(self, sequence: Sequence, limit: int) -> list[float]:
-        recent = self._recent.get(sequence)
-        if recent is None or recent.start + len(recent.hidden) < len(sequence.tokens) - 1:  # still in prefill
+        state = self._states.get(sequence)
+        if state is None or not state.has_sampled:
             return []
-        return recent.acceptance.probabilities(0, limit)
+        return state.acceptance.probabilities(0, limit)
 
-    def draft(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
-        wanted = dict(zip(sequences, counts, strict=True))
-        chunks, inputs = [], []
+    def draft(self, chunks: list[Chunk], counts: list[int], futures: Futures) -> list[list[int]]:
+        wanted = []
+        for chunk, count in zip(chunks, counts, strict=True):
+            own = Chunk(chunk.sequence, chunk.start - 1, chunk.token_ids, samples=1, accepted=chunk.accepted)
+            wanted.append(Wanted(chunk, count, own))
         # The most drafts first, so that the sequences that go on are always the leading rows of `hidden`.
-        for sequence in sorted(sequences, key=wanted.__getitem__, reverse=True):
-            position = len(sequence.tokens) - 2
-            chunks.append(Chunk(sequence, position, array("i", [sequence.tokens[-1]]), samples=1))
-            inputs.append(self._recent[sequence].at(position))
-        hidden = torch.cat(inputs)
+        wanted.sort(key=lambda each: -each.drafts)
+        rows = [self._states[each.own.sequence].rows.start for each in wanted]
+        hidden = self._recall(rows, [each.own.accepted for each in wanted], futures)
 
-        def forward(running: list[Chunk], carried: Tensor | None) -> Tensor:
+        def forward(running: list[Chunk]) -> Tensor:
             nonlocal hidden
             self._head.set_states(hidden[: len(running)])
-            hidden = self._runner.forward(running, carried=carried)
+            hidden = self._runner.forward(running, futures=futures)
             return hidden
 
-        return decode_drafts(self._runner, forward, chunks, wanted, self._head.spec.vocab_size)
+        drafts = decode_drafts(self._runner, forward, wanted, self._head.spec.vocab_size, futures)
+        return [drafts[chunk.sequence] for chunk in chunks]
 
-    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
-        self._recent[sequence].acceptance.record(0, drafts, tokens)
+    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int]) -> None:
+        self._states[sequence].acceptance.record(0, drafts, tokens)
 
     def drop_captures(self) -> None:
         self._runner.drop_captures()

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
-
-from shardline_shard.execution.sequence import Sequence
+from shardline_shard.execution.futures import Futures
+from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.speculation.interface import AcceptanceRate, LoadedSpeculator, Speculator, Target
 
 PRIORS = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.85, 0.92)
@@ -69,10 +68,10 @@ class NgramSpeculator(Speculator):
         state.continuation = list(map(ord, following))
         return probabilities
 
-    def draft(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
-        return [self._states[sequence].continuation[:count] for sequence, count in zip(sequences, counts, strict=True)]
+    def draft(self, chunks: list[Chunk], counts: list[int], futures: Futures) -> list[list[int]]:
+        return [self._states[chunk.sequence].continuation[:count] for chunk, count in zip(chunks, counts, strict=True)]
 
-    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
+    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int]) -> None:
         state = self._states.get(sequence)
         if state is not None and state.continuation:
             state.acceptance.record(state.match_length - 1, state.continuation, tokens)

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
-
 from shardline_common.prediction import PredictionCursor
-from shardline_shard.execution.sequence import Sequence
+from shardline_shard.execution.futures import Futures
+from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.speculation.interface import AcceptanceRate, Speculator
 
 PRIORS = (0.3, 0.5, 0.7, 0.8, 0.94)
@@ -36,12 +35,9 @@ class PredictedOutputSpeculator(Speculator):
         count = len(state.cursor.upcoming(limit))
         return state.acceptance.probabilities(state.cursor.match_length - 1, count)
 
-    def draft(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
-        cursors = [self._states[sequence].cursor for sequence in sequences]
+    def draft(self, chunks: list[Chunk], counts: list[int], futures: Futures) -> list[list[int]]:
+        cursors = [self._states[chunk.sequence].cursor for chunk in chunks]
         return [cursor.upcoming(count) for cursor, count in zip(cursors, counts, strict=True)]
-
-    def observe(self, sequence: Sequence, drafts: list[int], tokens: list[int], hidden: Tensor, row: int) -> None:
-        """`_catch_up` reads the tokens when they are needed."""
 
     def _catch_up(self, sequence: Sequence) -> PredictionState:
         state = self._states.get(sequence)

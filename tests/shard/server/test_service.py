@@ -81,7 +81,7 @@ def test_overlapped_steps_launch_as_early_as_drafts_allow(checkpoint, speculate,
         (engine,) = shards.engines
         launch, finish = engine.launch, engine.finish
         engine.launch = lambda m, *rest: (all_sent.wait(10), events.append(f"launch {m.step}"), launch(m, *rest))[2]
-        engine.finish = lambda step: (events.append(f"finish {step.number}"), finish(step))
+        engine.finish = lambda step: (events.append(f"finish {step.reply.number}"), finish(step))
         replies = [(events.append(f"reply {reply.step}"), reply)[1] for reply in run_overlapped(engine, send())]
 
     assert events[:4] == ["launch 0", *order, "reply 0"]

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from shardline_shard.execution.futures import Futures
 from shardline_shard.execution.sequence import Sequence
 from shardline_shard.speculation.costs import LIFETIME, Costs
 from shardline_shard.speculation.drafter import choose_counts, speedup
@@ -29,7 +30,9 @@ def test_the_longest_and_then_the_latest_match_wins():
 def test_a_loop_is_drafted_past_the_end_of_the_sequence():
     speculator, sequence = NgramSpeculator(), Sequence(request([9] + [70_000, 0xD800] * 8, 100))
     assert len(speculator.acceptance_probabilities(sequence, 5)) == 5
-    assert speculator.draft([sequence], [5]) == [[70_000, 0xD800, 70_000, 0xD800, 70_000]]
+    assert speculator.draft([sequence.chunk(16, sequence.tokens[16:], 1)], [5], Futures()) == [
+        [70_000, 0xD800, 70_000, 0xD800, 70_000]
+    ]
 
 
 def test_acceptance_probabilities_follow_the_output_even_when_no_draft_is_tried():
@@ -39,7 +42,7 @@ def test_acceptance_probabilities_follow_the_output_even_when_no_draft_is_tried(
             speculator.acceptance_probabilities(sequence, 4)
             tokens = [next_token(sequence.tokens)]
             sequence.tokens.extend(tokens)
-            speculator.observe(sequence, [], tokens, None, 0)
+            speculator.observe(sequence, [], tokens)
             sequence.tokens.extend([100 + index, 1])  # so that every match is of one token
         return next(iter(speculator.acceptance_probabilities(sequence, 4)), 0)
 
@@ -59,20 +62,20 @@ def test_drafts_are_long_when_rows_are_cheap_and_absent_when_they_are_not():
     costs = measured(lambda rows: 0.02 * max(1, rows / 8))
     likely, doubtful = [0.9**depth for depth in range(1, 16)], [0.3, 0.09]
 
-    assert 6 <= choose_counts([likely], 1, costs)[0] <= 10
-    assert choose_counts([doubtful], 1, costs)[0] >= 1
-    assert not choose_counts([likely] * 32, 32, costs)
-    shared = choose_counts([doubtful, likely], 2, costs)
+    assert 6 <= choose_counts([likely], 1, costs).counts[0] <= 10
+    assert choose_counts([doubtful], 1, costs).counts[0] >= 1
+    assert not choose_counts([likely] * 32, 32, costs).counts
+    shared = choose_counts([doubtful, likely], 2, costs).counts
     assert shared[1] > shared[0]
 
 
 def test_a_slow_speculator_is_dropped_and_later_tried_again():
     costs, probabilities = measured(lambda rows: 0.02), [[0.6, 0.36]]
     costs.record_drafting(2, 2, seconds=0.04)
-    assert not choose_counts(probabilities, 1, costs)
+    assert not choose_counts(probabilities, 1, costs).counts
     for _ in range(LIFETIME):
         costs.record_step(1, 0.02)
-    assert choose_counts(probabilities, 1, costs)
+    assert choose_counts(probabilities, 1, costs).counts
 
 
 def decode(costs, users, steps):
@@ -80,7 +83,7 @@ def decode(costs, users, steps):
     tokens = seconds = 0
     offers = [[0.8**depth for depth in range(1, 14)]] * users
     for _ in range(steps):
-        counts = list(choose_counts(offers, users, costs).values())
+        counts = list(choose_counts(offers, users, costs).counts.values())
         if counts:
             drafting = sum(max(0.45, sum(count > level for count in counts) / 8) for level in range(max(counts)))
             costs.record_drafting(max(counts), sum(counts), drafting)
