@@ -11,6 +11,7 @@ import torch
 from tests.checkpoints import shared_checkpoint, stock_model
 from tests.harness import Shards, request
 from tests.in_process import serve_checkpoint
+from tests.overlap import Overlapped
 
 TOKENS = "/inference/v1/generate"
 PROMPT = [7 + 5 * index % 30 for index in range(50)]
@@ -84,16 +85,19 @@ async def test_routes_are_right_with_drafts_preemption_and_a_stop_within_a_step(
         np.testing.assert_array_equal(np.sort(routes_of(choice)), stock_routes(path, PROMPT + choice["token_ids"]))
 
 
-def test_routes_are_the_same_on_two_shards_and_from_captured_steps():
+def test_routes_are_the_same_on_two_shards_and_from_captured_or_repeated_steps():
     path, found = shared_checkpoint("deepseek_v3"), []
     for ranks, chunk in ((1, None), (1, 3), (2, None)):
         with Shards(path, ranks=ranks) as shards:
             (answer,) = shards.generate([request(PROMPT, 4, routes_from=0)], chunk)
         found.append(b"".join(generation.routes.experts for generation in answer.generations))
+    with Shards(path) as shards:
+        (answer,) = Overlapped(shards).generate([request(PROMPT, 4, routes_from=0)], repeats=3)
+    found.append(b"".join(generation.routes.experts for generation in answer.generations))
 
     expected = stock_routes(path, PROMPT + answer.ids)
     np.testing.assert_array_equal(np.sort(np.frombuffer(found[0], np.uint8).reshape(expected.shape)), expected)
-    assert found[0] == found[1] == found[2]
+    assert found[0] == found[1] == found[2] == found[3]
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ PARTS = [
     Part("models:baseline", seconds=25),
     Part("serving:server", seconds=120),
 ]
+ON_REQUEST = [Part("kernels:gemlite", seconds=25)]
 QUICK_TESTS = "published or start_up_check and bfloat16 or bits or asked_for"
 SECONDS_TO_STOP = 5
 NO_TESTS_RAN = 5  # pytest's exit status
@@ -100,9 +101,9 @@ def check(parts: Sequence[Part], run: Run, seconds: float, with_tests: bool) -> 
 
 
 def main() -> None:
-    names = [part.name for part in PARTS]
+    names = [part.name for part in PARTS + ON_REQUEST]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=names, default=names)
+    parser.add_argument("--parts", nargs="+", choices=names, default=names[: len(PARTS)])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--seconds", type=float, default=Run.SECONDS, help="for everything; every limit scales with it")
     parser.add_argument("--layers", type=int, help="at most this many in a model, for a card of less than 32 GB")
@@ -122,7 +123,7 @@ def main() -> None:
     given = {name: value for name in ("layers", "batch", "prompt", "tokens") if (value := getattr(arguments, name))}
     sizes = replace(TINY if arguments.device == "cpu" else REAL, **given)
     print(f"{card}, torch {torch.__version__}, {sizes.prompt}-token prompts, {sizes.tokens} decoded tokens", flush=True)
-    parts = [part for part in PARTS if part.name in arguments.parts]
+    parts = [part for part in PARTS + ON_REQUEST if part.name in arguments.parts]
     if failures := check(parts, Run(arguments.device, sizes), arguments.seconds, not arguments.skip_tests):
         sys.exit(f"Failed: {', '.join(failures)}. Triton keeps what it has compiled, so another run gets further.")
 

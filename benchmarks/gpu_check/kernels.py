@@ -67,8 +67,21 @@ def products(run: Run) -> Iterator[str]:
         except LaunchError as error:
             yield f"{name}: left out, since {error}"
             continue
-        ratios = ", ".join(f"{rows}: {plain[rows] / seconds:.2f}x" for rows, seconds in times.items())
-        yield f"{name}, speed by rows: {ratios} (target {target})"
+        yield f"{name}, speed by rows: {speeds(plain, times)} (target {target})"
+
+
+def gemlite(run: Run) -> Iterator[str]:
+    """A part of its own, since GemLite tunes its tiles for minutes unless it knows the card and the shapes."""
+    if run.device_type != "cuda":
+        yield "left out, since it needs a card"
+        return
+    plain = layer_seconds(run, ops_with(run), None)
+    times = layer_seconds(run, ops_with(run, cuda_kernels=["gemlite"]), torch.uint8)
+    yield f"speed by rows: {speeds(plain, times)} (target {INT4_TARGET})"
+
+
+def speeds(plain: dict[int, float], times: dict[int, float]) -> str:
+    return ", ".join(f"{rows}: {plain[rows] / seconds:.2f}x" for rows, seconds in times.items())
 
 
 def attention_seconds(run: Run, rows: int, length: int, **flags: Any) -> float:

@@ -147,8 +147,8 @@ class HardwareFlags:
     )
     cuda_kernels: list[str] = flag(
         [],
-        SomeOf(("torch-int4", "torch-fp8", "split-prefill", "w8a16")),
-        "Other GPU kernels to use, which have not been timed: any of torch-int4, torch-fp8, split-prefill and w8a16.",
+        SomeOf(("gemlite", "torch-int4", "torch-fp8", "split-prefill", "w8a16")),
+        "Other GPU kernels to use, which have not been timed: gemlite, torch-int4, torch-fp8, split-prefill and w8a16.",
         agreed=True,
     )
     reproducible: bool = switch(

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from shardline_shard.ops.cuda import TritonOps
-from shardline_shard.ops.cuda.tiles import TORCH_PRODUCTS
+from shardline_shard.ops.cuda.tiles import VENDOR_PRODUCTS
 from shardline_shard.ops.interface import Activation, Heads, Routing
 from tests.shard.ops import checks, expert_checks, recurrent_checks, sparse_checks
 from tests.shard.ops.recurrent_checks import StepRows
@@ -177,7 +177,7 @@ def ops_for(name, device, hardware):
     """Return the back end for a case, or None if the card lacks its kernel."""
     use = next((use for start, use in USES.items() if name.startswith(start)), {})
     hardware, dtype = replace(hardware, **use), CASES[name][0]
-    if any(hardware.capability < TORCH_PRODUCTS.get(kernel, 0) for kernel in hardware.kernels):
+    if any(hardware.capability < VENDOR_PRODUCTS.get(kernel, 0) for kernel in hardware.kernels):
         return None
     if hardware.capability < 89 and name.startswith("fp8 rows"):
         return None

@@ -55,7 +55,7 @@ class Matrices:
             weights = [widen(weight, dtype) for weight in weights]
         first, held = weights[0], [weight.tensors() for weight in weights]
         joined: dict[str, Any] = {name: torch.cat([tensors[name] for tensors in held]) for name in held[0]}
-        hardware = replace(hardware, kernels=frozenset())  # torch's products take no stacks
+        hardware = replace(hardware, kernels=frozenset())  # other makers' products take no stacks
         matrix = Matrix.pack(replace(first, order=None, **joined), device, dtype, hardware)
         if first.order is None:
             return cls(matrix, len(weights), first.shape[1], None)

@@ -13,17 +13,20 @@ from torch import Tensor
 from shardline_shard.ops.cuda.codebook import KernelCodebook, decode_octets, kernel_codebook
 from shardline_shard.ops.cuda.fp8 import GROUP, readable, widen
 from shardline_shard.ops.cuda.tiles import Hardware, ceil_div, row_stride
-from shardline_shard.ops.cuda.vendor import Fp8Product, Int4Product
+from shardline_shard.ops.cuda.vendor import Fp8Product, GemliteProduct, Int4Product
 from shardline_shard.ops.interface import FP4, Weight
 
 WIDENED_OUTPUTS = 32
 COLUMNS = 1024
+
+VendorProduct = GemliteProduct | Int4Product | Fp8Product
 
 
 class KernelMatrix(NamedTuple):
     """A matrix as one argument of a kernel. Tables are `[groups, outputs]`, so that a tile's entries are adjacent."""
 
     data: Tensor
+    """`[outputs, width]`, or as int32 `GemliteProduct.words`."""
     high: Tensor | None
     """uint8: the bits above the fourth, lowest input first."""
     scales: Tensor | None
@@ -56,8 +59,8 @@ class Matrix:
     shape: tuple[int, int]
     bias: Tensor | None
     order: Tensor | None
-    vendor: Int4Product | Fp8Product | None
-    """torch's own quantized matmul, if `--cuda-kernels` asks for it and it supports this format."""
+    vendor: VendorProduct | None
+    """Another maker's quantized matmul, if `--cuda-kernels` asks for it and it supports this format."""
     unsharded_outputs: int
 
     @classmethod
@@ -109,8 +112,12 @@ class Matrix:
             BLOCK=tl.constexpr(size(weight.scales) if in_blocks else 0),
         )
         bias = None if weight.bias is None else weight.bias.to(device, dtype).contiguous()
-        vendor: Int4Product | Fp8Product | None = None
-        if "torch-int4" in hardware.kernels and book is None:
+        vendor: VendorProduct | None = None
+        if "gemlite" in hardware.kernels:
+            vendor = GemliteProduct.of(weight, values, offset, dtype)
+            if vendor is not None:
+                stored = stored._replace(data=vendor.words)
+        if vendor is None and "torch-int4" in hardware.kernels:
             vendor = Int4Product.of(weight, values, offset)
         if vendor is None and "torch-fp8" in hardware.kernels:
             vendor = Fp8Product.of(weight, values)
@@ -174,7 +181,11 @@ def load_values(matrix, rows, start, INPUTS: tl.constexpr):
     first = matrix.data + rows.to(tl.int64) * matrix.width
     if matrix.NIBBLES:
         places = start // 2 + tl.arange(0, INPUTS // 2)[None, :]
-        packed = tl.load(first + places, places < matrix.width, 0)
+        if matrix.data.dtype.element_ty == tl.int32:
+            words = tl.load(matrix.data + (places // 4).to(tl.int64) * matrix.outputs + rows, places < matrix.width, 0)
+            packed = (words >> places % 4 * 8) & 255
+        else:
+            packed = tl.load(first + places, places < matrix.width, 0)
         if matrix.E2M1:
             values = tl.interleave(e2m1_to_float(packed.to(tl.int32)), e2m1_to_float(packed.to(tl.int32) >> 4))
         else:

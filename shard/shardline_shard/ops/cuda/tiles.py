@@ -7,6 +7,7 @@ gets fit in its 64 KiB.
 """
 
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Self
 
 import torch
@@ -16,8 +17,8 @@ from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard.ops.interface import Heads
 
-TORCH_PRODUCTS = {"torch-int4": 80, "torch-fp8": 89}
-"""torch's quantized matmuls, and the least compute capability that each needs."""
+VENDOR_PRODUCTS = {"gemlite": 80, "torch-int4": 80, "torch-fp8": 89}
+"""Other makers' quantized matmuls, and the least compute capability that each needs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,17 +46,22 @@ class Hardware:
         return cls(capability, properties.multi_processor_count, launches_early=capability >= 90)
 
     def using(self, settings: ShardSettings) -> Self:
+        if "gemlite" in settings.cuda_kernels and settings.world_size > 1:
+            raise LaunchError("--cuda-kernels gemlite needs --num-shard 1, since it takes memory on every visible card")
         return replace(self, reproducible=settings.reproducible, kernels=frozenset(settings.cuda_kernels))
 
     def refuse_unfit_kernels(self, dtype: torch.dtype) -> None:
-        for name in sorted(self.kernels & TORCH_PRODUCTS.keys()):
+        for name in sorted(self.kernels & VENDOR_PRODUCTS.keys()):
             if self.reproducible:
                 raise LaunchError(f"--cuda-kernels {name} and --reproducible exclude each other; leave out one")
-            if self.capability < TORCH_PRODUCTS[name] or dtype != torch.bfloat16:
+            dtypes = ["float16", "bfloat16"] if name == "gemlite" else ["bfloat16"]
+            if self.capability < VENDOR_PRODUCTS[name] or str(dtype).removeprefix("torch.") not in dtypes:
                 raise LaunchError(
-                    f"--cuda-kernels {name} needs --dtype bfloat16 and sm_{TORCH_PRODUCTS[name]} or later, "
-                    f"but this is {dtype} on sm_{self.capability}"
+                    f"--cuda-kernels {name} needs --dtype {' or '.join(dtypes)} and sm_{VENDOR_PRODUCTS[name]} or "
+                    f"later, but this is {dtype} on sm_{self.capability}"
                 )
+        if "gemlite" in self.kernels and find_spec("gemlite") is None:
+            raise LaunchError("--cuda-kernels gemlite needs the `cuda` extra: pip install '.[cuda]'")
 
     def has_tensor_cores(self, dtype: torch.dtype) -> bool:
         """Triton does not use those of a T4."""
