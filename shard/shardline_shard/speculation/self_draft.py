@@ -1,16 +1,18 @@
 """Drafts from a 5-bit copy of the target, made at launch.
 
 A decode step for one user is bound by reading the weights. The copy is read in half that time. It uses the target's
-KV cache and sampling noise, so it mostly picks the target's tokens.
+KV cache and sampling noise, so it mostly picks the target's tokens. Deep in a context, a step is bound by reading the
+KV cache too, so the copy skips its middle.
 """
 
 import logging
 import math
+from copy import copy
 from dataclasses import replace
 
 from shardline_common.process.memory import available_memory
 from shardline_shard.execution.runner import Runner
-from shardline_shard.execution.sequence import Sequence
+from shardline_shard.execution.sequence import Chunk, Sequence
 from shardline_shard.layers.cache import CacheKind
 from shardline_shard.models.decoder import Decoder
 from shardline_shard.models.families.llama import Llama
@@ -27,6 +29,9 @@ MIN_WEIGHTS = 50_000_000
 MAX_MEMORY_SHARE = 0.25
 """Of the free memory, which the KV cache would otherwise get."""
 PRIORS = (0.8,)
+FIRST_BLOCKS, LEAST_WINDOW = 4, 1024
+WINDOW_SHARE = 0.2
+"""The copy attends to a sequence's first blocks, and to as many recent tokens as take this share of its own size."""
 
 
 def load(target: Target) -> LoadedSpeculator | None:
@@ -50,7 +55,9 @@ def load(target: Target) -> LoadedSpeculator | None:
         for own, shared in zip(model.spec.caches, runner.model.spec.caches, strict=True):
             cache.layers[own] = cache.layers[shared]
         capacity = replace(runner.capacity, drafts=0)
-        return SelfDraftSpeculator(Runner(model, runner.ops, capacity, cache), model.spec.vocab_size)
+        token_bytes = sum(cache.block_bytes[group.pool] for group in cache.groups) / runner.ops.block_size
+        window = max(int(WINDOW_SHARE * size / token_bytes), LEAST_WINDOW, *(group.window for group in cache.groups))
+        return SelfDraftSpeculator(Runner(model, runner.ops, capacity, cache), window)
 
     return LoadedSpeculator(build)
 
@@ -88,8 +95,27 @@ class SelfDraftSpeculator(DraftModelSpeculator):
 
     name = "self"
 
+    def __init__(self, runner: Runner, window: int) -> None:
+        super().__init__(runner, runner.model.spec.vocab_size)
+        self._window = window
+
     def backlog(self, sequence: Sequence) -> int:
         return 0
+
+    def _catch_up(self, sequences: list[Sequence]) -> dict[Sequence, Chunk]:
+        return {sequence: self._without_middle(chunk) for sequence, chunk in super()._catch_up(sequences).items()}
+
+    def _without_middle(self, chunk: Chunk) -> Chunk:
+        """Return the chunk as if its sequence had lost the blocks in its middle, and kept its rotary positions."""
+        block_size = self.runner.ops.block_size
+        stop = (chunk.start - self._window) // block_size
+        if stop <= FIRST_BLOCKS:
+            return chunk
+        skipped = (stop - FIRST_BLOCKS) * block_size
+        view = copy(chunk.sequence)
+        view.tables = [table[:FIRST_BLOCKS] + table[stop:] for table in view.tables]
+        view.gaps = [(0, sum(size for _, size in view.gaps) - skipped)]
+        return replace(chunk, sequence=view, start=chunk.start - skipped)
 
     def acceptance_probabilities(self, sequence: Sequence, limit: int) -> list[float]:
         if sequence.computed != len(sequence.tokens) - 1:  # still in prefill
