@@ -13,8 +13,6 @@
 #include "products.h"
 #include "rounding.h"
 
-constexpr int BLOCK_ROWS = REGISTERS == 32 ? 6 : 5;
-
 // One super-block's scales and mins, for each half of a panel.
 struct Supers {
     Floats scales[2], mins[2];
@@ -77,13 +75,14 @@ struct BlockProducts {
                 round_run(*to, run, x + first + run * RUN, inputs - first - run * RUN);
                 to->scales[run] /= DIVISOR;
             }
+            if (Shape::DEFERS_OFFSET && first) to->sums[0] += to[-rows].sums[0];
         }
     }
 
     template <int R, class Block>
     static INLINE void add_run(Floats (&sums)[R][2], const Block& block, int run, const Levels* x) {
         Words dots[R][2];
-        UNROLLED for (int r = 0; r < R; r++) dots[r][0] = dots[r][1] = splat(x[r].starts[run]);
+        UNROLLED for (int r = 0; r < R; r++) dots[r][0] = dots[r][1] = splat(Shape::FROM_ZERO ? 0 : x[r].starts[run]);
         UNROLLED for (int step = run * RUN / 4; step < (run + 1) * RUN / 4; step++) {
             const Words left = block.levels(step, 0), right = block.levels(step, 1);
             UNROLLED for (int r = 0; r < R; r++) {
@@ -115,7 +114,7 @@ struct BlockProducts {
         UNROLLED for (int i = 0; i < 2 * R; i++) sums[i / 2][i % 2] = first ? load(tile.sums + i * LANES) : Floats{};
         const Levels* x = reinterpret_cast<const Levels*>(tile.x) + first * R;
         for (const Expanded<Shape>* block = blocks; block < blocks + count; block++, x += R) {
-            lookahead.advance<BLOCK_STEPS * VECTOR, 1>();
+            lookahead.take_share<BLOCK_STEPS * VECTOR>();
             add_block(sums, *block, x);
         }
         UNROLLED for (int i = 0; i < 2 * R; i++) store(tile.sums + i * LANES, sums[i / 2][i % 2]);
@@ -123,7 +122,7 @@ struct BlockProducts {
 };
 
 // A tile of up to DIRECT_ROWS rows decodes a format in registers, which takes a copy of the loop for each row count.
-template <class Format, int DIRECT_ROWS = BLOCK_ROWS, int DIVISOR = 1>
+template <class Format, int DIRECT_ROWS = Format::Shape::ROWS, int DIVISOR = 1>
 struct BlockKernel {
     using Shape = typename Format::Shape;
     using Products = BlockProducts<Shape>;
@@ -134,10 +133,12 @@ struct BlockKernel {
         Lookahead lookahead = tile.lookahead;
         const auto* x = reinterpret_cast<const typename Products::Levels*>(tile.x);
         Format::for_blocks(tile.matrix, tile.panel, [&](const auto& block) INLINED {
-            lookahead.advance<Format::BYTES, 1>();
+            lookahead.advance<Format::BYTES>();
             Products::add_block(sums, block, x);
             x += R;
         });
+        if constexpr (Shape::DEFERS_OFFSET)
+            UNROLLED for (int i = 0; i < 2 * R; i++) sums[i / 2][i % 2] -= Shape::OFFSET * x[i / 2 - R].sums[0];
         UNROLLED for (int i = 0; i < 2 * R; i++) store(tile.sums + i * LANES, sums[i / 2][i % 2]);
     }
 
@@ -155,7 +156,7 @@ struct BlockKernel {
         Expanded<Shape>* chunk = reinterpret_cast<Expanded<Shape>*>(tile.decoded);
         const auto add = [&](Index first, Index count) {
             const Lookahead lookahead{tile.lookahead.next + first * pace * BLOCK_STEPS * VECTOR / 256, pace};
-            with_constant<BLOCK_ROWS>(
+            with_constant<Shape::ROWS>(
                 rows, [&](auto r) { Products::template add_expanded<r>(tile, chunk, first, count, lookahead); });
         };
         if (role == Role::LATER) return add(0, blocks);
@@ -173,6 +174,6 @@ struct BlockKernel {
     }
 
     static constexpr Multiplier multiplier(decltype(Multiplier::run) run_tile = run) {
-        return {BLOCK_ROWS, Products::row_bytes, Products::template prepare<DIVISOR>, run_tile};
+        return {Shape::ROWS, Products::row_bytes, Products::template prepare<DIVISOR>, run_tile};
     }
 };

@@ -66,6 +66,6 @@ void unpack_blocks(const Matrix& matrix, Index panel, int half, float* out, Inde
 Multiplier block_multiplier(Type type) {
     return with_block_format(type, [](auto format) {
         using Format = decltype(format);
-        return BlockKernel<Format, BLOCK_ROWS, Format::DIVISOR>::multiplier();
+        return BlockKernel<Format, Format::Shape::ROWS, Format::DIVISOR>::multiplier();
     });
 }

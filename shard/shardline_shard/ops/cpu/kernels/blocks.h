@@ -32,7 +32,8 @@ struct BlockFormat {
     static constexpr bool MINS = VALUES == Values::WITH_MINS, FLOATS = VALUES == Values::E2M1;
     static constexpr int SPAN = SPAN_INPUTS, SPANS = BLOCK / SPAN, OFFSET = FLOATS ? 12 : 1 << (BITS - 1);
     static constexpr int DIVISOR = FLOATS ? 2 : 1;
-    using Shape = BlockShape<SPAN, MINS, OFFSET>;
+    // Only sums of 16 bits need centred levels. Without, dots start from 0, which is quicker.
+    using Shape = BlockShape<SPAN, MINS, MINS && INTEGER_DEPTH == 4 ? 0 : OFFSET>;
 
     static constexpr int HIGH_BITS = BITS - 4, TABLE_BYTES = SPANS * PANEL * sizeof(Scale);
     static constexpr int LOW_AT = TABLE_BYTES * (MINS ? 2 : 1), HIGH_AT = LOW_AT + BLOCK_STEPS * VECTOR;
@@ -86,6 +87,7 @@ struct BlockFormat {
         INLINE Floats scale(int span, int half) const { return scales(bytes, span, half) * supers.scales[half]; }
         INLINE Floats least(int span, int half) const { return mins(bytes, span, half) * supers.mins[half]; }
         INLINE Floats middle(int span, int half) const {
+            if constexpr (Shape::OFFSET == 0) return -least(span, half);
             return multiply_add(scale(span, half), splat(float(OFFSET)), -least(span, half));
         }
     };

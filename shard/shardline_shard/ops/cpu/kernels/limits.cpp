@@ -45,7 +45,7 @@ void execute(Pool& pool, const ReadMemory& call) {
         const char* start = call.data + piece * PIECE;
         Lookahead lookahead{start + PAGE_GROUP, 256, true};
         UNROLLED for (Index at = 0; at < PIECE; at += VECTOR) {
-            if constexpr (PAGES_AT_ONCE > 1) lookahead.advance<VECTOR, 1>();
+            if constexpr (PAGES_AT_ONCE > 1) lookahead.stream<VECTOR>();
             seen |= read<Words>(start + at);
         }
         if (sum_of(Floats(seen)) == 1) sink = 0;

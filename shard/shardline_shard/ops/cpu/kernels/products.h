@@ -14,22 +14,40 @@ constexpr uintptr_t PAGE = 4096, PAGE_GROUP = PAGES_AT_ONCE * PAGE;
 // Addresses to prefetch while a tile runs, at a steady pace so that memory is never idle and never swamped.
 struct Lookahead {
     const char* next;
-    Index pace;                 // bytes to advance for every 256 stored bytes that the tile goes through
-    bool across_pages = false;  // take the lines of a PAGE_GROUP from each of its pages in turn
+    Index pace;              // bytes to advance for every 256 stored bytes that the tile goes through
+    bool streaming = false;  // the tile is alone, and prefetches for itself
 
-    // One prefetch for every APART lines of the BYTES.
-    template <int BYTES, int APART>
-    INLINE void advance() {
-        if (PAGES_AT_ONCE > 1 && across_pages) {
-            UNROLLED for (int line = 0; line * 64 < BYTES; line++) {
+    // For a tile that is alone: one prefetch for every line of the BYTES.
+    template <int BYTES>
+    INLINE void stream() {
+        UNROLLED for (int line = 0; line * 64 < BYTES; line++) {
+            if constexpr (PAGES_AT_ONCE > 1) {  // Take the lines of a PAGE_GROUP from each of its pages in turn.
                 const uintptr_t address = uintptr_t(next) + line * 64, turn = address % PAGE_GROUP / 64;
                 const uintptr_t offset = turn % PAGES_AT_ONCE * PAGE + turn / PAGES_AT_ONCE * 64;
                 __builtin_prefetch(reinterpret_cast<const void*>(address / PAGE_GROUP * PAGE_GROUP + offset));
+            } else {
+                prefetch(next + (pace * line >> 2));
             }
-        } else {
-            UNROLLED for (int line = 0; line * 64 < BYTES; line += APART) prefetch(next + (pace * line >> 2));
         }
-        next += (pace * BYTES + 255) >> 8;
+        next += step<BYTES>();
+    }
+
+    // For one of many tiles. Its share is mostly a line or less, and a prefetch takes the place of a load.
+    template <int BYTES>
+    INLINE void take_share() {
+        const char* end = next + step<BYTES>();
+        ROLLED for (const char* line = next; line < end; line += 64) prefetch(line);
+        next = end;
+    }
+
+    template <int BYTES>
+    INLINE void advance() {
+        streaming ? stream<BYTES>() : take_share<BYTES>();
+    }
+
+    template <int BYTES>
+    INLINE Index step() const {
+        return (pace * BYTES + 255) >> 8;
     }
 };
 

@@ -25,10 +25,15 @@ public:
           decoded(tile.decoded),
           lookahead(tile.lookahead) {}
 
+    // Call before every COUNT inputs.
+    template <int COUNT>
+    INLINE void prefetch_share() {
+        if constexpr (ROLE != Role::ALONE) lookahead.take_share<Stored::BYTES * COUNT / Stored::INPUTS>();
+    }
+
     template <class Use>
     INLINE void next(Use use) {
-        // A later tile is one of two at least, so its share of the next panel takes half the prefetches.
-        lookahead.advance<Stored::BYTES * INPUTS / Stored::INPUTS, ROLE == Role::LATER ? 2 : 1>();
+        if constexpr (ROLE == Role::ALONE) lookahead.advance<Stored::BYTES>();
         Format::decode(unit, [&](int step, auto left, auto right) INLINED {
             if constexpr (ROLE == Role::FIRST) {
                 write(decoded, left);
@@ -63,6 +68,7 @@ struct FloatKernel {
         Reader<Format, Decoded<Floats, 1>, ROLE> reader(tile);
         const Factor* x = reinterpret_cast<const Factor*>(tile.x);
         for (Index chunks = padded_inputs(tile.matrix) / CHUNK; chunks--; x += (R - 1) * CHUNK) {
+            reader.template prefetch_share<CHUNK>();
             ROLLED for (const Factor* end = x + CHUNK; x < end; x += reader.INPUTS) {
                 reader.next([&](int step, auto left, auto right) INLINED {
                     UNROLLED for (int r = 0; r < R; r++) {
@@ -153,6 +159,7 @@ struct Int16Kernel {
         for (Index groups = ceil_div(tile.matrix.inputs, GROUP); groups--; x += R) {
             Ints dots[R][2] = {};
             UNROLLED_IF_VNNI for (int i = 0; i < GROUP; i += reader.INPUTS) {
+                if (i % 16 == 0) reader.template prefetch_share<16>();
                 reader.next([&](int step, Words left, Words right) INLINED {
                     UNROLLED for (int r = 0; r < R; r++) {
                         const Words levels = splat(read<uint32_t>(x[r].levels + i + 2 * step));
