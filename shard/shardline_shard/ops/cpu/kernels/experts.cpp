@@ -99,7 +99,8 @@ public:
         });
         pool.run(tasks_.back(), [&](Index task) {
             const Index i = owner(tasks_, task);
-            products_[i].run(prepared + bytes_[i], task - tasks_[i]);
+            const Multiplication* following = i + 1 < Index(products_.size()) ? &products_[i + 1] : nullptr;
+            products_[i].run(prepared + bytes_[i], task - tasks_[i], following);
         });
     }
 

@@ -76,7 +76,7 @@ void Multiplication::prepare(char* prepared, Index row, const float* x) const {
     multiplier_.prepare(prepared + first * row_bytes_, tiles_.start(tile + 1) - first, row - first, x, matrix.inputs);
 }
 
-void Multiplication::run(const char* prepared, Index task) const {
+void Multiplication::run(const char* prepared, Index task, const Multiplication* following) const {
     const Matrix& matrix = call_.matrix;
     // One tile streams its panel from memory, and several share the work of fetching the next. With next to no
     // arithmetic between its loads, the hardware prefetches best when it is left alone.
@@ -90,9 +90,11 @@ void Multiplication::run(const char* prepared, Index task) const {
     char* const decoded = scratch.take<char>(padded_inputs(matrix) * PANEL * sizeof(float));
     const Index band = task / columns_, column = task % columns_;
     const Index first_tile = bands_.start(band), end_tile = bands_.start(band + 1);
+    const Index overrun = STREAM_LEAD - (columns_ - column) * panel_bytes(matrix);  // past the last column's panels
     for (Index panel = column; panel < panels_; panel += columns_) {
         const char* ahead = panel_at(matrix, panel + columns_ < panels_ ? panel + columns_ : column + 1);
         if (streaming) ahead = panel_at(matrix, panel) + (unaided ? 0 : STREAM_LEAD);
+        if (streaming && following && overrun >= 0) ahead = panel_at(following->call_.matrix, panel - column) + overrun;
         for (Index t = first_tile, first = tiles_.start(t); t < end_tile; t++, ahead += share) {
             const Index rows = tiles_.start(t + 1) - first;
             for (Index r = first; r < first + rows; r++)

@@ -91,7 +91,8 @@ public:
     void prepare(char* prepared, Index row, const float* x) const;
 
     Index tasks() const { return bands_.parts * columns_; }
-    void run(const char* prepared, Index task) const;
+    // `following` is the product whose tasks come next, if it has the same shape.
+    void run(const char* prepared, Index task, const Multiplication* following = nullptr) const;
 
 private:
     void finish(const Tile& tile, Index first_row, Index rows, Index column, bool up) const;
