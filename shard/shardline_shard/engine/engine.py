@@ -34,7 +34,7 @@ from shardline_shard.speculation.drafter import Drafter
 class Engine:
     """Every rank runs one. Rank 0 also has the sampler and the drafter, and decides which rows all of them run.
 
-    A step is `launch`, `sample` and `finish`, and only the last waits for the device. A forward pass needs only the
+    A step is `launch`, `sample` and `finish`, and only the last waits for its forward pass. That pass needs only the
     previous step's tokens and how many of its drafts they accept. So it can be launched before that step is finished,
     and read those `Futures` on the device. Penalties, grammar masks and lookups need the tokens on the host.
 
