@@ -31,7 +31,9 @@ SAMPLE = [
     ("qwen4", H100, 8),
 ]
 EVERYTHING = os.environ.get("SHARDLINE_CARD_ALL") == "1"
-CASES = list(product(MODELS, [H100, A100, L4], [1, 8])) if EVERYTHING else SAMPLE
+TOO_LARGE = [("deepseek-v3.2", L4, 1), ("deepseek-v4", L4, 1)]  # even the layers that these keep
+MATRIX = [case for case in product(MODELS, [H100, A100, L4], [1, 8]) if case not in TOO_LARGE]
+CASES = MATRIX if EVERYTHING else SAMPLE
 COSTLIEST = {
     "temperature": 1,
     "top_k": 1000,

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from PIL.Image import Image, Resampling
+from PIL.Image import Image, Resampling, new
 
 from shardline_common.vision.images import Size
 
@@ -64,6 +64,10 @@ class Processor(ABC):
     def tiles(self, image: Image) -> list[Image]:
         """Return the pictures that the tower encodes, each by itself, in the order of their placeholders."""
 
+    def largest_tile(self) -> Size:
+        """Unless a processor says otherwise, all its tiles have one size."""
+        return self.tiles(new("RGB", (64, 64)))[0].size
+
 
 class Resizer(Processor):
     """For a tower that takes an image whole, in squares of `cell` pixels that become one token each."""
@@ -77,3 +81,7 @@ class Resizer(Processor):
     def tiles(self, image: Image) -> list[Image]:
         columns, rows = self.grid(image.size)
         return [image.resize((columns * self.cell, rows * self.cell), self.resample)]
+
+    def largest_tile(self) -> Size:
+        columns, rows = self.grid((8192, 8192))
+        return columns * self.cell, rows * self.cell

@@ -60,6 +60,8 @@ class ModelSpec:
     """The kinds of media that it can encode."""
     image_depth: int = 1
     """The vectors of `width` that it makes of each of an image's placeholders."""
+    tile_bytes: int = 0
+    """What its vision tower takes for the largest tile, if that is known."""
     quantization: str = ""
     pooling: PoolingSpec | None = None
 

@@ -32,6 +32,8 @@ GPU_RESERVE = 2**30
 LEAST_ENCODER_RESERVE = 2 * 2**30
 ENCODER_SHARE = 1 / 16
 """Of a card, for a vision tower's activations or the sources that are being encoded. The warm-up has neither."""
+MOST_TILE_SHARE = 1 / 3
+"""Of the free memory. Up to this, a tower gets more if its largest tile needs it."""
 LOGIT_COPIES = 3
 """Sampling holds up to three float32 copies of a step's logits."""
 PENALTY_VECTORS = 3
@@ -89,7 +91,9 @@ class MemoryPlan:
         listed_modules = saved_module_bytes(settings, self.itemsize)
         encoders = 0
         if spec.modalities or spec.is_encoder_decoder:
-            encoders = max(LEAST_ENCODER_RESERVE, int(ENCODER_SHARE * total))
+            encoders = max(
+                LEAST_ENCODER_RESERVE, int(ENCODER_SHARE * total), min(spec.tile_bytes, int(MOST_TILE_SHARE * free))
+            )
         held_logits = self._logit_bytes(capacity.sequences + capacity.samples)  # and a copy, to join them
         reserved = GPU_RESERVE + int((1 - settings.cuda_memory_fraction) * total)
         cache = free - reserved - encoders - held_logits - listed_modules - self._step_bytes()

@@ -28,10 +28,10 @@ def test_a_launch_gives_images_what_the_cache_leaves(tmp_path, monkeypatch):
     assert started(max_batch_total_tokens=1024) > 2 * started()
 
 
-def card_room(image_depth=0, **flags):
+def card_room(image_depth=0, tile_bytes=0, **flags):
     """For a model of width 4,096 that leaves 60 GiB of a card of 80."""
     settings = ShardSettings(model_path="", tokenizer_path="", **flags)
-    images = {"modalities": (IMAGE,), "image_depth": image_depth} if image_depth else {}
+    images = {"modalities": (IMAGE,), "image_depth": image_depth, "tile_bytes": tile_bytes} if image_depth else {}
     spec = ModelSpec(model_type="", vocab_size=1000, width=4096, max_positions=None, caches=(), **images)
     capacity = Capacity(rows=4096, sequences=128, drafts=0, length=2**18)
     plan = MemoryPlan(settings=settings, spec=spec, capacity=capacity, itemsize=2, residual_width=4096, bank_bytes=0)
@@ -53,3 +53,8 @@ def test_a_smaller_cache_leaves_more_to_towers_and_adapters_unless_other_models_
     assert (capped.towers - whole.towers, capped.saved_modules - whole.saved_modules) == (4 * GIB, 4 * GIB)
     assert capped.encoder_outputs == whole.encoder_outputs  # They are in host memory.
     assert (shared.cache, shared.towers, shared.saved_modules) == (capped.cache, whole.towers, whole.saved_modules)
+
+
+def test_a_tower_gets_room_for_its_largest_tile_up_to_a_third_of_what_is_free():
+    towers = [card_room(image_depth=1, tile_bytes=size * GIB).towers for size in (1, 8, 40)]
+    assert towers == [5 * GIB, 8 * GIB, 20 * GIB]

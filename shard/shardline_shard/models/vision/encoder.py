@@ -178,4 +178,5 @@ def add_tower(loader: Loader, text: Decoder, tower: type[Tower]) -> None:
         logger.warning("Serving text only. %s", error)
     else:
         text.tower, text.encode_images = loaded, ImageEncoder(loader, text, loaded)
-        text.spec = replace(text.spec, modalities=(IMAGE,), image_depth=loaded.depth)
+        tile_bytes = loaded.working_bytes(loaded.processor.largest_tile())
+        text.spec = replace(text.spec, modalities=(IMAGE,), image_depth=loaded.depth, tile_bytes=tile_bytes)
