@@ -116,14 +116,14 @@ def add_prediction_head(checkpoint, like):
     return checkpoint
 
 
-def record_head_drafts(monkeypatch):
-    """Return a list that gets a sequence's tokens and its drafts, whenever a prediction head's are verified."""
-    drafted, observe = [], MtpSpeculator.observe
+def record_drafts(monkeypatch, kind=MtpSpeculator):
+    """Return a list that gets a sequence's tokens and its drafts, whenever those of this kind are verified."""
+    drafted, observe = [], kind.observe
 
     def recording_observe(self, sequence, drafts, tokens):
         if drafts:
             drafted.append((list(sequence.tokens[: -len(tokens)]), drafts))
         observe(self, sequence, drafts, tokens)
 
-    monkeypatch.setattr(MtpSpeculator, "observe", recording_observe)
+    monkeypatch.setattr(kind, "observe", recording_observe)
     return drafted

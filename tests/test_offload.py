@@ -23,7 +23,7 @@ from tests.checkpoints import copied_checkpoint, shared_checkpoint, tiny_checkpo
 from tests.comparison import random_prompts
 from tests.harness import cpu_ops, reference_ops
 from tests.in_process import count_work, serve_checkpoint
-from tests.speculators import add_prediction_head, nearby_model, record_head_drafts
+from tests.speculators import add_prediction_head, nearby_model, record_drafts
 from tests.test_streams import Ranks
 from tests.vision import encoded, markup, picture, tiny_vision_checkpoint
 
@@ -213,7 +213,7 @@ async def test_a_beam_search_starts_from_a_loaded_prefix(tmp_path, monkeypatch):
 
 async def test_a_prediction_head_drafts_the_same_from_loaded_blocks(tmp_path, monkeypatch):
     path = add_prediction_head(copied_checkpoint("glm4_moe", tmp_path / "model"), like=1)
-    recorded, drafted, outcomes = record_head_drafts(monkeypatch), [], []
+    recorded, drafted, outcomes = record_drafts(monkeypatch), [], []
     for _ in range(2):
         async with server(path, tmp_path / "state", speculate=3) as service:
             outcomes.append(await ask(service))

@@ -26,6 +26,9 @@ class Gemma3Processor(Processor):
     def tiles(self, image: Image) -> list[Image]:
         return [image.resize(self._size, self.resample)]
 
+    def largest_tile(self) -> Size:
+        return self._size
+
 
 class Gemma4Processor(Resizer):
     DEFAULTS: ClassVar[Json] = {

@@ -49,6 +49,9 @@ class Idefics3Processor(Processor):
         tiles = [image.crop((x, y, x + edge, y + edge)) for x, y in corners]
         return [*tiles, image.resize((edge, edge), self.resample)]
 
+    def largest_tile(self) -> Size:
+        return self._edge, self._edge
+
     def _grid(self, size: Size) -> Size:
         """Return the columns and rows of tiles; (0, 0) if the tile that shows all of the image is the only one."""
         if not self.settings.get("do_image_splitting", True):

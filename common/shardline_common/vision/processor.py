@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from PIL.Image import Image, Resampling, new
+from PIL.Image import Image, Resampling
 
 from shardline_common.vision.images import Size
 
@@ -64,9 +64,8 @@ class Processor(ABC):
     def tiles(self, image: Image) -> list[Image]:
         """Return the pictures that the tower encodes, each by itself, in the order of their placeholders."""
 
-    def largest_tile(self) -> Size:
-        """Unless a processor says otherwise, all its tiles have one size."""
-        return self.tiles(new("RGB", (64, 64)))[0].size
+    @abstractmethod
+    def largest_tile(self) -> Size: ...
 
 
 class Resizer(Processor):

@@ -60,7 +60,7 @@ def accept(chunk: Chunk, drawn: Drawn) -> list[Sample]:
 def accept_on_device(draw: Draw, futures: Futures) -> dict[Sequence, Unread]:
     """Find, without waiting, where `accept` will leave each sequence that goes on."""
     ids = draw.scores.ids
-    if len(ids) == len(draw.work):
+    if not draw.has_drafts:
         tokens = futures.add(ids)
         return {chunk.sequence: (token, 0, 0) for (_, chunk, _), token in zip(draw.work, tokens, strict=True)}
 

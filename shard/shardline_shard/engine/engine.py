@@ -102,7 +102,7 @@ class Engine:
             unread: dict[Sequence, Unread] = {}
             if ahead_of is not None and ahead_of.draw is not None:
                 ahead_of.overlapped = True
-                step.follows_drafts = len(ahead_of.draw.scores.ids) > len(ahead_of.chunks)
+                step.follows_drafts = ahead_of.draw.has_drafts
                 unread = accept_on_device(ahead_of.draw, futures)
             chunks = fill(grants, unread)
             if drafter is not None and drafter.may_propose(chunks, is_ahead=bool(unread)):

@@ -36,9 +36,8 @@ def splitmix64(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return bits ^ bits >> np.uint64(31)
 
 
-def noise_keys(rows: list[bytes], indices: ArrayLike) -> NDArray[np.int32]:
-    """Return two words for each of `indices`, whose last axis goes with the rows."""
-    seeds = np.frombuffer(b"".join(rows), ROW)["seed"]
+def noise_keys(seeds: NDArray[np.uint64], indices: ArrayLike) -> NDArray[np.int32]:
+    """Return two words for each of `indices`, whose last axis goes with the seeds."""
     steps = (np.array(indices, np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     return splitmix64(splitmix64(seeds) + steps)[..., None].view(np.int32)
 
@@ -51,11 +50,12 @@ def stack_rows(
     The noise is keyed by seed and index alone. So it is the same in any batch, after a preemption, in a row that
     verifies a draft, and in the draft model that proposed it.
     """
-    settings = np.frombuffer(b"".join(rows), ROW)["settings"].T.copy()  # [1 + filters, rows], for one upload
+    table = np.frombuffer(b"".join(rows), ROW)
+    settings = table["settings"].T.copy()  # [1 + filters, rows], for one upload
     temperature, *columns = upload(settings, device).unbind()
     return SamplingRows(
         temperature=temperature,
         filters=dict(zip(FILTERS, columns, strict=True)),
-        keys=upload(noise_keys(rows, indices), device),
+        keys=upload(noise_keys(table["seed"], indices), device),
         allowed=allowed,
     )

@@ -55,6 +55,10 @@ class Draw:
     masked: dict[Sequence, Masked]
     scores: PendingLogprobs
 
+    @property
+    def has_drafts(self) -> bool:
+        return len(self.scores.ids) > len(self.work)
+
     def rows_of(self, chunk: Chunk) -> int:
         """How many of a chunk's samples count. A constraint leaves out those after a draft that it forbids."""
         masked = self.masked.get(chunk.sequence)

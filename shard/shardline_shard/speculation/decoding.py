@@ -37,7 +37,8 @@ def sample_drafts(ops: Ops, logits: Tensor, chunks: list[Chunk], depths: list[in
     choice = stack_rows(rows, indices, ops.device)
     slack = max([chunk.slack for chunk in chunks if chunk.sequence.admit.sampling.temperature], default=0)
     if slack:  # Only the device knows which of these indices a row has.
-        keys = upload(noise_keys(rows, np.add.outer(np.arange(slack + 1), indices)), ops.device)
+        seeds = np.array([chunk.sequence.admit.sampling.seed for chunk in chunks], np.uint64)
+        keys = upload(noise_keys(seeds, np.add.outer(np.arange(slack + 1), indices)), ops.device)
         shifts = futures.resolve(upload(np.array([min(chunk.accepted, 0) for chunk in chunks]), ops.device))
         choice = replace(choice, keys=keys.take_along_dim(shifts.clamp(max=slack)[None, :, None], dim=0)[0])
     ids = ops.sample(logits.contiguous(), choice)

@@ -22,7 +22,7 @@ from tests.checkpoints import (
 )
 from tests.comparison import assert_like_stock, random_prompts
 from tests.harness import Shards, request
-from tests.speculators import add_prediction_head, record_head_drafts, write_medusa
+from tests.speculators import add_prediction_head, record_drafts, write_medusa
 
 FP8 = r"(attn\.(wq_a|wq_b|wkv|wo_a|wo_b)|indexer\.wq_b|shared_experts\.w\d)\.weight$"
 FP4 = r"\.experts\.\d+\.w\d\.weight$"
@@ -116,7 +116,7 @@ def stock_head(path):
 
 def test_the_prediction_head_reads_the_streams(tmp_path, monkeypatch):
     path = add_prediction_head(copied_checkpoint("deepseek_v4", tmp_path), like=1)
-    drafted = record_head_drafts(monkeypatch)
+    drafted = record_drafts(monkeypatch)
     with Shards(path, speculate=2) as shards:
         shards.generate([request(prompt, 5) for prompt in random_prompts(21, 2)], chunk=13)
 

@@ -23,7 +23,7 @@ from tests.checkpoints import (
 )
 from tests.comparison import ask, assert_greedy, assert_like_stock, random_prompts
 from tests.harness import Shards, request
-from tests.speculators import add_prediction_head, record_head_drafts
+from tests.speculators import add_prediction_head, record_drafts
 
 TABLE = "ngram_embedding.shard_"
 
@@ -89,7 +89,7 @@ def test_the_first_draft_equals_that_of_transformers_head(tmp_path, monkeypatch)
     path = tiny_checkpoint("qwen4_moe_text", tmp_path, **QWEN4_MOE | layers)
     edit_config(add_prediction_head(path, like=1), mtp_num_hidden_layers=1)
     edit_config(path, "num_mtp_layers", "mtp_layer_types")
-    drafted = record_head_drafts(monkeypatch)
+    drafted = record_drafts(monkeypatch)
     with Shards(path, speculate=2) as shards:
         shards.generate([request(prompt, 5) for prompt in random_prompts(21, 2)], chunk=13)
 

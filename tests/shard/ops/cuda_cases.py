@@ -177,7 +177,7 @@ def ops_for(name, device, hardware):
     """Return the back end for a case, or None if the card lacks its kernel."""
     use = next((use for start, use in USES.items() if name.startswith(start)), {})
     hardware, dtype = replace(hardware, **use), CASES[name][0]
-    if any(hardware.capability < VENDOR_PRODUCTS.get(kernel, 0) for kernel in hardware.kernels):
+    if any(hardware.capability < VENDOR_PRODUCTS[kernel][0] for kernel in hardware.kernels & VENDOR_PRODUCTS.keys()):
         return None
     if hardware.capability < 89 and name.startswith("fp8 rows"):
         return None

@@ -8,7 +8,7 @@ from tests.checkpoints import edit_tensors, stock_model, tiny_checkpoint
 from tests.comparison import random_prompts
 from tests.harness import Shards, request
 from tests.overlap import Overlapped
-from tests.speculators import add_prediction_head, record_head_drafts
+from tests.speculators import add_prediction_head, record_drafts
 
 
 def stock_head(path):
@@ -35,7 +35,7 @@ def stock_head(path):
 def test_drafts_equal_those_of_transformers(tmp_path, monkeypatch, family, ranks):
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]} if "qwen" in family else {}
     path = add_prediction_head(tiny_checkpoint(family, tmp_path, **layers), like=1)
-    drafted = record_head_drafts(monkeypatch)
+    drafted = record_drafts(monkeypatch)
     with Shards(path, ranks, speculate=3) as shards:
         assert shards.info.speculator == "mtp"
         shards.generate([request(prompt, 8) for prompt in random_prompts(37, 2, 18)], chunk=13)
@@ -51,7 +51,7 @@ def test_drafts_are_the_same_when_made_before_the_host_knows_what_was_accepted(t
     path = add_prediction_head(tiny_checkpoint(family, tmp_path), like=1)
     # With the target's noise and a high temperature, many drafts are right and many are not.
     requests = [request(prompt, 40, temperature=2, seed=len(prompt)) for prompt in random_prompts(14, 3, 9)]
-    drafted = record_head_drafts(monkeypatch)
+    drafted = record_drafts(monkeypatch)
     with Shards(path, speculate=3) as shards:
         shards.engines[0].drafter._prompt_lookup = None
         expected = [answer.content for answer in shards.generate(requests)]

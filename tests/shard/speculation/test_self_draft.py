@@ -7,6 +7,7 @@ from shardline_shard.speculation import self_draft
 from tests.checkpoints import stock_model, tiny_checkpoint
 from tests.comparison import random_prompts
 from tests.harness import Shards, request
+from tests.speculators import record_drafts
 
 WINDOW, FIRST = 24, 16
 
@@ -17,15 +18,7 @@ def drafted(monkeypatch):
     for name, value in {"MIN_WEIGHTS": 0, "WINDOW_SHARE": 0, "LEAST_WINDOW": WINDOW, "FIRST_BLOCKS": 1}.items():
         monkeypatch.setattr(self_draft, name, value)
     monkeypatch.setattr(self_draft, "SelfDraftOnLoad", self_draft.SelfDraftOnLoad().for_routers)
-    found, observe = [], self_draft.SelfDraftSpeculator.observe
-
-    def recording_observe(self, sequence, drafts, tokens):
-        if drafts:
-            found.append((list(sequence.tokens[: -len(tokens)]), drafts))
-        observe(self, sequence, drafts, tokens)
-
-    monkeypatch.setattr(self_draft.SelfDraftSpeculator, "observe", recording_observe)
-    return found
+    return record_drafts(monkeypatch, self_draft.SelfDraftSpeculator)
 
 
 @torch.no_grad()

@@ -33,7 +33,7 @@ from tests.harness import Shards, request
 from tests.shard.models import test_deepseek_v4 as v4
 from tests.shard.models.test_pooling import pool
 from tests.shard.speculation.test_prediction_heads import stock_head
-from tests.speculators import add_prediction_head, record_head_drafts
+from tests.speculators import add_prediction_head, record_drafts
 
 pytestmark = pytest.mark.long
 
@@ -194,7 +194,7 @@ def test_a_quantized_model_on_two_shards_answers_as_its_widened_weights_do(conve
 
 @pytest.mark.parametrize("name", HEADS)
 def test_a_prediction_head_drafts_as_its_checkpoints_does(converted, name, monkeypatch):
-    drafted = record_head_drafts(monkeypatch)
+    drafted = record_drafts(monkeypatch)
     with Shards(prepared(converted / name / "F32.gguf"), speculate=2) as shards:
         assert shards.info.speculator == "mtp"
         shards.generate([request(prompt, 4) for prompt in random_prompts(21)])

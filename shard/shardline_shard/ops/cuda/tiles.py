@@ -17,8 +17,12 @@ from shardline_common.process.errors import LaunchError
 from shardline_common.settings import ShardSettings
 from shardline_shard.ops.interface import Heads
 
-VENDOR_PRODUCTS = {"gemlite": 80, "torch-int4": 80, "torch-fp8": 89}
-"""Other makers' quantized matmuls, and the least compute capability that each needs."""
+VENDOR_PRODUCTS = {
+    "gemlite": (80, ("float16", "bfloat16")),
+    "torch-int4": (80, ("bfloat16",)),
+    "torch-fp8": (89, ("bfloat16",)),
+}
+"""Other makers' quantized matmuls: the least compute capability that each needs, and the types that it takes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +58,11 @@ class Hardware:
         for name in sorted(self.kernels & VENDOR_PRODUCTS.keys()):
             if self.reproducible:
                 raise LaunchError(f"--cuda-kernels {name} and --reproducible exclude each other; leave out one")
-            dtypes = ["float16", "bfloat16"] if name == "gemlite" else ["bfloat16"]
-            if self.capability < VENDOR_PRODUCTS[name] or str(dtype).removeprefix("torch.") not in dtypes:
+            capability, dtypes = VENDOR_PRODUCTS[name]
+            if self.capability < capability or str(dtype).removeprefix("torch.") not in dtypes:
                 raise LaunchError(
-                    f"--cuda-kernels {name} needs --dtype {' or '.join(dtypes)} and sm_{VENDOR_PRODUCTS[name]} or "
-                    f"later, but this is {dtype} on sm_{self.capability}"
+                    f"--cuda-kernels {name} needs --dtype {' or '.join(dtypes)} and sm_{capability} or later, "
+                    f"but this is {dtype} on sm_{self.capability}"
                 )
         if "gemlite" in self.kernels and find_spec("gemlite") is None:
             raise LaunchError("--cuda-kernels gemlite needs the `cuda` extra: pip install '.[cuda]'")
